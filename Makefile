@@ -1,0 +1,58 @@
+# Every target sets up what it needs in .venv, with the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PACKAGING := constraints.txt settings.ini setup.py pyproject.toml
+
+.PHONY: demo test lab export lint check-export tutorials screenshot bench
+
+demo: .venv/.runtime
+	$(BIN)/ampinspect demo
+
+test: .venv/.dev .venv/.colab
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|tutorials)'
+
+lab: .venv/.dev
+	$(BIN)/jupyter lab --notebook-dir nbs --LabApp.default_url=/lab/tree/tutorials/1_five_minutes.ipynb
+
+export: .venv/.dev
+	scripts/export.sh
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+check-export: export
+	@git diff --exit-code --stat -- ampinspect nbs && test -z "$$(git ls-files --others --exclude-standard ampinspect)" \
+		|| { echo "The library does not match the notebooks. Run 'make export' and commit the result."; exit 1; }
+
+tutorials: .venv/.dev
+	$(BIN)/python scripts/run_tutorials.py
+	scripts/export.sh
+
+screenshot: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python scripts/screenshots.py
+
+bench: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/run.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: $(PACKAGING) | $(BIN)/python
+	$(INSTALL) torch
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# Colab's old notebook stack, laid over the main one for one of the browser tests.
+.venv/.colab: tests/colab-stack.txt | .venv/.dev
+	rm -rf .venv/colab
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/colab --requirement tests/colab-stack.txt
+	touch $@

@@ -1,0 +1,52 @@
+"""Find where and why mixed-precision training turns NaN, and prove the fix by replay.
+
+    inspector = ampinspect.Inspector(model, batches, loss_fn, optimizer, precision="fp16-mixed")
+    print(inspector.run(100))
+    inspector.keep_fp32(*inspector.suggest_fix().modules)
+    inspector.export("precision.json")
+
+    ampinspect.apply(fresh_model, "precision.json")  # in the training script
+
+The names in `__all__` are public. Everything else is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from .diagnose.diagnosis import Diagnosis
+    from .errors import Error
+    from .fix.suggest import Fix
+    from .inspector import Inspector
+    from .precision.config import apply
+
+__version__ = "0.1.0"
+__all__ = ["Diagnosis", "Error", "Fix", "Inspector", "apply"]
+
+# Each name is imported on first use, so that a training job that only calls `apply` loads nothing else.
+_HOMES = {
+    "Diagnosis": ".diagnose.diagnosis",
+    "Error": ".errors",
+    "Fix": ".fix.suggest",
+    "Inspector": ".inspector",
+    "apply": ".precision.config",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Register the magics. IPython calls this for `%load_ext ampinspect`."""
+    from .magics import AmpMagics
+
+    shell.register_magics(AmpMagics)

@@ -1,0 +1,48 @@
+"""Drive the dashboard on flan-t5-small in JupyterLab and photograph it. Run it as `make screenshot`.
+
+It writes the README's picture, and every state in both themes under ampinspect-out/screenshots for review.
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from lab import KERNEL_IDLE, notebook_page, press, run_next_cell
+
+ROOT = Path(__file__).parent.parent
+OUT = ROOT / "ampinspect-out/screenshots"
+CELL = """import torch, ampinspect
+from real.flan_t5_small import build
+torch.manual_seed(0)
+inspector = ampinspect.Inspector(**build())
+inspector"""
+
+
+def photograph(theme: str) -> None:
+    with tempfile.TemporaryDirectory() as folder, notebook_page(Path(folder), [CELL], theme, width=1190) as page:
+        dashboard = page.locator(".amp.widget-vbox")
+
+        def shoot(state: str, wait_for: str) -> None:
+            dashboard.get_by_text(wait_for).first.wait_for()
+            page.wait_for_function(KERNEL_IDLE)
+            dashboard.screenshot(path=OUT / f"{theme.lower()}-{state}.png")
+
+        run_next_cell(page)
+        shoot("new", "No step has run yet")
+        press(page, "Run")
+        shoot("failed", "First NaN or inf")
+        press(page, "Find fix")
+        shoot("fix", "Suggested fix")
+        press(page, "Keep these in fp32")
+        shoot("replayed", "healthy in the replay")
+        dashboard.locator("input[type=number]").fill("12")
+        press(page, "Run")
+        dashboard.get_by_text("Healthy through step").wait_for()
+        dashboard.get_by_role("button", name="plot").nth(3).click()
+        shoot("healthy", "Inside ")
+
+
+if __name__ == "__main__":
+    for theme in ("Light", "Dark"):
+        photograph(theme)
+    shutil.copy(OUT / "light-failed.png", ROOT / "docs/dashboard.png")

@@ -8,7 +8,7 @@ __all__ = ["current_inspector", "Inspector"]
 # %% ../nbs/10_inspector.ipynb #imports
 import numbers
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -71,7 +71,8 @@ class Inspector:
         precision: `fp16-mixed`, `fp16-master`, `fp16-true`, `bf16-mixed`, `bf16-true` or `fp32`.
         checkpoint: A state dict, the usual `torch.save` dict around one, or the path of either.
         init_scale: The first loss scale. It overrides the scaler's and the checkpoint's.
-        scaler: `torch`, `fairseq`, `apex`, `deepspeed`, `megatron`, or your own `GradScaler`.
+        scaler: `torch`, `fairseq`, `apex`, `deepspeed`, `megatron`, or your own `GradScaler`. A dict such as
+            `{"name": "fairseq", "window": 256}` also sets `window`, `floor`, `hysteresis` or `tolerance`.
         lr_scheduler: Stepped after each update that is not skipped.
         clip_norm: The limit for the norm of the unscaled gradients.
         device: Default: CUDA where there is one, else the CPU with CUDA's numerics.
@@ -87,7 +88,7 @@ class Inspector:
         precision: str = "fp16-mixed",
         checkpoint: object = None,
         init_scale: float | None = None,
-        scaler: str | torch.amp.GradScaler | None = None,
+        scaler: str | Mapping[str, Any] | torch.amp.GradScaler | None = None,
         lr_scheduler: Any = None,
         clip_norm: float | None = None,
         device: str | int | torch.device | None = None,

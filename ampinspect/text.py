@@ -25,7 +25,7 @@ def percent(share: float | None) -> str:
     """A share between 0 and 1, with a decimal only where it is small."""
     if share is None:
         return "-"
-    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
 
 
 def scale_text(scale: float) -> str:

@@ -17,7 +17,9 @@ __all__ = [
     "own_parameters",
     "own_buffers",
     "own_children",
-    "disabled_cuda_scaler_state",
+    "scaler_lacks_its_gpu",
+    "compile_backward_as_eager_does",
+    "stop_fsdp_narrowing_inputs",
     "eager",
     "ops_with_kernel",
     "aten_op",
@@ -27,6 +29,7 @@ __all__ = [
 
 # %% ../nbs/03_torch_internals.ipynb #imports
 import contextlib
+import dataclasses
 import functools
 import sys
 import warnings
@@ -115,12 +118,25 @@ def own_children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def disabled_cuda_scaler_state(scaler: torch.amp.GradScaler) -> dict[str, Any]:
-    """The settings of a CUDA scaler that switched itself off for want of a GPU. Empty for any other."""
-    if scaler._device != "cuda" or torch.cuda.is_available() or not hasattr(scaler, "_init_scale"):
-        return {}
-    names = ("growth_factor", "backoff_factor", "growth_interval")
-    return {"scale": scaler._init_scale} | {name: getattr(scaler, f"_{name}") for name in names}
+def scaler_lacks_its_gpu(scaler: torch.amp.GradScaler) -> bool:
+    """Whether this is a CUDA scaler on a machine without CUDA. It has switched itself off and lost its settings."""
+    return scaler._device == "cuda" and not torch.cuda.is_available()
+
+
+def compile_backward_as_eager_does() -> None:
+    """By default the compiler runs backward under forward's autocast, which narrows an fp32 region's gradients."""
+    from torch._functorch import config
+
+    if config.backward_pass_autocast == "same_as_forward":
+        config.backward_pass_autocast = "off"
+
+
+def stop_fsdp_narrowing_inputs(model: torch.nn.Module) -> None:
+    """FSDP2 casts the inputs of each sharded block to its parameters' dtype. Stop it where that is fp16."""
+    for module in list(model.modules())[1:]:
+        state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
+        if state is not None and state._mp_policy.param_dtype == torch.float16:
+            state._mp_policy = dataclasses.replace(state._mp_policy, cast_forward_inputs=False)
 
 
 def eager() -> contextlib.AbstractContextManager[object]:

@@ -45,7 +45,9 @@ class HeadroomRow(Readable):
 
 
 def bits_text(bits: float | None) -> str:
-    return "-" if bits is None or math.isnan(bits) else f"{bits:.2f}" if abs(bits) < 1 else f"{bits:.1f}"
+    if bits is None or math.isnan(bits):
+        return "-"
+    return f"{min(bits, 0.99):.2f}" if abs(bits) < 1 else f"{bits:.1f}"
 
 
 class Headroom(list[HeadroomRow]):
@@ -178,7 +180,11 @@ def survey(replay: Replay, scale: float | None = None) -> Survey:
     run = _Pass(stats, tracer)
     exact = run if recipe == FP32 else _in_fp32(replay, traced=bool(_damaged_modules(*run)))
     window = _window(tracer, stats, exact.stats, scale) if exact and recipe.scales_loss else None
-    return Survey(replay.step, outcome, _rows(run, exact), tracer.nodes, window)
+    rows = _rows(run, exact)
+    if exact:
+        true = exact.stats.histograms["activation"]
+        stats.histograms["activation"] |= {row.module: true.get(row.module, EMPTY) for row in rows if row.from_fp32}
+    return Survey(replay.step, outcome, rows, tracer.nodes, window)
 
 
 def _in_fp32(replay: Replay, traced: bool) -> _Pass | None:

@@ -70,7 +70,7 @@ _PLUMBING = {"torch", "ampinspect", "contextlib", "functools"}
 
 
 def _user_line() -> tuple[str | None, int | None]:
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(3)  # above `Locator.here` and the dispatch mode that called it
     while frame and not starts_backward(frame):
         name = frame.f_globals.get("__name__") or ""
         if name.startswith("ampinspect.training."):

@@ -102,7 +102,7 @@ def _low_headroom(survey: Survey) -> list[tuple[Node, str]]:
         (
             node,
             f"{node.place} reaches {number(node.peak)}, {bits_text(bits_left(node))} bits below the largest "
-            f"{FORMATS[node.dtype].name} number. Keep it in fp32 before it overflows.",
+            f"{FORMATS[node.dtype].name} number. If it grows, keep it in fp32.",
         )
         for node in near_misses(survey.nodes)
     ]

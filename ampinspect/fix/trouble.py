@@ -61,7 +61,9 @@ def reason_for(module: str, guilty: list[Node], step: int) -> str:
         return f"margin: {subject} reached {number(node.peak)} at step {step}, close to the largest {name} number"
     if node.origin.kind != "overflow":
         return f"{subject} failed at step {step} on a value that was rounded to half precision"
-    size = f" ({number(node.origin.magnitude)})" if node.origin.magnitude and not node.scaled else ""
+    size = (
+        f" (about {number(float(f'{node.origin.magnitude:.3g}'))})" if node.origin.magnitude and not node.scaled else ""
+    )
     return f"{subject} overflowed {name} at step {step}{size}"
 
 

@@ -18,6 +18,7 @@ from torch import nn
 
 from ..disk import StrPath
 from ..errors import FileError, UsageError, did_you_mean
+from ..torch_internals import compile_backward_as_eager_does
 from .names import select_modules
 from .patch import fp32_set, set_fp32
 from .recipes import recipe_named
@@ -110,4 +111,6 @@ def apply(model: Model, path: StrPath) -> Model:
         raise FileError(f"Cannot read {path}: {error.strerror or error}. Inspector.export writes a config.") from None
     except UsageError as error:
         raise FileError(f"Cannot apply {path}. {error} The model is unchanged.") from None
+    if reasons:
+        compile_backward_as_eager_does()
     return model

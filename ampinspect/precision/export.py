@@ -20,6 +20,8 @@ from .config import PrecisionConfig
 _HEADER = '''"""Keeps some modules in fp32, under autocast or in a half model. Written by ampinspect; needs only torch.
 
 Call `apply(model)` before `.half()`, DDP, FSDP or torch.compile. The training loop stays as it is.
+With FSDP2 in fp16, give the blocks `MixedPrecisionPolicy(cast_forward_inputs=False)`. A kept module gets a copy of
+any list or dict argument that holds half tensors, so its writes to one are lost; `ampinspect.apply` has no such limit.
 """
 
 '''
@@ -39,11 +41,10 @@ def plain_source(module: ModuleType) -> str:
 
 def snippet_of(config: PrecisionConfig) -> str:
     """The source of a module whose `apply(model)` does what this config does."""
-    imports, end, code = plain_source(standalone).partition("import torch\n")
+    source = plain_source(standalone)
+    imports, code = source[: (start := source.index("HALF ="))], source[start:]
     entries = "".join(f"    {name!a}: {reason!a},\n" for name, reason in config.modules.items())
-    return (
-        f"{_HEADER}{imports}{end}\n# Each module, and why it is here.\nFP32_MODULES = {{\n{entries}}}\n{_APPLY}\n{code}"
-    )
+    return f"{_HEADER}{imports}# Each module, and why it is here.\nFP32_MODULES = {{\n{entries}}}\n{_APPLY}\n{code}"
 
 
 # %% ../../nbs/precision/11_export.ipynb #export-config

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import UsageError
-from .fp32_forward import patch_module, unpatch_module
+from .fp32_forward import patch_module, refuse_replicas, unpatch_module
 
 
 # %% ../../nbs/precision/08_patch.ipynb #fp32-set
@@ -43,4 +43,4 @@ def _check_patchable(modules: Mapping[str, nn.Module], inside: set[int]) -> None
         if id(module) in inside and isinstance(module, torch.jit.ScriptModule):
             raise UsageError(f"{name!r} is TorchScript, which cannot be patched. Use the module as it was unscripted.")
         if inside and isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
-            raise UsageError("nn.DataParallel's replicas cannot carry the fp32 patch. Use DistributedDataParallel.")
+            refuse_replicas()

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from ..errors import UsageError, did_you_mean
-from ..torch_internals import disabled_cuda_scaler_state
+from ..torch_internals import scaler_lacks_its_gpu
 
 # %% ../../nbs/precision/01_scalers.ipynb #scaler
 LOWEST_USABLE_SCALE = 2.0**-13  # the last power of two above 1e-4, where fairseq gives up
@@ -37,11 +37,14 @@ class LossScaler:
     floor: float = 0.0
     ceiling: float = 2.0**127
     hysteresis: int = 1  # the overflow at which back-off starts, counted since the scale last grew
+    tolerance: float = 0.0  # the share of steps since the scale last moved that may overflow without back-off
     first_window_extra: int = 0
     growth: float = 2.0
     backoff: float = 0.5
     clean_steps: int = 0
-    overflows: int = 0
+    overflows_since_growth: int = 0
+    overflows_since_backoff: int = 0
+    steps_at_scale: int = 0
 
     @property
     def lowest_usable(self) -> float:
@@ -50,14 +53,24 @@ class LossScaler:
 
     def after(self, overflow: bool) -> "LossScaler":
         """The scaler for the next step."""
-        if overflow:
-            backs_off = self.overflows + 1 >= self.hysteresis
-            scale = max(self.scale * self.backoff, min(self.floor, self.scale)) if backs_off else self.scale
-            return replace(self, scale=scale, clean_steps=0, overflows=self.overflows + 1)
+        now = replace(self, steps_at_scale=self.steps_at_scale + 1)
+        return now._after_overflow() if overflow else now._after_clean_step()
+
+    def _after_overflow(self) -> "LossScaler":
+        since_growth, since_backoff = self.overflows_since_growth + 1, self.overflows_since_backoff + 1
+        now = replace(self, clean_steps=0, overflows_since_growth=since_growth, overflows_since_backoff=since_backoff)
+        if since_growth < self.hysteresis or since_backoff / self.steps_at_scale < self.tolerance:
+            return now
+        scale = max(self.scale * self.backoff, min(self.floor, self.scale))
+        return replace(now, scale=scale, overflows_since_backoff=0, steps_at_scale=0)
+
+    def _after_clean_step(self) -> "LossScaler":
         if self.clean_steps + 1 < self.window + self.first_window_extra:
             return replace(self, clean_steps=self.clean_steps + 1)
         scale = max(self.scale, min(self.scale * self.growth, self.ceiling))
-        return replace(self, scale=scale, clean_steps=self.first_window_extra, overflows=0)
+        return replace(
+            self, scale=scale, clean_steps=self.first_window_extra, overflows_since_growth=0, steps_at_scale=0
+        )
 
 
 SCALERS = {
@@ -88,11 +101,23 @@ def torch_state(scaler: LossScaler) -> dict[str, Any]:
     return {theirs: getattr(scaler, ours) for ours, theirs in _TORCH_KEYS.items()}
 
 
+_SETTINGS = ("window", "floor", "hysteresis", "tolerance")
+
+
 def make_scaler(choice: object) -> LossScaler:
     """The scaler that the `scaler=` argument asks for."""
     if isinstance(choice, torch.amp.GradScaler):
-        state = choice.state_dict() or disabled_cuda_scaler_state(choice)
-        return with_torch_state(LossScaler(), state) if state else LossScaler(scale=1.0, floor=1.0, ceiling=1.0)
+        if choice.is_enabled() or scaler_lacks_its_gpu(choice):
+            return with_torch_state(LossScaler(), choice.state_dict())
+        return LossScaler(scale=1.0, floor=1.0, ceiling=1.0)
+    if isinstance(choice, Mapping):
+        settings = dict(choice)
+        scaler = make_scaler(settings.pop("name", None))
+        for key, value in settings.items():
+            if key not in _SETTINGS:
+                raise UsageError(f"Unknown scaler setting {key!r}. Use name, {', '.join(_SETTINGS)}.")
+            settings[key] = 0.0 if value == 0 and key in ("floor", "tolerance") else positive_number(key, value)
+        return replace(scaler, **settings)
     if choice is None or (isinstance(choice, str) and choice in SCALERS):
         return SCALERS[choice or "torch"]
     raise UsageError(

@@ -23,6 +23,7 @@ import functools
 from typing import Any
 
 import torch
+import torch._functorch.config
 
 # %% ../../nbs/precision/10_standalone.ipynb #casting
 HALF = (torch.float16, torch.bfloat16)
@@ -77,16 +78,19 @@ class MixedDtypes(torch.overrides.TorchFunctionMode):
                     raise
             args, kwargs = cast((args, kwargs), torch.float32)
         elif half:
-            result = func(*(wide := cast(args, torch.float32)), **cast(kwargs, torch.float32))
-            if name in ("batch_norm", "instance_norm"):  # hand the running statistics back
-                for old, new in zip(args[1:3], wide[1:3], strict=True):
-                    old is None or old.data.copy_(new)
+            wide, wide_kwargs = cast((args, kwargs), torch.float32)
+            result = func(*wide, **wide_kwargs)
+            for old, new in zip([*args[1:], *kwargs.values()], [*wide[1:], *wide_kwargs.values()], strict=True):
+                if name in ("batch_norm", "instance_norm") and old is not new and not old.requires_grad:
+                    old.data.copy_(new)  # the running statistics
             return result
         return func(*args, **kwargs)
 
 
 # %% ../../nbs/precision/10_standalone.ipynb #patching
-def forward_mixed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def forward_mixed(module: torch.nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(module, torch.nn.RNNBase) and not autocast_device():  # it checks dtypes before it calls any op
+        args, kwargs = cast((args, kwargs), next(module.parameters()).dtype)
     if any(isinstance(mode, MixedDtypes) for mode in torch.overrides._get_current_function_mode_stack()):
         return forward(*args, **kwargs)
     with MixedDtypes():
@@ -100,7 +104,7 @@ def forward_fp32(module: torch.nn.Module, forward: Any, /, *args: Any, **kwargs:
         for part, name, parameter in weights:
             part._parameters[name] = cast(parameter, torch.float32)
         with torch.autocast(autocast_device() or "cpu", enabled=False):
-            return forward_mixed(forward, *cast(args, torch.float32), **cast(kwargs, torch.float32))
+            return forward_mixed(module, forward, *cast(args, torch.float32), **cast(kwargs, torch.float32))
     finally:
         for part, name, parameter in weights:
             part._parameters[name] = parameter
@@ -116,12 +120,13 @@ def convert_keeping_buffers(module: torch.nn.Module, /, *args: Any, **kwargs: An
 
 
 def keep_in_fp32(model: torch.nn.Module, names: list[str]) -> torch.nn.Module:
+    torch._functorch.config.backward_pass_autocast = "off"  # or torch.compile would narrow the fp32 backward
     kept = {part for name in names for part in model.get_submodule(name).modules()}
     for module in model.modules():
         if type(module).forward is torch.nn.Module.forward or vars(module).get("_fp32_snippet", -1) >= (module in kept):
             continue  # a plain container, or patched already
-        wrapper = functools.partial(forward_fp32, module) if module in kept else forward_mixed
-        forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward, updated=())
+        forward = functools.partial(forward_fp32 if module in kept else forward_mixed, module, module.forward)
+        functools.update_wrapper(forward, module.forward, updated=())
         vars(module).update(forward=forward, _fp32_snippet=module in kept)
         if module in kept:
             vars(module)["_apply"] = functools.partial(convert_keeping_buffers, module)

@@ -7,6 +7,7 @@ __all__ = ["Dashboard"]
 
 # %% ../../nbs/ui/08_dashboard.ipynb #imports
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterator
 from html import escape
@@ -84,7 +85,7 @@ class Dashboard:
 
     def __init__(self, session: Session) -> None:
         self._session, self._busy, self._saved = session, False, SavedView(session)
-        self._progress, self._message = _ProgressBar(), html_widget(margin="2px 0")
+        self._progress, self._message, self._change_note = _ProgressBar(), html_widget(), html_widget()
         self._verdict, self._findings, self._fix, self._detail, self._history = (html_widget() for _ in range(5))
         self.modules = ModuleList(session, self._toggle, self._show_selected)
         self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 10px 2px 0"))
@@ -121,7 +122,7 @@ class Dashboard:
                 self._verdict,
                 widgets.HBox(self._controls, layout=dict(flex_flow="row wrap", margin="4px 0")),
                 *(self._progress.box, self._message, self._fix, widgets.HBox([self._keep_fix]), self._findings),
-                *(self.modules.box, self._detail, self._history),
+                *(self._change_note, self.modules.box, self._detail, self._history),
             ]
         ).add_class("amp")
         session.listeners.add(self)
@@ -130,7 +131,7 @@ class Dashboard:
     def __call__(self) -> None:
         """The session has changed."""
         if not self._busy:
-            self._message.value = ""
+            self._message.value = self._change_note.value = ""
             self._redraw()
 
     def mimebundle(self) -> dict[str, Any]:
@@ -148,23 +149,28 @@ class Dashboard:
             self._keep_fix.layout.display = None if unapplied else "none"
             self._verdict.value = panels.verdict_panel(session)  # at once, since the survey below takes two replays
             self.modules.refresh()
-            self._verdict.value, self._fix.value = panels.verdict_panel(session), panels.fix_panel(session)
+            self._verdict.value = panels.verdict_panel(session)
+            self._fix.value = (
+                panels.fix_panel(session) if unapplied or (session.fix and not session.fix.modules) else ""
+            )
             self._findings.value = panels.first_nan_panel(session) + panels.warnings_panel(session)
             self._history.value = panels.history_panel(session)
             self._show_selected()
         except Exception as error:  # a fault in a view must not stop the training that called us
             self._message.value = self._message.value or panels.banner("failed", _error_html(error))
 
-    def _act(self, label: str, action: Callable[[], object]) -> None:
-        session, usual = self._session, self._session.progress
-        self._busy, session.progress, self._message.value = True, self._progress, ""
+    def _act(self, label: str, action: Callable[[], object], note: Any = None) -> None:
+        """Run an action, and show the HTML that it returns or the error that it raises in `note`."""
+        session, usual, note = self._session, self._session.progress, note or self._message
+        self._busy, session.progress = True, self._progress
+        self._message.value = self._change_note.value = ""
         try:
             with self._progress(label, None):
                 try:
                     said = action()
-                    self._message.value = panels.banner("new", said) if isinstance(said, str) else ""
+                    note.value = panels.banner("new", said) if isinstance(said, str) else ""
                 except (Exception, KeyboardInterrupt) as error:
-                    self._message.value = panels.banner("failed", _error_html(error))
+                    note.value = panels.banner("failed", _error_html(error))
                 self._redraw()
             self._saved.update()
         finally:
@@ -173,17 +179,16 @@ class Dashboard:
     def _button(self, label: str, tooltip: str, action: Callable[[], object]) -> Any:
         return button(label, tooltip, lambda: self._act(label, action))
 
-    def _change(self, what: str, change: Callable[[], None]) -> None:
-        self._act("Replay", lambda: _changed(self._session, what, change))
-
     def _toggle(self, module: str, keep: bool) -> None:
         session, edit = self._session, with_modules if keep else without_modules
         what = f"Kept {module_label(module)} in fp32" if keep else f"Released {module_label(module)}"
-        self._change(what, lambda: session.keep(edit(session, [module])))
+        change = functools.partial(_changed, session, what, lambda: session.keep(edit(session, [module])))
+        self._act("Replay", change, self._change_note)  # beside the checkbox, where the user is looking
 
     def _use(self, precision: str) -> None:
         if precision != self._session.job.recipe.name:
-            self._change(f"Switched to {precision}", lambda: self._session.use(RECIPES[precision]))
+            switch = functools.partial(self._session.use, RECIPES[precision])
+            self._act("Replay", lambda: _changed(self._session, f"Switched to {precision}", switch))
 
     def _apply_fix(self) -> str:
         session, modules = self._session, self._session.fix.modules if self._session.fix else ()

@@ -114,7 +114,7 @@ def row_cells(line: ModuleLine) -> str:
     if (row := line.row) is None:
         return '<div class="amp-cells"><small>not measured</small></div>'
     value = f"<div>{number(row.max_abs)}{'*' * row.from_fp32} <small>{escape(row.format)}</small></div>"
-    lost = f"<div>{percent(row.grad_underflow)}</div>"
+    lost = f"<div>{escape(percent(row.grad_underflow))}</div>"
     cells = [
         value,
         _bits_cell(row.bits),

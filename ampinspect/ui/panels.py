@@ -90,7 +90,7 @@ def history_panel(session: Session, portable: bool = False) -> str:
     )
     return (
         f'<div class="amp-columns"><div><h3>{title}</h3>{scale}<div class="amp-quiet">{window}</div></div>'
-        f"<div><h3>Drift <small>headroom of the tightest modules' outputs</small></h3>{drift}</div></div>"
+        f'<div class="amp-wide"><h3>Drift <small>headroom of the tightest outputs</small></h3>{drift}</div></div>'
     )
 
 

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from ..diagnose.headroom import ScaleWindow, Survey
 from ..errors import UsageError, did_you_mean
@@ -22,11 +21,10 @@ from ..observe.history import History, StepRecord
 from ..observe.hooks import Kind
 from ..session.session import Session
 from ..text import module_label
-from .pictures import BLUE, GREEN, INK, ORANGE, RED, drawing
+from .pictures import BLUE, GREEN, INK, ORANGE, RED, Plot, drawing
 
 # %% ../../nbs/ui/01_plots.ipynb #axes-helpers
 _POWERS = FuncFormatter(lambda exponent, _: f"2^{exponent:g}")
-_SIZE = (4.7, 3.5)
 
 
 def _step_axis(axes: Axes, steps: Sequence[int]) -> None:
@@ -38,7 +36,7 @@ def _step_axis(axes: Axes, steps: Sequence[int]) -> None:
         axes.set_xlim(steps[0] - margin, steps[-1] + margin)
 
 
-def _short(name: str, limit: int = 30) -> str:
+def _short(name: str, limit: int = 44) -> str:
     label = module_label(name)
     return label if len(label) <= limit else f"{label[: limit // 2]}…{label[-limit // 2 + 1 :]}"
 
@@ -51,9 +49,9 @@ def _series(axes: Axes, records: Sequence[StepRecord], values: Sequence[float], 
     if not finite.all():
         top = axes.get_xaxis_transform()
         axes.plot(steps[~finite], [0.9] * (~finite).sum(), "x", color=RED, ms=5, transform=top)
-    axes.set_title(label + ("   (x: NaN or inf)" if not finite.all() else ""), pad=2)
+    axes.set_title(label + ("   (x: NaN or inf)" if not finite.all() else ""), pad=4)
     axes.yaxis.set_major_formatter("{x:.3g}")
-    axes.yaxis.set_major_locator(MaxNLocator(2) if finite.any() else MaxNLocator(1, prune="both"))
+    axes.yaxis.set_major_locator(MaxNLocator(2) if finite.any() else NullLocator())
 
 
 def _scale_axes(axes: Axes, records: Sequence[StepRecord], floor: float, window: ScaleWindow | None) -> None:
@@ -67,7 +65,7 @@ def _scale_axes(axes: Axes, records: Sequence[StepRecord], floor: float, window:
         axes.plot(*points(failed), "X", color=RED, ms=7, label="failed")
     axes.axhline(math.log2(floor), color=INK, lw=0.8, ls="--", label="floor")
     if window and window.low <= window.high:
-        axes.axhspan(math.log2(window.low), math.log2(window.high), color=GREEN, alpha=0.18, lw=0, label="usable now")
+        axes.axhspan(math.log2(window.low), math.log2(window.high), color=GREEN, alpha=0.18, lw=0, label="usable")
     axes.set_title("loss scale", pad=4)
     axes.margins(y=0.12)
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
@@ -77,12 +75,12 @@ def _scale_axes(axes: Axes, records: Sequence[StepRecord], floor: float, window:
     )
 
 
-def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window: ScaleWindow | None) -> Figure:
+def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window: ScaleWindow | None) -> Plot:
     """The trajectory of a run. `floor` is `None` where there is no loss scaling."""
     with drawing():
-        figure, heights = Figure(figsize=_SIZE), [1, 1] if floor is None else [2, 1, 1]
+        figure, heights = Plot(figsize=(4.3, 3.5)), [1, 1] if floor is None else [2, 1, 1]
         *scale, loss, norm = figure.subplots(len(heights), sharex=True, height_ratios=heights)
-        figure.subplots_adjust(left=0.13, right=0.97, top=0.92, bottom=0.12, hspace=0.4)
+        figure.subplots_adjust(left=0.12, right=0.97, top=0.92, bottom=0.12, hspace=0.45)
         if floor is not None:
             _scale_axes(scale[0], records, floor, window)
         _series(loss, records, [record.loss for record in records], "loss")
@@ -95,7 +93,7 @@ def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window
 _DRIFT_ROWS, _DRIFT_BITS = 16, 16
 
 
-def drift_figure(history: History, order: Sequence[str]) -> Figure:
+def drift_figure(history: History, order: Sequence[str]) -> Plot:
     """The headroom of module outputs over the steps."""
     steps, position = [step for step, _ in history.headroom], {name: i for i, name in enumerate(order)}
     bits = np.array([row for _, row in history.headroom], float).reshape(len(steps), len(history.modules)).T
@@ -103,11 +101,11 @@ def drift_figure(history: History, order: Sequence[str]) -> Figure:
     chosen = [i for i in np.argsort(lowest, kind="stable")[:_DRIFT_ROWS] if lowest[i] < np.inf]
     chosen.sort(key=lambda i: position.get(history.modules[i], len(order)))
     with drawing():
-        figure = Figure(figsize=_SIZE)
+        figure = Plot(figsize=(5.7, 3.5))
         axes, legend = figure.subplots(1, 2, width_ratios=[24, 1])
         labels = [_short(history.modules[i]) for i in chosen]
         figure.subplots_adjust(
-            left=0.05 + 0.0125 * max(map(len, labels), default=0), right=0.89, top=0.92, bottom=0.12, wspace=0.08
+            left=0.05 + 0.0098 * max(map(len, labels), default=0), right=0.92, top=0.92, bottom=0.12, wspace=0.08
         )
         edges = np.array([*steps, steps[-1] + 1] if steps else [0]) - 0.5
         shown = bits[chosen].clip(0, _DRIFT_BITS)
@@ -127,10 +125,10 @@ def drift_figure(history: History, order: Sequence[str]) -> Figure:
 
 
 # %% ../../nbs/ui/01_plots.ipynb #module-figures
-def module_figure(survey: Survey, history: History, module: str) -> Figure:
+def module_figure(survey: Survey, history: History, module: str) -> Plot:
     """One module's exponent histogram and history."""
     with drawing():
-        figure = Figure(figsize=(9.4, 2.1))
+        figure = Plot(figsize=(10.2, 2.1))
         spread, course = figure.subplots(1, 2, width_ratios=[3, 2])
         figure.subplots_adjust(left=0.05, right=0.98, top=0.86, bottom=0.2, wspace=0.16)
         kinds: list[tuple[Kind, str, str, str]] = [
@@ -176,10 +174,10 @@ def module_figure(survey: Survey, history: History, module: str) -> Figure:
     return figure
 
 
-def headroom_figure(survey: Survey) -> Figure:
+def headroom_figure(survey: Survey) -> Plot:
     """Every module's largest activation and gradient, in the order that the modules ran."""
     with drawing():
-        figure = Figure(figsize=(9.4, 3), layout="constrained")
+        figure = Plot(figsize=(9.4, 3), layout="constrained")
         axes = figure.subplots()
         for label, marker, colour, values in (
             ("activations", "o", BLUE, [row.max_abs for row in survey.rows]),
@@ -197,7 +195,7 @@ def headroom_figure(survey: Survey) -> Figure:
 
 
 # %% ../../nbs/ui/01_plots.ipynb #figure-named
-def figure_named(session: Session, view: str) -> Figure:
+def figure_named(session: Session, view: str) -> Plot:
     """The session's `loss_scale`, `drift` or `headroom` figure, or that of the module with this name."""
     job, history, views = session.job, session.run.history, ["loss_scale", "drift", "headroom"]
     if view not in [*views, *history.modules]:

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+from helpers import global_state, need
+from hypothesis import settings
+
+from ampinspect.training.job import choose_device
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("quick")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("browser"):
+        from lab import CHROMIUM
+
+        need(CHROMIUM, "needs Chromium on PATH")
+    if marker := item.get_closest_marker("download"):
+        from huggingface_hub import hf_hub_download
+
+        for name in marker.args:
+            try:
+                hf_hub_download(name, "config.json")
+            except Exception as error:
+                need(False, f"cannot download {name}: {error}")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_tidy(request, monkeypatch):
+    """Every test starts from seed 0, on the CPU unless it is marked, and must leave torch as it found it."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(
+            "ampinspect.inspector.choose_device", lambda device, model: choose_device(device or "cpu", model)
+        )
+    torch.manual_seed(0)
+    before = global_state()
+    yield
+    assert global_state() == before

@@ -1,0 +1,149 @@
+"""The precision config and the snippet."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TESTS, overflowing_job
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import ampinspect
+from ampinspect import Inspector
+from ampinspect.precision.config import PrecisionConfig, parse_config
+from ampinspect.precision.export import snippet_of
+from ampinspect.precision.patch import fp32_set
+
+SAMPLE = TESTS / "data/precision_v1.json"
+
+
+def applied(path):
+    return fp32_set(ampinspect.apply(overflowing_job()["model"], path))
+
+
+def test_version_1_opens_whole():
+    assert applied(SAMPLE) == {"0": "Step 2: fp16 overflow in 0 (forward, addmm)", "3": "chosen by hand"}
+    assert parse_config(SAMPLE.read_bytes()).precision == "fp16-mixed"
+
+
+def test_export_writes_the_current_format(tmp_path):
+    inspector = Inspector(**overflowing_job())
+    inspector.run(5)
+    inspector.keep_fp32("3", "0")
+    assert inspector.export(tmp_path / "new/precision.json").read_text() == SAMPLE.read_text()
+
+
+def test_an_applied_config_is_the_inspectors_fp32_set():
+    job = overflowing_job()
+    ampinspect.apply(job["model"], str(SAMPLE))
+    with Inspector(**job) as inspector:
+        assert inspector.fp32_modules == ["0", "3"] and inspector.run(4) is None
+        inspector.release("*")
+    assert list(fp32_set(job["model"])) == ["0", "3"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hand_edited_file_works(encoding, tmp_path):
+    (path := tmp_path / "p.json").write_bytes('{\r\n\t"version": 1,\r\n\t"modules": ["[03]"]\r\n}\r\n'.encode(encoding))
+    assert list(applied(path)) == ["0", "3"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"version": 1, "modules": ["0", "33"]}', "No module matches '33'"),
+        ('{"version": 1, "module": ["0"]}', "Unknown key 'module'. Did you mean 'modules'"),
+        ('{"verison": 1, "modules": ["0"]}', "Did you mean 'version'"),
+        ('{"version": 1, "modules": ["0",]}', "not valid JSON.*line 1"),
+        ('{"version": 2, "modules": ["0"], "new": 1}', "version 2.*Upgrade"),
+        ('{"version": "1", "modules": ["0"]}', 'needs "version": 1'),
+        ('{"modules": ["0"]}', 'needs "version": 1'),
+        ('{"version": 1}', 'needs "modules"'),
+        ('{"version": 1, "modules": "0"}', "a list of names"),
+        ('{"version": 1, "modules": ["0"], "modules": ["3"]}', "appears twice"),
+        ('{"version": 1, "modules": ["0"], "precision": "fp15"}', "Unknown precision"),
+        ('{"format": "other", "version": 1}', "not a precision config"),
+        ("[]", "not a precision config"),
+        ("", "not valid JSON"),
+        ("\xff\xd8 a picture", "not UTF-8"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(" " * 2**24 + "{}", "larger than 16 MiB", id="huge"),
+    ],
+)
+def test_a_bad_file_is_named_and_nothing_is_applied(text, message, tmp_path):
+    (path := tmp_path / "p.json").write_text(text, encoding="latin-1")
+    model = overflowing_job()["model"]
+    with pytest.raises(ampinspect.Error, match=f"p.json.*{message}"):
+        ampinspect.apply(model, path)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_missing_file_and_swapped_arguments(tmp_path):
+    with pytest.raises(ampinspect.Error, match="No such file"):
+        ampinspect.apply(nn.ReLU(), tmp_path / "p.json")
+    with pytest.raises(ampinspect.Error, match="Module, then the path"):
+        ampinspect.apply("p.json", nn.ReLU())
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    inspector = Inspector(**overflowing_job())
+    path = inspector.export(tmp_path / "precision.json")
+    old = path.read_text()
+    inspector.keep_fp32("0")
+
+    def full_disk(path, *args, **kwargs):
+        path.write_bytes(b"{")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", full_disk)
+    with pytest.raises(ampinspect.Error, match="No space left"):
+        inspector.export(path)
+    assert path.read_text() == old and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_name_that_looks_like_a_glob_means_itself(tmp_path):
+    def build():
+        return nn.ModuleDict({name: nn.Linear(1, 1) for name in ("w[0]", "w0", "größe")})
+
+    inspector = Inspector(build(), [1])
+    inspector.keep_fp32("w[0]", "größe")
+    assert list(fp32_set(ampinspect.apply(build(), inspector.export(tmp_path / "p.json")))) == ["w[0]", "größe"]
+
+
+def test_prefixes_of_wrappers_do_not_reach_the_file(tmp_path):
+    job = overflowing_job()
+    inspector = Inspector(**job | dict(model=torch.compile(job["model"], backend="eager")))
+    inspector.keep_fp32("0")
+    assert list(json.loads(inspector.export(tmp_path / "p.json").read_text())["modules"]) == ["0"]
+
+
+@given(st.dictionaries(st.text(), st.text(), max_size=3))
+def test_names_and_reasons_stay_text(modules):
+    config, namespace = PrecisionConfig(modules, "fp32"), {}
+    assert parse_config(config.to_json().encode()) == config
+    exec(snippet_of(config), namespace)
+    assert namespace["FP32_MODULES"] == modules
+
+
+def test_the_snippet_needs_only_torch(tmp_path):
+    inspector = Inspector(**overflowing_job())
+    inspector.keep_fp32("0")
+    assert len(inspector.export(tmp_path / "fix.py").read_text().splitlines()) < 130
+    script = """
+import copy, pickle, sys
+sys.modules["ampinspect"] = None
+import torch, fix
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 3))
+model[0].weight.data *= 100
+x = torch.full((1, 4), 5000.0)
+with torch.autocast("cpu", torch.float16):
+    print(model(x).isfinite().all().item(), fix.apply(fix.apply(model))(x).isfinite().all().item())
+output = pickle.loads(pickle.dumps(copy.deepcopy(model))).half()(x.half())
+print(output.isfinite().all().item(), output.dtype)
+"""
+    printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert printed.stdout.split() == ["False", "True", "True", "torch.float16"]

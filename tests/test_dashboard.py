@@ -1,0 +1,180 @@
+"""The dashboard's widgets and the static views, without a browser."""
+
+import json
+from html.parser import HTMLParser
+
+import ipywidgets as widgets
+import pytest
+import torch
+from helpers import Apply, classify, healthy_job, inspect_case, overflowing_job
+from matplotlib.figure import Figure
+from torch import nn
+
+from ampinspect import Inspector
+
+
+class Page:
+    """What a user can see and press."""
+
+    def __init__(self, inspector):
+        self.bundle = inspector._repr_mimebundle_()
+        self.root = inspector._dashboard.box
+
+    def all(self, kind, widget=None):
+        widget = widget or self.root
+        if widget.layout.display == "none":
+            return []
+        return [widget] * isinstance(widget, kind) + [
+            w for c in getattr(widget, "children", ()) for w in self.all(kind, c)
+        ]
+
+    def control(self, description):
+        return next(w for w in self.all((widgets.Button, widgets.Checkbox)) if w.description == description)
+
+    def press(self, label):
+        self.control(label).click()
+
+    @property
+    def html(self):
+        return "".join(widget.value for widget in self.all(widgets.HTML))
+
+
+def tags_in(html):
+    parser, found = HTMLParser(), []
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(html)
+    return found
+
+
+def test_from_failure_to_export(tmp_path):
+    inspector = Inspector(**overflowing_job())
+    page = Page(inspector)
+    page.press("Step")
+    assert "Healthy through step 0" in page.html and "loss scale" in page.html
+
+    page.press("Run")
+    assert "Step 2: fp16 overflow in 0" in page.html and "sample 4" in page.html and "ORIGIN: addmm" in page.html
+
+    page.control("0").value = True
+    assert inspector.fp32_modules == ["0"]
+    assert "Before: Step 2: loss NaN" in page.html and "Step 2 is healthy in the replay" in page.html
+    page.control("0").value = False
+    assert "Step 2: fp16 overflow in 0" in page.html
+
+    page.press("Find fix")
+    assert "Keep 1 module in fp32" in page.html and inspector.fp32_modules == []
+    page.press("Keep these in fp32")
+    page.all(widgets.Text)[0].value = str(tmp_path / "p.json")
+    page.press("Export")
+    assert list(json.loads((tmp_path / "p.json").read_text())["modules"]) == ["0"]
+
+    page.press("Reset")
+    assert "No step has run yet" in page.html and page.control("0").value
+
+
+def test_it_follows_python_calls():
+    inspector = Inspector(**overflowing_job())
+    page = Page(inspector)
+    inspector.run(5)
+    inspector.keep_fp32("3")
+    assert page.control("3").value and "before the latest change" in page.html
+    inspector.precision = "bf16"
+    assert page.all(widgets.Dropdown)[0].value == "bf16-mixed"
+    inspector.close()
+    assert page.control("Step").disabled and page.control("3").disabled
+
+
+def test_the_precision_selector_replays_the_step():
+    inspector = Inspector(**overflowing_job())
+    page = Page(inspector)
+    page.press("Run")
+    page.all(widgets.Dropdown)[0].value = "bf16-mixed"
+    assert (inspector.precision, inspector.diagnosis) == ("bf16-mixed", None)
+    assert "Switched to bf16-mixed" in page.html
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"), [(KeyboardInterrupt(), "Interrupted"), (OSError("<b>disk</b>"), "&lt;b&gt;disk")]
+)
+def test_errors_appear_on_the_page(error, shown):
+    errors = [error]
+
+    def loss_fn(model, batch):
+        if errors:
+            raise errors.pop()
+        return classify(model, batch)
+
+    page = Page(Inspector(**healthy_job(loss_fn=loss_fn)))
+    page.press("Step")
+    assert shown in page.html
+    page.press("Step")
+    assert shown not in page.html and "Healthy through step 0" in page.html
+
+
+def test_every_module_can_be_reached_and_no_widget_leaks():
+    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(30)))
+    inspector = Inspector(model, [torch.ones(1)], lambda model, x: model(x).sum(), init_scale=1)
+    page, names = Page(inspector), []
+    alive = len(widgets.widget._instances)
+    page.press("Step")
+    for _ in range(3):
+        names += [box.description for box in page.all(widgets.Checkbox)]
+        page.press("Next")
+    assert sorted(names) == sorted([*map(str, range(30)), "the root module"]) and page.control("Next").disabled
+
+    page.all(widgets.Text)[1].value = "2?"
+    assert len(page.all(widgets.Checkbox)) == 10
+    page.press("plot")
+    assert "smallest subnormal" in page.html
+    assert Page(inspector).root is page.root and len(widgets.widget._instances) == alive
+
+
+@pytest.mark.parametrize("name", ['<img src=x onerror="alert(1)">', "</svg></style><script>$x^$\\N&amp;"])
+def test_names_and_source_lines_stay_text(name, tmp_path):
+    model = nn.ModuleDict({name: nn.Sequential(nn.Linear(1, 1), Apply(lambda x: x * 1e9))})  # <script>
+    model[name][0].weight.data.fill_(1)
+    inspector = Inspector(model, [{name: torch.tensor([5e4])}], lambda model, batch: model[name](batch[name]).sum())
+    page = Page(inspector)
+    page.press("Run"), page.press("Find fix"), page.press("plot")
+    results = [inspector, inspector.diagnosis, inspector.headroom(), inspector.suggest_fix(1), *inspector.warnings]
+    report = inspector.report(tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Traceback" not in page.html
+    for html in [page.html, report, *(result._repr_html_() for result in results)]:
+        assert "&lt;" in html
+        assert not [tag for tag, attributes in tags_in(html) if tag == "script" or "onerror" in attributes]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "moe_gate_exp_overflow",
+        "adam_eps_pure_fp16",
+        "silent_clip_in_batch",
+        "rsqrt_backward_overflow",
+        "uninitialised_weight",
+        "healthy_scaler_warmup",
+    ],
+)
+def test_the_report_is_self_contained(name, tmp_path):
+    inspector = inspect_case(name)
+    empty = inspector.report(tmp_path / "empty.html").read_text(encoding="utf-8")
+    assert "No step has run yet" in empty
+
+    diagnosis = inspector.run(30)
+    html = inspector.report(tmp_path / "report.html").read_text(encoding="utf-8")
+    assert ("First NaN or inf" in html) == bool(diagnosis) and "gradient norm" in html
+    assert all(row.module in html for row in inspector.headroom())
+    links = [
+        value for _, attributes in tags_in(html) for key, value in attributes.items() if key.endswith(("src", "href"))
+    ]
+    assert all(link.startswith(("data:", "#")) for link in links)
+    for view in ("loss_scale", "drift", "headroom", inspector.headroom()[0].module):
+        assert isinstance(inspector.plot(view), Figure)
+
+
+def test_a_displayed_inspector_has_a_static_view():
+    inspector = Inspector(**overflowing_job())
+    inspector.run(5)
+    bundle = Page(inspector).bundle
+    assert "application/vnd.jupyter.widget-view+json" in bundle
+    assert "fp16 overflow in 0" in bundle["text/plain"] and "fp16 overflow in 0" in bundle["text/html"]

@@ -1,0 +1,141 @@
+"""suggest_fix and compare, beyond the jobs in cases/."""
+
+import pytest
+import torch
+from helpers import Apply, assert_same, classify, healthy_job, inspect_case, overflowing_job, state_of
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from ampinspect import Inspector
+
+
+class Sum(nn.Module):
+    """Adds up branches that each multiply their input by a gain and normalise it."""
+
+    def __init__(self, *gains):
+        super().__init__()
+        self.branches, self.norm, self.head = (
+            nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in gains),
+            nn.LayerNorm(4),
+            nn.Linear(4, 3),
+        )
+        for branch, gain in zip(self.branches, gains, strict=True):
+            branch.weight.data = gain * torch.eye(4)
+
+    def forward(self, x):
+        return self.head(sum(self.norm(branch(x)) for branch in self.branches))
+
+
+def inspector_for(model, sizes=(100,), **options):
+    batches = [(size * torch.linspace(-1, 1, 24).view(6, 4), torch.arange(6) % 3) for size in sizes]
+    return Inspector(model, batches, classify, torch.optim.SGD(model.parameters(), lr=1e-3), init_scale=64, **options)
+
+
+@pytest.mark.parametrize("precision", ["fp16-mixed", "fp16-master"])
+def test_several_members_and_a_margin(precision):
+    inspector = inspector_for(Sum(1000, 1, 600, 2000, 100), precision=precision)
+    inspector.run(1)
+    fix = inspector.suggest_fix(3)
+    assert fix.modules == ("branches.0", "branches.2", "branches.3")
+    assert fix.reasons["branches.2"].startswith("margin")
+    assert (fix.weight_share, fix.matmul_share, fix.verified_seeds) == (48 / 103, 48 / 92, 0)
+
+
+def test_a_later_batch_adds_a_member():
+    inspector = inspector_for(Sum(1000, 100), sizes=(100, 1, 1, 1000))
+    inspector.run(1)
+    assert inspector.suggest_fix(3).modules == ("branches.0",)
+    assert inspector.suggest_fix(4).modules == ("branches.0", "branches.1")
+
+
+def test_it_looks_ahead_when_nothing_has_failed_yet():
+    inspector = inspector_for(Sum(1000, 1), sizes=(1, 1, 100))
+    assert "Nothing to fix" in inspector.suggest_fix(2).advice
+    assert inspector.suggest_fix(3).modules == ("branches.0",)
+
+
+def test_the_users_own_choices_stay_in_the_fix():
+    inspector = inspector_for(Sum(1000, 1))
+    inspector.keep_fp32("head")
+    inspector.run(1)
+    assert inspector.suggest_fix(2).modules == ("branches.0", "head")
+
+
+def test_the_cure_may_lie_upstream_and_is_never_the_root():
+    class Root(Sum):
+        def forward(self, x):
+            return self.head(self.norm(self.branches[0](x).square()))
+
+    inspector = inspector_for(Root(10), precision="fp16-master")
+    assert inspector.run(1).module == ""
+    assert inspector.suggest_fix(3).modules == ("branches.0",)
+
+
+def test_the_whole_model_is_never_offered():
+    class Root(Sum):
+        def forward(self, x):
+            return self.head(self.norm(x @ x.T @ x))
+
+    inspector = inspector_for(Root(1), sizes=(1000,))
+    inspector.run(1)
+    fix = inspector.suggest_fix(3)
+    assert fix.modules == () and fix.bf16_works
+    assert "No patch short of the whole model" in fix.advice and "x @ x.T @ x" in fix.advice
+
+
+def test_an_underflow_is_cured_where_the_value_was_rounded():
+    model = nn.Sequential(nn.Linear(4, 4), Apply(lambda x: x.sigmoid() * 1e-9), Apply(torch.log), nn.Linear(4, 3))
+    inspector = inspector_for(model, sizes=(1,))
+    diagnosis = inspector.run(1)
+    assert (diagnosis.module, diagnosis.rounded_at.module, inspector.suggest_fix(3).modules) == ("2", "1", ("1",))
+
+
+def test_a_later_failure_that_no_patch_cures_is_owned_up_to():
+    inspector = inspector_for(Sum(1000, 1), sizes=(100, 1, float("nan")))
+    inspector.run(1)
+    fix = inspector.suggest_fix(10)
+    assert (fix.modules, fix.verified_steps) == (("branches.0",), 2)
+    assert "Step 2 then fails" in fix.advice and "data pipeline" in fix.advice
+
+
+@pytest.mark.parametrize("precision", ["fp16-mixed", "fp16-master"])
+def test_searching_and_comparing_leave_the_inspector_as_it_was(precision):
+    def trained(search):
+        job = overflowing_job()
+        x, labels = map(torch.cat, zip(*job["batches"], strict=True))
+        inspector = Inspector(**job | dict(batches=DataLoader(TensorDataset(x, labels), 6, True)), precision=precision)
+        diagnosis, before, history = inspector.run(10), state_of(job), inspector.history
+        if search:
+            assert inspector.suggest_fix(12).modules == ("0",)
+            inspector.compare(12)
+            assert_same(state_of(job), before)
+            assert (inspector.diagnosis, inspector.history, inspector.fp32_modules) == (diagnosis, history, [])
+        inspector.keep_fp32("0")
+        inspector.run(12)
+        return inspector.history
+
+    assert trained(search=True) == trained(search=False)
+
+
+def test_it_works_on_an_iterator_that_ends_early():
+    job = overflowing_job()
+    inspector = Inspector(**job | dict(batches=iter(job["batches"])))
+    inspector.run(4)
+    assert inspector.suggest_fix(10).verified_steps == 10
+    inspector.keep_fp32("0")
+    assert inspector.run(2) is None
+
+
+def test_compare():
+    inspector = inspect_case("t5_ffn_overflow")
+    inspector.run(20)
+    comparison = inspector.compare(4)
+    assert list(comparison) == ["fp32", "bf16-mixed", "fp16-mixed", "fp16-mixed, patched"]
+    assert [(record.step, record.failed) for record in comparison["fp16-mixed"]] == [(13, True)]
+    full, patched = ([record.loss for record in comparison[label]] for label in ("fp32", "fp16-mixed, patched"))
+    assert len(full) == 4 and patched == pytest.approx(full, rel=0.01)
+    assert "fails at step 13" in str(comparison) and "<table>" in comparison._repr_html_()
+
+
+def test_compare_on_a_healthy_job_has_no_patched_run():
+    assert list(Inspector(**healthy_job(), precision="bf16-true").compare(2)) == ["fp32", "bf16-true", "fp16-true"]

@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import overflowing_job
+from IPython.core.error import UsageError
+from IPython.terminal.interactiveshell import TerminalInteractiveShell
+from traitlets.config import Config
+
+import ampinspect
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr("ampinspect.inspector._RECENT", [])
+    monkeypatch.chdir(tmp_path)
+    shell = TerminalInteractiveShell.instance(config=Config(HistoryManager={"enabled": False}), simple_prompt=True)
+    shell.user_ns.update(overflowing_job())
+    shell.run_line_magic("load_ext", "ampinspect")
+    yield shell
+    TerminalInteractiveShell.clear_instance()
+
+
+def test_the_whole_path_in_a_terminal(shell, capsys, tmp_path):
+    def printed(cell):
+        shell.run_cell(cell).raise_error()
+        return capsys.readouterr().out
+
+    made = printed("inspector = %amp_inspect model batches loss_fn optimizer precision=fp16-master --init-scale 64")
+    assert made.count("No step has run yet") == 1 and "fp16-master" in made
+    assert "Step 0: loss" in printed("%amp_step")
+    assert "Step 2: fp16 overflow in 0" in printed("%amp_step 10")
+    assert "To keep them: %amp_fp32 0" in printed("%amp_fix 3")
+    assert "In fp32: 0, 3" in printed("%amp_fp32 0 '[3]'")
+    assert "In fp32: 0\n" in printed("%reload_ext ampinspect\n%amp_fp32 --off 3")
+    assert "with 1 module in fp32" in printed('%amp_export "my fix.json"')
+    assert (
+        list(json.loads((tmp_path / "my fix.json").read_text())["modules"]) == shell.user_ns["inspector"].fp32_modules
+    )
+    assert printed("%amp_inspect model batches loss_fn").count("No step has run yet") == 1
+
+
+def test_magics_act_on_an_inspector_made_in_python(shell):
+    inspector = ampinspect.Inspector(**overflowing_job())
+    shell.run_line_magic("amp_step", "5")
+    shell.run_line_magic("amp_fix", "--apply 2")
+    assert inspector.fp32_modules == ["0"]
+
+
+@pytest.mark.parametrize(
+    ("magic", "line", "message"),
+    [
+        ("amp_inspect", "", "Usage"),
+        ("amp_inspect", "modle batches", "Did you mean 'model'"),
+        ("amp_inspect", "model batches precison=bf16", "Did you mean 'precision'"),
+        ("amp_inspect", "model batches precision=fp7", "Unknown precision"),
+        ("amp_inspect", "model batches loss_fn optimizer model", "Usage"),
+        ("amp_step", "", "no inspector yet"),
+        ("amp_step", "many", "whole number"),
+        ("amp_fp32", "--off", "Usage"),
+        ("amp_fp32", "'0", "No closing quotation"),
+        ("amp_fix", "0", "Usage"),
+        ("amp_export", "", "Usage"),
+    ],
+)
+def test_mistakes_take_one_line(shell, magic, line, message):
+    with pytest.raises(UsageError, match=message) as raised:
+        shell.run_line_magic(magic, line)
+    assert "\n" not in str(raised.value)
+    assert f"%{magic}" in shell.find_line_magic(magic).__doc__
+
+
+def test_loading_the_extension_does_not_import_torch(tmp_path):
+    script = "%load_ext ampinspect\nimport sys; print('torch' in sys.modules)"
+    command = [sys.executable, "-m", "IPython", f"--ipython-dir={tmp_path}", "-c", script]
+    assert subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip().endswith("False")

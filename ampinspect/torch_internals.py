@@ -10,6 +10,11 @@ __all__ = [
     "starts_backward",
     "view_base",
     "sparse_values",
+    "local_shard",
+    "versions_of",
+    "copy_each",
+    "norm_each",
+    "scale_each",
     "inside_transform",
     "op_signature",
     "function_mode_active",
@@ -17,6 +22,8 @@ __all__ = [
     "own_parameters",
     "own_buffers",
     "own_children",
+    "is_stock_optimizer",
+    "cpu_multiplies_bf16",
     "scaler_lacks_its_gpu",
     "compile_backward_as_eager_does",
     "stop_fsdp_narrowing_inputs",
@@ -39,6 +46,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload as OpOverload
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -79,6 +87,33 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This process's part of a distributed tensor. Any other tensor is all here."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def versions_of(tensors: list[torch.Tensor]) -> list[int]:
+    """How often each tensor has been written in place."""
+    return [tensor._version for tensor in tensors]
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """`target.copy_(source)` for each pair, in one call. A copy to pinned memory does not wait for the device."""
+    if targets:
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+def norm_each(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The Euclidean norm of each tensor, in one call."""
+    return list(torch._foreach_norm(tensors)) if tensors else []
+
+
+def scale_each(tensors: list[torch.Tensor], factor: float) -> None:
+    """`tensor.mul_(factor)` for each tensor, in one call."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
 def inside_transform() -> bool:
     """Whether `vmap`, its relatives or the compiler are tracing, so that tensors have no readable values."""
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
@@ -116,6 +151,19 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 def own_children(module: torch.nn.Module) -> dict[str, Any]:
     """The module's live table of submodules."""
     return module._modules
+
+
+def is_stock_optimizer(optimizer: Any) -> bool:
+    """Whether this is one of torch's own and has no hooks, so that a step changes only its weights and its state."""
+    hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    return type(optimizer).__module__.startswith("torch.optim.") and not (any(hooks) or wrapped)
+
+
+def cpu_multiplies_bf16() -> bool:
+    """Whether this CPU has instructions for bf16 matrix products."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def scaler_lacks_its_gpu(scaler: torch.amp.GradScaler) -> bool:

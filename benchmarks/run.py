@@ -40,7 +40,7 @@ def bare_step(job, dtype=None):
 
 def gpt2(layers, width, shape):
     torch.manual_seed(0)
-    config = GPT2Config(2048, n_layer=layers, n_embd=width, n_head=4, bos_token_id=0, eos_token_id=0, use_cache=False)
+    config = GPT2Config(vocab_size=2048, n_layer=layers, n_embd=width, n_head=4, bos_token_id=0, eos_token_id=0, use_cache=False)
     model, tokens = GPT2LMHeadModel(config).to(DEVICE), torch.randint(2048, shape, device=DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     return dict(model=model, batches=[tokens], loss_fn=lambda model, x: model(x, labels=x).loss, optimizer=optimizer)

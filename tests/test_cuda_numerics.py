@@ -69,7 +69,8 @@ def computes_in(name, dtypes, half, device):
         inputs, forced = reached.args
         return forced or inputs
     except RuntimeError as error:
-        assert "unsafe to autocast" in str(error)
+        if "unsafe to autocast" not in str(error):
+            raise
         return "refused"
 
 

@@ -178,3 +178,14 @@ def test_a_displayed_inspector_has_a_static_view():
     bundle = Page(inspector).bundle
     assert "application/vnd.jupyter.widget-view+json" in bundle
     assert "fp16 overflow in 0" in bundle["text/plain"] and "fp16 overflow in 0" in bundle["text/html"]
+
+
+def test_a_large_model_is_surveyed_only_on_request(monkeypatch):
+    monkeypatch.setattr("ampinspect.session.session.MOST_SURVEYED_UNASKED", 2)
+    calls = []
+    inspector = Inspector(**healthy_job(loss_fn=lambda model, batch: calls.append(1) or classify(model, batch)))
+    page = Page(inspector)
+    page.press("Step")
+    assert len(calls) == 1 and "only module outputs are measured" in page.html and "not measured" not in page.html
+    page.press("Look inside")
+    assert len(calls) == 3 and "only module outputs are measured" not in page.html and "Loss scales from" in page.html

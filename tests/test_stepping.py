@@ -352,6 +352,6 @@ def test_an_interrupt_during_the_diagnosis_leaves_nothing_behind(call):
     inspector.run(2)
     before = state_of(job)
     with pytest.raises(KeyboardInterrupt):
-        inspector.run(1), inspector.suggest_fix(3)  # noqa: B018
+        inspector.run(1), inspector.suggest_fix(3)
     assert_same(state_of(job), before)
     assert (inspector.precision, inspector.fp32_modules, inspector.run(1).module) == ("fp16-master", [], "0")

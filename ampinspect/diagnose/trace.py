@@ -9,7 +9,7 @@ __all__ = ["Listener", "Ledger", "Tracer"]
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -168,12 +168,16 @@ class Tracer(Probe):
 
     def saw_gradients(self, gradients: list[torch.Tensor]) -> None:
         self.bad_gradients = self._damaged(gradients)
+        self._check_state(self._model.named_buffers())  # before master weights bring their own storages
 
     def saw_state(self) -> None:
-        self._enter_state()
-        for name, tensor in [*self._model.named_parameters(), *self._model.named_buffers()]:
-            for node in self._damaged([tensor]):
-                self.bad_state.setdefault(name, node)
+        self._check_state([*self._model.named_parameters(), *self._model.named_buffers()])
+
+    def _check_state(self, state: Iterable[tuple[str, torch.Tensor]]) -> None:
+        if bad := [(name, tensor) for name, tensor in state if not range_of(tensor).finite]:
+            self._enter_state()
+            for name, tensor in bad:
+                self.bad_state.setdefault(name, self._damaged([tensor])[0])
 
     def _enter_state(self) -> None:
         for owner, module in self._model.named_modules():

@@ -57,7 +57,7 @@ class Trials:
             before = snapshot or self.first.before.with_rng(RngState.now(job.device))
             replay, outcome = (
                 Replay(before, batch, self.first.step + ahead, job.recipe),
-                attempt(job, batch, update=update),
+                attempt(job, batch, snapshot, update=update),
             )
             yield TrialStep(replay, outcome, verdict := judge(replay, outcome))
             if verdict.failure:

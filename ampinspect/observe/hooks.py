@@ -7,93 +7,110 @@ __all__ = ["Kind", "StepStats", "Observer"]
 
 # %% ../../nbs/observe/00_hooks.ipynb #imports
 import contextlib
-import functools
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Literal
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from ..numerics.formats import Peak, tightest
 from ..numerics.histograms import EMPTY, Histogram, histogram_of
 from ..numerics.nested import tensors_in
-from ..numerics.ranges import Ends, Range, queue_range, read_ranges
+from ..numerics.ranges import Meter, Readings
 from ..torch_internals import backward_pass_id, inside_transform, untraced, view_base
 
 # %% ../../nbs/observe/00_hooks.ipynb #step-stats
 Kind = Literal["activation", "gradient", "weight"]
 
 
+_Seen = tuple[Kind, str, torch.dtype, int]  # the last is a position in the readings
+
+
+class _PeaksByKind(dict[Kind, dict[str, Peak]]):
+    """Works out a kind's peaks when they are first asked for. An ordinary step asks only for the activations."""
+
+    def __init__(self, seen: list[_Seen], readings: Readings) -> None:
+        self._seen, self._readings = seen, readings
+
+    def __missing__(self, wanted: Kind) -> dict[str, Peak]:
+        peaks = self[wanted] = {}
+        for kind, module, dtype, at in self._seen:
+            if kind == wanted:
+                low, high = self._readings.lows[at], self._readings.highs[at]
+                peak = Peak(max(high, 0.0) if low == -math.inf else max(abs(low), abs(high)), dtype)  # -inf is a mask
+                peaks[module] = (tightest([peaks[module], peak]) or peak) if module in peaks else peak
+        return peaks
+
+
 @dataclass(frozen=True)
 class StepStats:
     """What the hooks saw in one step. Gradients are as they were in backward, multiplied by the loss scale."""
 
-    peaks: dict[Kind, dict[str, Peak]] = field(default_factory=lambda: defaultdict(dict))
+    seen: list[_Seen] = field(default_factory=list)
+    readings: Readings = field(default_factory=Readings)
     histograms: dict[Kind, dict[str, Histogram]] = field(default_factory=lambda: defaultdict(dict))
-    wants_histograms: bool = False
-    non_finite: list[tuple[Kind, str]] = field(default_factory=list)  # in order; what may be a mask is left out
 
-    def add(self, kind: Kind, module: str, dtype: torch.dtype, extent: Range) -> None:
-        peaks, peak = self.peaks[kind], Peak(extent.max_abs, dtype)
-        if extent.could_be_mask:
-            peak = Peak(max(extent.high, 0.0), dtype)
-        elif not extent.finite:
-            self.non_finite.append((kind, module))
-        peaks[module] = (tightest([peaks[module], peak]) or peak) if module in peaks else peak
+    @cached_property
+    def peaks(self) -> dict[Kind, dict[str, Peak]]:
+        return _PeaksByKind(self.seen, self.readings)
 
-    def add_histogram(self, kind: Kind, module: str, tensor: torch.Tensor) -> None:
-        if self.wants_histograms:
-            self.histograms[kind][module] = self.histograms[kind].get(module, EMPTY) + histogram_of(tensor)
+    @cached_property
+    def non_finite(self) -> list[tuple[Kind, str]]:
+        """In order. What may be a mask is left out."""
+        return [(kind, module) for kind, module, _, at in self.seen if not self.readings.highs[at] < math.inf]
 
 
 # %% ../../nbs/observe/00_hooks.ipynb #observer-class
 class Observer:
     """Collects the `StepStats` of one step. With `histograms`, it is thorough and slow."""
 
-    def __init__(self, model: nn.Module, histograms: bool = False) -> None:
-        self._names = {id(module): name for name, module in model.named_modules()}
-        self._stats = StepStats(wants_histograms=histograms)
-        self._queued: list[tuple[Kind, str, torch.dtype, Ends]] = []
-        self._handles: list[RemovableHandle] = []
+    def __init__(self, modules: Mapping[str, nn.Module], meter: Meter, histograms: bool = False) -> None:
+        meter.clear()
+        self.meter, self._thorough, self._active = meter, histograms, False
+        self._names = {id(module): name for name, module in modules.items()}
+        self._queued: list[_Seen] = []
+        self._histograms: dict[Kind, dict[str, Histogram]] = defaultdict(dict)
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        """Watch the model's forward and backward passes inside the block."""
-        try:
-            self._handles.append(nn.modules.module.register_module_forward_hook(self._after_forward))
-            yield
-        finally:
-            while self._handles:
-                self._handles.pop().remove()
+        """Watch the modules' forward and backward passes inside the block. Tensor hooks go with their graph."""
+        with nn.modules.module.register_module_forward_hook(self._after_forward):
+            try:
+                self._active = True
+                yield
+            finally:
+                self._active = False
 
-    def _measure(self, kind: Kind, module: str, tensor: torch.Tensor | None) -> None:
-        if tensor is None or inside_transform():
-            return
-        with untraced():
-            if (ends := queue_range(tensor)) is not None:
-                self._queued.append((kind, module, tensor.dtype, ends))
-                self._stats.add_histogram(kind, module, tensor)
+    def measure(self, kind: Kind, module: str, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int | None:
+        """Count a tensor as the module's. Returns its position in the meter. `dtype` is the one that it is used in."""
+        position = self.meter.add(tensor)
+        if position is not None:
+            self._queued.append((kind, module, dtype or tensor.dtype, position))
+            if self._thorough and kind != "weight":
+                self._histograms[kind][module] = self._histograms[kind].get(module, EMPTY) + histogram_of(tensor)
+        return position
 
-    def read(self) -> StepStats:
-        """Wait for the device, and return the statistics so far."""
-        queued, self._queued = self._queued, []
-        for (kind, module, dtype, _), extent in zip(queued, read_ranges([ends for *_, ends in queued]), strict=True):
-            self._stats.add(kind, module, dtype, extent)
-        return self._stats
+    def stats(self, readings: Readings) -> StepStats:
+        """The statistics so far, given what the meter read."""
+        return StepStats(list(self._queued), readings, self._histograms)
+
+    def _saw(self, kind: Kind, module: str, tensor: torch.Tensor | None) -> None:
+        if self._active and tensor is not None and not inside_transform():
+            with untraced():
+                self.measure(kind, module, tensor)
 
     def _after_forward(self, module: nn.Module, _: object, output: object) -> None:
-        name = self._names.get(id(module))
-        if name is None or inside_transform():
+        if inside_transform() or (name := self._names.get(id(module))) is None:
             return
         for tensor in tensors_in(output):
             if backward_pass_id() is None:
-                self._measure("activation", name, tensor)
+                self._saw("activation", name, tensor)
             if tensor.grad_fn is None:  # a hook on a returned Parameter would outlive the step
                 continue
-            hook, base = functools.partial(self._measure, "gradient", name), view_base(tensor)
-            self._handles.append(tensor.register_hook(hook))
-            if base is not None and base.grad_fn is not None and base.numel() == tensor.numel():
-                self._handles.append(base.register_hook(hook))
+            base = view_base(tensor)
+            whole = base is not None and base.grad_fn is not None and base.numel() == tensor.numel()
+            (base if base is not None and whole else tensor).register_hook(partial(self._saw, "gradient", name))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..torch_internals import aten_op, below_cpu_autocast, ops_with_kernel, tree_leaves, tree_map_only
+from ..torch_internals import aten_op, below_cpu_autocast, ops_with_kernel, tree_leaves
 
 # %% ../../nbs/precision/02_cuda_policy.ipynb #op-lists
 _NARROWED = """
@@ -41,16 +41,19 @@ Kernel = Callable[..., Any]
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype) if value.dtype in _CASTABLE else value
+    return [_cast(item, dtype) for item in value] if type(value) in (list, tuple) else value
+
+
 def _casting(name: str, choose: Callable[[Any], torch.dtype]) -> Kernel:
     op = aten_op(name)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         dtype = choose(args)
         with below_cpu_autocast():
-            args, kwargs = tree_map_only(
-                torch.Tensor, lambda tensor: tensor.to(dtype) if tensor.dtype in _CASTABLE else tensor, (args, kwargs)
-            )
-            return op(*args, **kwargs)
+            return op(*_cast(args, dtype), **{key: _cast(value, dtype) for key, value in kwargs.items()})
 
     return kernel
 

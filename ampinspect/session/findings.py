@@ -15,7 +15,7 @@ from ..training.replay import judge
 from .run import Result, Run
 
 # %% ../../nbs/session/02_findings.ipynb #findings-class
-SURVEY_EVERY = 200
+SURVEY_EVERY = 1000
 _GRAVITY = ("swallowed_overflow", "low_headroom", "gradient_underflow")
 
 
@@ -32,9 +32,10 @@ class Findings:
     def after_step(self, result: Result) -> None:
         """Note a new step, and survey it if that is due."""
         self.latest = None
-        overflowed = {module for kind, module in result.stats.non_finite if kind == "activation"}
-        signs = {(module, module in overflowed) for module in tight_modules(result.stats)}
-        if not result.diagnosis and (signs - self._looked_into or (result.record.step + 1) % SURVEY_EVERY == 0):
+        overflowed = {module for kind, module in result.outcome.stats.non_finite if kind == "activation"}
+        signs = {(module, module in overflowed) for module in tight_modules(result.outcome.stats)}
+        due = signs - self._looked_into or (result.record.step + 1) % SURVEY_EVERY == 0
+        if due and self._run.rewind and not result.diagnosis:
             self._looked_into |= signs
             self.survey()
 

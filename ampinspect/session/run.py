@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..diagnose.diagnosis import Diagnosis
-from ..diagnose.explain import explain
+from ..diagnose.explain import beyond_recall, explain
+from ..errors import UsageError
 from ..fix.trials import Trials
 from ..observe.history import History, StepRecord
-from ..observe.hooks import StepStats
 from ..training.batches import Batches
 from ..training.job import Job, use_recipe
 from ..training.replay import Replay, Verdict, judge, record_of
@@ -30,7 +30,7 @@ class Result:
     """A try at a step, judged and, if it failed, explained."""
 
     record: StepRecord
-    stats: StepStats
+    outcome: Outcome
     verdict: Verdict
     diagnosis: Diagnosis | None
 
@@ -38,19 +38,22 @@ class Result:
 def examined(replay: Replay, outcome: Outcome) -> Result:
     """Judge an outcome. The job is left as the outcome left it."""
     verdict, diagnosis = judge(replay, outcome), None
-    if verdict.failure:
+    if verdict.failure and replay.before.light and outcome.updated:
+        diagnosis = beyond_recall(replay.step, outcome)
+    elif verdict.failure:
+        replay.before.complete()
         with preserved(replay.job, similar=replay.before):
             diagnosis = explain(replay, outcome, verdict)
-    return Result(record_of(replay, outcome, verdict), outcome.stats, verdict, diagnosis)
+    return Result(record_of(replay, outcome, verdict), outcome, verdict, diagnosis)
 
 
 # %% ../../nbs/session/01_run.ipynb #run-class
 class Run:
     """A job, its batches and how far it has got."""
 
-    def __init__(self, job: Job, batches: Batches, first_step: int = 0) -> None:
-        self.job, self.batches, self.next_step = job, batches, first_step
-        self.start: Replay | None = Replay(Snapshot(job), None, first_step)
+    def __init__(self, job: Job, batches: Batches, first_step: int = 0, rewind: bool = True) -> None:
+        self.job, self.batches, self.next_step, self.rewind = job, batches, first_step, rewind
+        self.start: Replay | None = Replay(Snapshot(job), None, first_step) if rewind else None
         self.history = History(name for name, _ in job.model.named_modules())
         self.last: Replay | None = None
         self.pending = False
@@ -61,10 +64,10 @@ class Run:
         if previous and self.pending:
             previous.before.rng.restore()
         self.last, self.pending = None, False  # the old snapshot's memory is about to be reused
-        before = Snapshot(self.job, previous.before if previous else None, recycle=True)
+        before = Snapshot(self.job, previous.before if previous else None, recycle=True, light=not self.rewind)
         self.last, self.pending = Replay(before, batch, self.next_step), True
         try:
-            outcome = attempt(self.job, batch)
+            outcome = attempt(self.job, batch, before)
             result = examined(self.last, outcome)
         except BaseException:
             before.restore(attributes=False)
@@ -78,12 +81,13 @@ class Run:
                 self.job.scaler = scaler
             self.next_step, self.pending = self.next_step + 1, False
             self.batches.advance()
-        self.history.add(result.record, result.stats)
+        self.history.add(result.record, outcome.stats)
         return result
 
     def reset(self) -> None:
         """Go back to the first step. The precision and the fp32 set stay as they are."""
-        assert self.start, "the run has been released"
+        if self.start is None:
+            raise UsageError("With rewind=False there is no copy of the starting weights. Load them again yourself.")
         recipe = self.job.recipe
         self.batches.restart()
         self.start.before.restore()
@@ -99,6 +103,8 @@ class Run:
     def trials(self, from_last: bool) -> Iterator[Trials]:
         """Experiments that begin with the last step or with the next one. All of it is undone afterwards."""
         last, recipe = self.last, self.job.recipe
+        if last:
+            last.before.complete()  # without `rewind`, these are the weights after the update
         with preserved(self.job, similar=last.before if last else None) as now:
             if last and from_last and not self.pending:
                 yield Trials(replace(last, under=recipe), lambda ahead: self.batches.peek(ahead - 1))

@@ -65,17 +65,20 @@ def original_of(module: nn.Module, name: str) -> torch.Tensor | None:
 # %% ../../nbs/training/02_casting.ipynb #uncast
 def uncast_model(model: nn.Module) -> None:
     """Undo `cast_model`, keeping whatever was written since."""
-    for module in model.modules():
-        originals, current = _ORIGINALS.get(module), dict(own_tensors(module))
-        for name, (original, dtype) in list(originals.items()) if originals else ():
+    for module in model.modules() if len(_ORIGINALS) else ():
+        if (originals := _ORIGINALS.get(module)) is None:
+            continue
+        current = dict(own_tensors(module))
+        for name, (original, dtype) in list(originals.items()):
             if name in current:
                 replace_values(module, name, _merged(original, dtype, current[name].detach()))
             del originals[name]
+        _ORIGINALS.pop(module, None)
 
 
 def forget_cast(model: nn.Module) -> None:
     """Drop the originals, for a caller who is about to replace every value."""
-    for module in model.modules():
+    for module in model.modules() if len(_ORIGINALS) else ():
         _ORIGINALS.pop(module, None)
 
 

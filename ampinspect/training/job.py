@@ -7,7 +7,7 @@ __all__ = ["Job", "check_job", "choose_device", "use_recipe", "place_tensor", "p
 
 # %% ../../nbs/training/04_job.ipynb #imports
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..errors import UsageError
 from ..numerics.formats import HALF_DTYPES
+from ..numerics.ranges import Meter
 from ..precision.fp32_forward import runs_in_fp32
 from ..precision.recipes import FP32, Recipe
 from ..precision.scalers import SCALERS, LossScaler
@@ -37,6 +38,7 @@ class Job:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - devices are immutable
     recipe: Recipe = FP32
     scaler: LossScaler = SCALERS["torch"]
+    meter: Meter = field(default_factory=Meter)  # kept from step to step, to spare its allocations
 
     @property
     def scale(self) -> float:

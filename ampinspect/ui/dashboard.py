@@ -87,7 +87,7 @@ class Dashboard:
         self._session, self._busy, self._saved = session, False, SavedView(session)
         self._progress, self._message, self._change_note = _ProgressBar(), html_widget(), html_widget()
         self._verdict, self._findings, self._fix, self._detail, self._history = (html_widget() for _ in range(5))
-        self.modules = ModuleList(session, self._toggle, self._show_selected)
+        self.modules = ModuleList(session, self._toggle, self._select)
         self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 10px 2px 0"))
         self._path = widgets.Text("precision.json", layout=dict(width="130px", margin="2px 10px 2px 0"))
         self._precision = widgets.Dropdown(
@@ -97,6 +97,8 @@ class Dashboard:
         self._keep_fix = self._button(
             "Keep these in fp32", "Apply the suggested fix and replay the step", self._apply_fix
         )
+        self._glance_note = html_widget()
+        self._look = self._button("Look inside", "Replay the last step op by op", session.survey)
         self._controls = [
             self._button("Step", "Train on one batch", session.step),
             self._button(
@@ -122,7 +124,8 @@ class Dashboard:
                 self._verdict,
                 widgets.HBox(self._controls, layout=dict(flex_flow="row wrap", margin="4px 0")),
                 *(self._progress.box, self._message, self._fix, widgets.HBox([self._keep_fix]), self._findings),
-                *(self._change_note, self.modules.box, self._detail, self._history),
+                *(self._change_note, self.modules.box, widgets.HBox([self._glance_note, self._look])),
+                *(self._detail, self._history),
             ]
         ).add_class("amp")
         session.listeners.add(self)
@@ -154,6 +157,8 @@ class Dashboard:
                 panels.fix_panel(session) if unapplied or (session.fix and not session.fix.modules) else ""
             )
             self._findings.value = panels.first_nan_panel(session) + panels.warnings_panel(session)
+            self._glance_note.value = panels.glance_note(session)
+            self._look.layout.display = None if self._glance_note.value and not session.closed else "none"
             self._history.value = panels.history_panel(session)
             self._show_selected()
         except Exception as error:  # a fault in a view must not stop the training that called us
@@ -197,6 +202,9 @@ class Dashboard:
             f"Kept {count(len(modules), 'module')} in fp32",
             lambda: session.keep(with_modules(session, modules)),
         )
+
+    def _select(self) -> None:
+        self._act("Measure", self._session.survey) if self._glance_note.value else self._show_selected()
 
     def _show_selected(self) -> None:
         self._detail.value = panels.module_panel(self._session, self.modules.selected)

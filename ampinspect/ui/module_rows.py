@@ -35,7 +35,7 @@ class ModuleLine:
 
 def module_lines(session: Session, tightest_first: bool = True, query: str = "") -> list[ModuleLine]:
     """The modules whose name contains `query` or matches it as a glob. Otherwise they are in execution order."""
-    survey, kept, diagnosis = session.survey(), session.kept, session.diagnosis
+    survey, kept, diagnosis = session.overview(), session.kept, session.diagnosis
     rows = {row.module: row for row in (survey.headroom if tightest_first else survey.rows)} if survey else {}
     histograms = survey.outcome.stats.histograms if survey else {"activation": {}, "gradient": {}}
     origin, query = diagnosis.module if diagnosis else None, query.strip().lower()

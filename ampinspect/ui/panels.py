@@ -10,6 +10,7 @@ __all__ = [
     "first_nan_panel",
     "warnings_panel",
     "fix_panel",
+    "glance_note",
     "history_panel",
     "module_panel",
 ]
@@ -24,7 +25,7 @@ from ..session.summary import health, status_line, verdict
 from ..text import module_label, number
 from .op_graph import graph_html
 from .pictures import picture
-from .plots import figure_named, module_figure
+from .plots import history_figures, module_figure
 
 # %% ../../nbs/ui/04_panels.ipynb #banners
 _SIGNS = {"new": "○", "failed": "✖", "warning": "▲", "healthy": "✔"}
@@ -76,13 +77,24 @@ def fix_panel(session: Session) -> str:
 
 
 # %% ../../nbs/ui/04_panels.ipynb #plot-panels
+def glance_note(session: Session) -> str:
+    """Says what has not been measured, if the views show only a glance."""
+    if (survey := session.overview()) is None or survey.thorough:
+        return ""
+    return (
+        '<div class="amp-quiet">In a model this large, only module outputs are measured at first. '
+        "Ops inside modules, histograms, lost gradients and the usable scales take two more replays.</div>"
+    )
+
+
 def history_panel(session: Session, portable: bool = False) -> str:
     """The loss scale beside the drift map."""
     if not session.run.history.records:
         return ""
-    scale = picture(figure_named(session, "loss_scale"), "Loss scale, loss and gradient norm by step", portable)
-    drift = picture(figure_named(session, "drift"), "Headroom of the tightest modules by step", portable)
-    window = escape(str(session.scale_window() or ""))
+    *figures, usable = history_figures(session)
+    scale = picture(figures[0], "Loss scale, loss and gradient norm by step", portable)
+    drift = picture(figures[1], "Headroom of the tightest modules by step", portable)
+    window = escape(str(usable or ""))
     title = (
         "Loss scale"
         if session.job.recipe.scales_loss
@@ -96,7 +108,7 @@ def history_panel(session: Session, portable: bool = False) -> str:
 
 def module_panel(session: Session, module: str | None, portable: bool = False) -> str:
     """One module's histogram and history."""
-    if module is None or (survey := session.survey()) is None:
+    if module is None or (survey := session.overview()) is None:
         return ""
     plot = picture(
         module_figure(survey, session.run.history, module), f"Values and history of {module_label(module)}", portable

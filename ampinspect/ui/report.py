@@ -34,7 +34,7 @@ def _body(session: Session, portable: bool) -> str:
     lines = module_lines(session)
     shown = lines[: _ROWS_IN_VIEW if portable else _ROWS_IN_REPORT]
     modules = f"<h3>Headroom <small>the tightest {len(shown)} of {len(lines):,} modules</small></h3>{_table(shown)}"
-    modules += f'<div class="amp-quiet">{escape(LEGEND)}</div>'
+    modules += f'<div class="amp-quiet">{escape(LEGEND)}</div>{panels.glance_note(session)}'
     if not portable:
         everything = _table(module_lines(session, tightest_first=False))
         modules += f"<details><summary>All modules, in execution order</summary>{everything}</details>"
@@ -43,7 +43,7 @@ def _body(session: Session, portable: bool) -> str:
     return (
         panels.verdict_panel(session)
         + findings
-        + (modules if session.survey() else "")
+        + (modules if session.overview() else "")
         + panels.history_panel(session, portable)
     )
 
@@ -56,6 +56,7 @@ def static_view(session: Session) -> str:
 
 def report_page(session: Session) -> str:
     """The dashboard as a whole HTML document."""
+    session.survey()
     body = _body(session, portable=False)
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">

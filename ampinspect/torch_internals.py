@@ -4,6 +4,8 @@
 
 # %% auto #0
 __all__ = [
+    "CALL_SLOT",
+    "HOOK_TABLES",
     "backward_pass_id",
     "newest_node_number",
     "running_node",
@@ -28,6 +30,13 @@ __all__ = [
     "compile_backward_as_eager_does",
     "stop_fsdp_narrowing_inputs",
     "eager",
+    "plain_call",
+    "is_compiled",
+    "has_compiled_anything",
+    "factor_of",
+    "scale_tensor",
+    "sharded_dtype",
+    "process_store",
     "ops_with_kernel",
     "aten_op",
     "below_cpu_autocast",
@@ -190,6 +199,54 @@ def stop_fsdp_narrowing_inputs(model: torch.nn.Module) -> None:
 def eager() -> contextlib.AbstractContextManager[object]:
     """Run compiled code op by op. Tracing it any other way leaves it broken afterwards."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+# %% ../nbs/03_torch_internals.ipynb #call-facts
+CALL_SLOT = "_compiled_call_impl"
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks"), ("_backward_pre_hooks", "_backward_hooks")
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling the module does when `CALL_SLOT` is empty."""
+    return module._call_impl
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether this is the wrapper that `torch.compile` returns."""
+    return "_orig_mod" in module._modules
+
+
+def has_compiled_anything() -> bool:
+    """Whether the compiler has made a graph in this process."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
+
+
+def factor_of(loss: torch.Tensor) -> torch.Tensor | None:
+    """The constant that this loss was multiplied by last, which is how every loss scaler applies its scale."""
+    node: Any = loss.grad_fn
+    while node and node.name().startswith("ToCopyBackward"):
+        node = node.next_functions[0][0]
+    if not (node and node.name() == "MulBackward0"):
+        return None
+    left, right = (source for source, _ in node.next_functions)
+    factor: torch.Tensor | None = None if left and right else node._saved_other if left else node._saved_self
+    return factor if factor is not None and factor.numel() == 1 else None
+
+
+def scale_tensor(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """The scale, still on its device. `None` until the scaler is first used."""
+    return scaler._scale
+
+
+def sharded_dtype(module: torch.nn.Module) -> torch.dtype | None:
+    """The dtype that FSDP2 casts this module's parameters to, if it does."""
+    return module._get_fsdp_state()._mp_policy.param_dtype if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
+
+
+def process_store() -> Any:
+    """The key-value store that the processes of a distributed job met through."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 # %% ../nbs/03_torch_internals.ipynb #kernels

@@ -53,13 +53,16 @@ class History:
         self.records: list[StepRecord] = []
         self.headroom: list[tuple[int, NDArray[np.float32]]] = []  # a step, and the bits of each of `modules`
 
-    def add(self, record: StepRecord, stats: StepStats) -> None:
-        """Append a step. A second try at the same step replaces the first."""
+    def add(self, record: StepRecord, stats: StepStats | None = None) -> None:
+        """Append a step, with its statistics if any were taken. A second try at the same step replaces the first."""
         if self.records and self.records[-1].step == record.step:
-            del self.records[-1], self.headroom[-1]
-        peaks = stats.peaks["activation"]
-        bits = np.array([peaks[name].bits if name in peaks else math.nan for name in self.modules], np.float32)
+            del self.records[-1]
+        if self.headroom and self.headroom[-1][0] == record.step:
+            del self.headroom[-1]
         self.records.append(record)
-        self.headroom.append((record.step, bits))
+        if stats:
+            peaks = stats.peaks["activation"]
+            bits = np.array([peaks[name].bits if name in peaks else math.nan for name in self.modules], np.float32)
+            self.headroom.append((record.step, bits))
         self.records = _thinned(self.records, MAX_RECORDS)
         self.headroom = _thinned(self.headroom, MAX_HEADROOM_STEPS)

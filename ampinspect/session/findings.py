@@ -10,13 +10,14 @@ import math
 from dataclasses import replace
 
 from ..diagnose.headroom import ScaleWindow, Survey, survey
-from ..diagnose.warnings import NumericWarning, tight_modules, warnings_of
+from ..diagnose.warnings import NumericWarning, shrinking, tight_modules, warnings_of
+from ..precision.fp32_forward import runs_in_fp32
 from ..training.replay import judge
 from .run import Result, Run
 
 # %% ../../nbs/session/02_findings.ipynb #findings-class
 SURVEY_EVERY = 1000
-_GRAVITY = ("swallowed_overflow", "low_headroom", "gradient_underflow")
+_GRAVITY = ("swallowed_overflow", "low_headroom", "shrinking_headroom", "gradient_underflow")
 
 
 class Findings:
@@ -63,7 +64,9 @@ class Findings:
     def warnings(self) -> list[NumericWarning]:
         """Those found so far, the gravest kind first. One that an earlier one already covers is left out."""
         shown: list[NumericWarning] = []
-        for warning in sorted(self._warnings.values(), key=lambda warning: _GRAVITY.index(warning.kind)):
+        model = self._run.job.model
+        trend = [w for w in shrinking(self._run.history) if not runs_in_fp32(model.get_submodule(w.module or ""))]
+        for warning in sorted([*self._warnings.values(), *trend], key=lambda warning: _GRAVITY.index(warning.kind)):
             if not any(other.kind == warning.kind and warning.module in other.modules for other in shown):
                 shown.append(warning)
         return shown

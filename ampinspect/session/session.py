@@ -91,7 +91,7 @@ class Session:
         if self.closed:
             raise UsageError("This inspector is closed. Make a new one to go on.")
         try:
-            with cuda_policy(self.job.device):
+            with cuda_policy(self.job.device) if self.job.like_cuda else contextlib.nullcontext():
                 yield
         finally:
             self._rest()

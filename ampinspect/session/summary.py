@@ -40,7 +40,8 @@ def status_line(session: Session) -> str:
     """What is being run, and how."""
     job = session.job
     parts = [type(job.model).__name__, job.recipe.name]
-    parts.append("CPU with CUDA's numerics" if job.device.type == "cpu" else str(job.device))
+    parts.append("CPU with CUDA's numerics" if job.device.type == "cpu" and job.like_cuda else str(job.device))
+    parts += ["from a capture, with a stand-in loss"] * job.recorded
     parts += [f"loss scale {scale_text(job.scale)}"] * job.recipe.scales_loss
     parts.append(f"{count(len(session.kept), 'module')} in fp32")
     return " · ".join([*parts, "closed" if session.closed else f"next step {session.run.next_step:,}"])

@@ -13,18 +13,22 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import OutOfBatches, UsageError
+from ..numerics.formats import HALF_DTYPES
 from ..numerics.nested import map_tensors, tensors_in
 from ..text import count
 from .rng import RngState
 
 
 # %% ../../nbs/training/01_batches.ipynb #fresh-copy
-def fresh_copy(batch: Any, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
+def fresh_copy(
+    batch: Any, device: torch.device | None = None, dtype: torch.dtype | None = None, keep_fp32: bool = False
+) -> Any:
     """A copy of the batch, on `device`, with its float tensors in `dtype`."""
 
     def copied(tensor: torch.Tensor) -> torch.Tensor:
         # A tensor that collects gradients is somebody's parameter, and has to stay the same object.
-        return tensor.to(device, dtype if tensor.is_floating_point() else None, copy=not tensor.requires_grad)
+        casts = tensor.dtype in HALF_DTYPES if keep_fp32 else tensor.is_floating_point()
+        return tensor.to(device, dtype if casts else None, copy=not tensor.requires_grad)
 
     return map_tensors(copied, batch)
 

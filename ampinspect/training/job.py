@@ -38,6 +38,8 @@ class Job:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - devices are immutable
     recipe: Recipe = FP32
     scaler: LossScaler = SCALERS["torch"]
+    like_cuda: bool = True  # whether a CPU is given CUDA's numerics
+    recorded: bool = False  # whether the model and its inputs were taken from a running job, in the dtypes they had
     meter: Meter = field(default_factory=Meter)  # kept from step to step, to spare its allocations
 
     @property

@@ -17,7 +17,7 @@ from torch import nn
 
 from ..precision.fp32_forward import PATCH_ATTRIBUTES
 from ..precision.patch import fp32_set, set_fp32
-from ..torch_internals import own_buffers, own_parameters
+from ..torch_internals import CALL_SLOT, own_buffers, own_parameters
 from .casting import forget_cast, uncast_model
 from .job import Job
 from .rng import RngState
@@ -68,7 +68,7 @@ class SavedModules:
                     table[name] = tensor
             now = vars(module)
             changed = [name for name, value in now.items() if name not in saved or saved[name] is not value]
-            for name in {*changed, *(saved.keys() - now.keys())}.difference(PATCH_ATTRIBUTES):
+            for name in {*changed, *(saved.keys() - now.keys())}.difference(PATCH_ATTRIBUTES, [CALL_SLOT]):
                 if attributes or name == "training" or isinstance(now.get(name), torch.Tensor):
                     if name in saved:
                         now[name] = saved[name]

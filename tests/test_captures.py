@@ -1,0 +1,81 @@
+"""Captures as files: old ones, damaged ones, and those of another model."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import TESTS, assert_same, healthy_job, overflowing_job
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from test_watch import train
+from torch import nn
+
+import ampinspect
+from ampinspect import Inspector
+
+V1 = TESTS / "data/capture_v1.safetensors"  # `overflowing_job` under test_watch.train
+
+
+def test_version_1_opens_whole(tmp_path):
+    inspector = Inspector.from_capture(V1, overflowing_job()["model"])
+    found = inspector.diagnosis
+    assert (found.step, found.module, found.cause, found.samples) == (2, "0", "overflow", (4,))
+    assert [(record.step, record.scale) for record in inspector.history] == [(0, 128), (1, 128), (2, 128)]
+    assert "overflow in 0" in inspector._repr_mimebundle_()["text/html"]
+    inspector.keep_fp32(*inspector.suggest_fix().modules)
+    assert not inspector.replay().failed
+    assert list(json.loads(inspector.export(tmp_path / "p.json").read_text())["modules"]) == ["0"]
+
+
+def test_a_capture_opens_in_another_process_with_its_patch(tmp_path):
+    job = overflowing_job()
+    with Inspector(**job) as inspector:
+        inspector.keep_fp32("3")
+        ampinspect.apply(job["model"], inspector.export(tmp_path / "p.json"))
+    ampinspect.apply(job["model"], tmp_path / "p.json")
+    watcher, _ = train(job, lambda *parts: ampinspect.watch(*parts, out=tmp_path, first_step=43_000))
+    script = f"""
+import ampinspect
+from torch import nn
+model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Dropout(0.1), nn.Linear(8, 3))
+inspector = ampinspect.Inspector.from_capture({str(watcher.capture)!r}, model)
+print(inspector.fp32_modules, inspector.diagnosis.step, inspector.diagnosis.module, inspector.diagnosis.magnitude)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == f"['3'] 43002 0 {watcher.diagnosis.magnitude}"
+
+
+def rewritten(path, **header):
+    with safe_open(V1, "pt") as opened:
+        save_file(load_file(V1), path, opened.metadata() | header)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: None, "no capture file"),
+        (lambda path: path.write_bytes(b""), "cut short"),
+        (lambda path: path.write_bytes(V1.read_bytes()[:100]), "cut short"),
+        (lambda path: path.write_bytes(V1.read_bytes()[:-1]), "cut short"),
+        (lambda path: torch.save({}, path), "not a capture"),
+        (lambda path: save_file({"w": torch.ones(1)}, path), "not a capture"),
+        (lambda path: rewritten(path, version="2"), "format version 2"),
+        (lambda path: rewritten(path, capture="{}"), "damaged"),
+        (lambda path: rewritten(path, capture="[" * 100_000), "damaged"),
+    ],
+)
+def test_a_bad_file_gets_a_clear_error(write, message, tmp_path):
+    write(tmp_path / "capture")
+    with pytest.raises(ampinspect.Error, match=message):
+        Inspector.from_capture(tmp_path / "capture", overflowing_job()["model"])
+
+
+@pytest.mark.parametrize("make", [lambda: healthy_job()["model"], lambda: nn.Linear(4, 8)])
+def test_another_model_is_refused_and_unchanged(make):
+    model = make()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with pytest.raises(ampinspect.Error, match="of another model"):
+        Inspector.from_capture(V1, model)
+    assert_same(model.state_dict(), before)

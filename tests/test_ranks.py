@@ -1,0 +1,60 @@
+"""`watch` on two gloo processes, on loopback and under a time limit."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import two_ranks
+
+from ampinspect import Inspector
+
+GATE = [3, 1, "encoder.moe.gate", "exp"]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """For each scenario, what each of the two ranks saw."""
+    out = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [*torchrun, f"--master-port={port}", two_ranks.__file__, out]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    each = [json.loads((out / f"rank{rank}.json").read_text()) for rank in (0, 1)]
+    return {name: [results[name] for results in each] for name in two_ranks.SCENARIOS}
+
+
+def of(key, both):
+    return [rank[key] for rank in both]
+
+
+@pytest.mark.parametrize("name", ["ddp", "ddp own scaler", "fsdp"])
+def test_every_rank_names_the_one_where_the_value_was_born(ranks, name):
+    assert of("found", ranks[name]) == [GATE, GATE]
+    assert of("losses", ranks[name]) == of("losses", ranks[f"{name.split()[0]} unwatched"])
+    capture = Path(ranks[name][0]["capture"])
+    assert list(capture.parent.iterdir()) == [capture]
+
+    found = Inspector.from_capture(capture, two_ranks.MOE.Translator()).diagnosis
+    assert [found.step, found.rank, found.module, found.op] == GATE and found.samples == (3,)
+
+
+@pytest.mark.parametrize(("name", "guilty"), [("ddp rank 0", 0), ("fsdp raise", 1)])
+def test_all_ranks_raise_together(ranks, name, guilty):
+    assert of("raised", ranks[name]) == [True, True]
+    assert [found[1] for found in of("found", ranks[name])] == [guilty, guilty]
+
+
+def test_back_off_is_quiet(ranks):
+    assert of("found", ranks["ddp back-off"]) == [None, None]
+
+
+@pytest.mark.parametrize(("name", "why"), [("ddp talkative", "cannot replay alone"), ("fsdp one watcher", "not every rank")])
+def test_what_cannot_be_replayed_is_said_and_nothing_hangs(ranks, name, why):
+    assert ranks[name][1]["found"] == [3, 1, None, None] and why in ranks[name][1]["text"]

@@ -1,0 +1,303 @@
+"""`watch` on loops that know nothing of it."""
+
+import contextlib
+import copy
+import functools
+import gc
+import logging
+import pickle
+import re
+import weakref
+from pathlib import Path
+
+import plain_loop
+import pytest
+import torch
+from helpers import CASES, Apply, assert_same, classify, healthy_job, overflowing_job
+from torch import nn
+
+import ampinspect
+from ampinspect import Inspector
+
+IN_A_MODULE = [
+    name
+    for name, case in CASES.items()
+    if case.EXPECT and case.EXPECT["module"] and case.EXPECT["phase"] in ("forward", "backward")
+]
+
+
+def watched_case(name, out, **options):
+    watchers = []
+
+    def around(*parts):
+        watchers.append(ampinspect.watch(*parts, out=out, **options))
+        return watchers[0]
+
+    return plain_loop.train(CASES[name], around=around), watchers[0]
+
+
+def place(diagnosis):
+    return diagnosis.module, diagnosis.op, diagnosis.file, diagnosis.line
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_watched_case_is_bit_identical_and_gets_no_wrong_answer(name, tmp_path):
+    case = CASES[name]
+    outcome, watcher = watched_case(name, tmp_path)
+    assert repr(outcome) == repr(plain_loop.train(case))
+    assert [record.scale for record in watcher.history] == outcome.scales
+    if case.EXPECT is None:
+        assert (watcher.diagnosis, watcher.capture, list(tmp_path.iterdir())) == (None, None, [])
+        assert [record.loss for record in watcher.history] == pytest.approx(outcome.losses)
+        assert [record.skipped for record in watcher.history] == outcome.skipped
+        return
+    for key in ("cause", "fp32_fixes"):
+        assert getattr(watcher.diagnosis, key) in (case.EXPECT[key], None)
+    assert watcher.diagnosis.module == case.EXPECT["module"]
+
+
+@pytest.mark.parametrize("name", IN_A_MODULE)
+def test_a_fault_in_a_module_is_caught_and_reopens(name, tmp_path):
+    case = CASES[name]
+    _, watcher = watched_case(name, tmp_path)
+    diagnosis = watcher.diagnosis
+    line = next(n for n, text in enumerate(Path(case.__file__).read_text().splitlines(), 1) if "# origin" in text)
+    assert (diagnosis.module, diagnosis.phase, diagnosis.line) == (case.EXPECT["module"], case.EXPECT["phase"], line)
+    assert re.search(case.EXPECT["op"], diagnosis.op)
+
+    torch.manual_seed(0)
+    with Inspector.from_capture(watcher.capture, case.build()["model"]) as inspector:
+        assert (place(inspector.diagnosis), inspector.diagnosis.step) == (place(diagnosis), diagnosis.step)
+        assert inspector.diagnosis.cause == case.EXPECT["cause"]
+        assert inspector.replay().failed and place(inspector.diagnosis) == place(diagnosis)
+        fix = inspector.suggest_fix(1)
+        assert bool(fix.modules) == case.EXPECT["fp32_fixes"]
+        inspector.keep_fp32(*fix.modules)
+        assert inspector.replay().failed == (not fix.modules)
+
+
+def train(job, around=None, *, steps=4, dtype=torch.float16, scaled=True, micro=1, clip=None, call=None, between=None):
+    """A usual loop. Returns the watcher and everything that training changed."""
+    model, optimizer = job["model"], job["optimizer"]
+    scaler = torch.amp.GradScaler("cpu", init_scale=job["init_scale"], enabled=scaled)
+    with around(model, optimizer, scaler) if around else contextlib.nullcontext() as watcher:
+        for step in range(steps):
+            optimizer.zero_grad()
+            for part in range(micro):
+                with torch.autocast("cpu", dtype):
+                    loss = job["loss_fn"](call or model, job["batches"][(step * micro + part) % len(job["batches"])])
+                scaler.scale(loss / micro).backward()
+            if clip:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            scaler.step(optimizer)
+            scaler.update()
+            if between:
+                between(model)
+    return watcher, (model.state_dict(), optimizer.state_dict(), torch.get_rng_state(), scaler.state_dict())
+
+
+@pytest.fixture
+def watch(tmp_path):
+    return functools.partial(ampinspect.watch, out=tmp_path / "out")
+
+
+def evaluate(model):
+    with torch.inference_mode(), torch.autocast("cpu", torch.float16):
+        model.eval()(torch.full((2, 4), 1e9))
+    model(torch.ones(2, 4))  # with gradients on, and never differentiated
+    model.train()
+
+
+def fused(job):
+    return job | dict(optimizer=torch.optim.Adam(job["model"].parameters(), fused=True))
+
+
+@pytest.mark.parametrize("given", [3, 2, 1], ids=["scaler", "optimizer", "model alone"])
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [(dict, {}), (dict, dict(micro=2, steps=2)), (dict, dict(clip=0.1)), (fused, {}), (dict, dict(between=evaluate))],
+    ids=["plain", "accumulation", "clipping", "fused", "evaluation"],
+)
+def test_any_loop_is_unchanged_and_its_fault_found(watch, given, change, options):
+    watcher, state = train(change(overflowing_job()), lambda *parts: watch(*parts[:given]), **options)
+    assert_same(state, train(change(overflowing_job()), **options)[1])
+    found = watcher.diagnosis
+    assert (found.module, found.cause, found.samples, found.fp32_fixes) == ("0", "overflow", (4,), True)
+    assert found.step == (1 if "micro" in options and given > 1 else 2)
+    assert [record.failed for record in watcher.history].count(True) == 1
+
+
+@pytest.mark.parametrize("given", [3, 2, 1], ids=["scaler", "optimizer", "model alone"])
+@pytest.mark.parametrize("change", [dict, fused], ids=["plain", "fused"])
+def test_back_off_is_no_failure(watch, given, change, caplog):
+    watcher, _ = train(change(healthy_job(init_scale=2.0**24)), lambda *parts: watch(*parts[:given]), steps=14)
+    scales = [record.scale for record in watcher.history]
+    assert watcher.diagnosis is None and not caplog.records
+    assert scales[:3] == [2**24, 2**23, 2**22] and len(scales) == 14 and not watcher.history[-1].skipped
+
+
+def test_bf16_without_a_scaler(watch):
+    job = healthy_job()
+    job["batches"][2][0][1, 0] = torch.nan
+    watcher, _ = train(job, watch, dtype=torch.bfloat16, scaled=False)
+    assert (watcher.diagnosis.step, watcher.diagnosis.cause, watcher.diagnosis.samples) == (2, "bad_input", (1,))
+
+
+def test_fp16_gradients_that_overflow_with_no_scaler_to_skip_them(watch):
+    job = healthy_job(loss_fn=lambda model, batch: model(batch[0]).float().sum() * 30_001)
+    watcher, _ = train(job, watch, scaled=False, steps=1)
+    assert (watcher.diagnosis.phase, watcher.diagnosis.cause, watcher.diagnosis.module) == ("backward", "overflow", "4")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("how", ["given the wrapper", "given the model", "in place"])
+def test_a_compiled_model(watch, how):
+    def run(watched):
+        torch.compiler.reset()
+        job = overflowing_job()
+        compiled = torch.compile(job["model"], backend="aot_eager", fullgraph=True)
+        if how == "in place":
+            (compiled := job["model"]).compile(backend="aot_eager", fullgraph=True)
+        given = job["model"] if how == "given the model" else compiled
+        return train(job, (lambda _, *parts: watch(given, *parts)) if watched else None, call=compiled)
+
+    watcher, state = run(watched=True)
+    assert_same(state, run(watched=False)[1])
+    assert (watcher.diagnosis.step, watcher.diagnosis.module) == (2, "0")
+    torch.compiler.reset()
+
+
+def test_parts_of_the_model_called_one_after_another(watch):
+    job = overflowing_job(loss_fn=lambda model, batch: model[3](model[1](model[0](batch[0])) + 1).float().mean())
+    watcher, _ = train(job, watch)
+    assert (watcher.diagnosis.module, watcher.diagnosis.fp32_fixes) == ("0", True)
+
+
+def test_an_output_that_is_changed_in_place_or_masked(watch):
+    def loss_fn(model, batch):
+        return nn.functional.cross_entropy(model(batch[0][None]).div_(2)[0].float(), batch[1] % 2)
+
+    job = overflowing_job(loss_fn=loss_fn, init_scale=2.0**20)
+    job["model"].append(Apply(lambda x: x.masked_fill(torch.tensor([False, False, True]), -torch.inf)))
+    diagnosis = train(job, watch)[0].diagnosis
+    assert (diagnosis.step, diagnosis.module, diagnosis.fp32_fixes) == (2, "0", True)
+
+
+def test_the_loss_code_is_traced_in_the_following_steps(watch):
+    def loss_fn(model, batch):
+        total = (model(batch[0]).abs() + 200) ** 1
+        return (total.half() * total.half()).mul(2).float().mean()
+
+    first = train(healthy_job(loss_fn=loss_fn), watch, steps=1)[0].diagnosis
+    assert (first.module, first.cause, first.op) == (None, None, None) and "loss code" in str(first)
+    watcher, state = train(healthy_job(loss_fn=loss_fn), watch)
+    assert_same(state, train(healthy_job(loss_fn=loss_fn))[1])
+    assert (watcher.diagnosis.cause, watcher.diagnosis.op, watcher.diagnosis.file) == ("overflow", "mul", __file__)
+
+    reopened = Inspector.from_capture(watcher.capture, healthy_job()["model"])
+    assert "watcher's diagnosis" in str(reopened.diagnosis)
+    reopened = Inspector.from_capture(watcher.capture, healthy_job()["model"], lambda model, x: loss_fn(model, [x]))
+    assert (reopened.diagnosis.op, reopened.diagnosis.fp32_fixes) == ("mul", True)
+
+
+@pytest.mark.parametrize("reaction", ["break", "continue"])
+def test_a_loop_that_checks_its_loss_before_backward(watch, reaction):
+    job = overflowing_job()
+    with watch(job["model"], job["optimizer"]) as watcher:
+        for batch in job["batches"]:
+            with torch.autocast("cpu", torch.float16):
+                loss = classify(job["model"], batch)
+            if loss.isfinite():
+                loss.backward()
+                job["optimizer"].step()
+            elif reaction == "break":
+                break
+    assert (watcher.diagnosis.step, watcher.diagnosis.module) == (2, "0")
+
+
+def test_raise(watch):
+    job = overflowing_job()
+    with pytest.raises(ampinspect.TrainingFailure, match="overflow in 0") as raised:
+        train(job, functools.partial(watch, on_failure="raise"))
+    assert raised.value.capture.is_file() and isinstance(raised.value, ampinspect.Error)
+    assert pickle.loads(pickle.dumps(raised.value)).diagnosis.step == 2
+    assert all(weight.isfinite().all() for weight in job["model"].parameters())
+
+
+@pytest.mark.parametrize("name", ["wav2vec_conv_drift", "attention_logit_creep"])
+def test_it_warns_once_before_the_failure(name, tmp_path, caplog):
+    _, watcher = watched_case(name, tmp_path)
+    kinds = [warning.kind for warning in watcher.warnings]
+    assert "low_headroom" in kinds and all(warning.step < watcher.diagnosis.step for warning in watcher.warnings)
+    assert CASES[name].EXPECT["module"] in [warning.module for warning in watcher.warnings]
+    assert [record.levelno for record in caplog.records] == [logging.WARNING] * len(kinds) + [logging.ERROR]
+
+
+@pytest.mark.parametrize(
+    "broken",
+    ["recording.capture.save_file", "watching.examine.explain", "watching.recorder.gradient_norm", "watching.trends._without_masks"],
+)
+def test_a_fault_of_ours_is_reported_and_alters_nothing(watch, broken, monkeypatch, caplog):
+    def fail(*args, **kwargs):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(f"ampinspect.{broken}", fail)
+    watcher, state = train(overflowing_job(), watch)
+    assert_same(state, train(overflowing_job())[1])
+    assert "No space left on device" in caplog.text
+    if "save_file" in broken:
+        assert (watcher.diagnosis.module, watcher.capture) == ("0", None)
+
+
+def test_a_replay_that_differs_is_reported(watch):
+    factors = iter([1, 1, torch.nan])
+    job = healthy_job()
+    job["model"].append(Apply(lambda x: x * next(factors, 1)))
+    diagnosis = train(job, watch)[0].diagnosis
+    assert (diagnosis.step, diagnosis.cause) == (2, None) and "the replay did not show it" in str(diagnosis)
+
+
+def test_nothing_is_left_behind_or_follows_a_copy(watch):
+    job = healthy_job()
+    job["model"].append(nn.GRU(3, 3))
+    scaler, backward = torch.amp.GradScaler("cpu"), torch.autograd.backward
+    before = [set(vars(thing)) for thing in (*job["model"].modules(), scaler)]
+    first = watch(job["model"], job["optimizer"], scaler)
+    other = watch(healthy_job()["model"])
+    second = watch(job["model"], job["optimizer"], scaler)  # the cell is run again
+    twin, _ = pickle.loads(pickle.dumps(copy.deepcopy((job["model"], scaler))))
+    twin(torch.full((2, 4), torch.nan))[0].sum().backward()
+    other.close()
+    second.close()
+    assert first.history == second.history == [] and torch.autograd.backward is backward
+    assert before == [set(vars(thing)) for thing in (*job["model"].modules(), scaler)]
+
+
+def test_an_inspector_on_a_watched_model_is_not_taken_for_training(watch):
+    job = overflowing_job()
+    with watch(job["model"], job["optimizer"]) as watcher:
+        assert Inspector(**job).run(4).module == "0"
+    assert (watcher.history, watcher.diagnosis) == ([], None)
+
+
+def test_no_batch_is_kept_alive(watch, monkeypatch):
+    copies, clone = [], torch.clone
+    monkeypatch.setattr(torch, "clone", lambda x: copies.append(weakref.ref(made := clone(x))) or made)
+    watcher, _ = train(healthy_job(), watch, steps=20)
+    gc.collect()
+    assert len(copies) == len(watcher.history) == 20 and not any(copied() is not None for copied in copies)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (dict(model="net"), "torch.nn.Module"),
+        (dict(optimizer=3), "optimizer must be"),
+        (dict(on_failure="stop"), "on_failure"),
+        (dict(max_captures=-1), "max_captures"),
+    ],
+)
+def test_mistakes(arguments, message):
+    with pytest.raises(ampinspect.Error, match=message):
+        ampinspect.watch(**dict(model=nn.Linear(1, 1)) | arguments)

@@ -1,0 +1,98 @@
+"""Run by test_ranks.py under torchrun. Each scenario prints one JSON line on each rank."""
+
+import contextlib
+import datetime
+import json
+import sys
+
+import torch
+from helpers import CASES
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+import ampinspect
+
+try:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+except ImportError:  # before torch 2.6
+    from torch.distributed._composable.fsdp import MixedPrecisionPolicy, fully_shard
+
+MOE, RARE_TOKEN = CASES["moe_gate_exp_overflow"], 11
+
+
+def build():
+    """The mixture of experts, with a gate that overflows on one rare token."""
+    torch.manual_seed(0)
+    model = MOE.Translator()
+    with torch.no_grad():
+        usual, rare = model.encoder.below(torch.arange(12)).split([11, 1])
+        model.encoder.moe.gate.weight[0] = torch.linalg.pinv(torch.cat([usual, rare])) @ (14 * torch.eye(12)[RARE_TOKEN])
+    return model
+
+
+class Talkative(nn.Module):
+    def forward(self, x):
+        torch.distributed.all_reduce(torch.ones(1))
+        return x
+
+
+def train(kind, out, faulty_rank=1, watching=(0, 1), give_scaler=True, init_scale=128.0, **options):
+    rank, model = torch.distributed.get_rank(), build()
+    if kind == "fsdp":
+        mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.float16, torch.float32)
+        for part in (model.encoder.moe, model):
+            fully_shard(part, mesh=mesh, mp_policy=policy)
+    else:
+        model.encoder.above.extend([Talkative()] * (kind == "talkative"))
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer, losses, raised = torch.optim.SGD(model.parameters(), lr=1e-4), [], False
+    scaler = torch.amp.GradScaler("cpu", init_scale=init_scale, enabled=kind != "fsdp")
+    watcher = None
+    if rank in watching:
+        watcher = ampinspect.watch(model, optimizer, scaler if give_scaler else None, out=out, **options)
+    try:
+        with watcher or contextlib.nullcontext():
+            for step in range(5):
+                optimizer.zero_grad()
+                for part in range(2):
+                    tokens = (torch.arange(8) + step + rank) % RARE_TOKEN
+                    tokens[3] = RARE_TOKEN if (step, part, rank) == (3, 0, faulty_rank) else tokens[3]
+                    local = model.no_sync() if kind != "fsdp" and not part else contextlib.nullcontext()
+                    with local:
+                        with torch.autocast("cpu", torch.float16, enabled=kind != "fsdp"):
+                            losses.append(loss := MOE.loss_fn(model, tokens))
+                        scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+    except ampinspect.TrainingFailure:
+        raised = True
+    found = watcher and watcher.diagnosis
+    return dict(
+        losses=repr([loss.item() for loss in losses]),
+        found=found and [found.step, found.rank, found.module, found.op],
+        text=str(found),
+        capture=found and watcher.capture and str(watcher.capture),
+        raised=raised,
+    )
+
+
+SCENARIOS = {
+    "ddp unwatched": dict(kind="ddp", watching=()),
+    "ddp": dict(kind="ddp"),
+    "ddp rank 0": dict(kind="ddp", faulty_rank=0, on_failure="raise"),
+    "ddp own scaler": dict(kind="ddp", give_scaler=False),
+    "ddp back-off": dict(kind="ddp", faulty_rank=None, init_scale=2.0**22),
+    "ddp talkative": dict(kind="talkative"),
+    "fsdp unwatched": dict(kind="fsdp", watching=()),
+    "fsdp": dict(kind="fsdp"),
+    "fsdp raise": dict(kind="fsdp", on_failure="raise"),
+    "fsdp one watcher": dict(kind="fsdp", watching=(1,)),
+}
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    results = {name: train(out=f"{sys.argv[1]}/{name}", **options) for name, options in SCENARIOS.items()}
+    with open(f"{sys.argv[1]}/rank{torch.distributed.get_rank()}.json", "w") as file:
+        json.dump(results, file)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from .errors import Error
     from .fix.suggest import Fix
     from .inspector import Inspector
+    from .log_report import read_log
     from .precision.config import apply
 
 __version__ = "0.1.0"
-__all__ = ["Diagnosis", "Error", "Fix", "Inspector", "apply"]
+__all__ = ["Diagnosis", "Error", "Fix", "Inspector", "apply", "read_log"]
 
 # Each name is imported on first use, so that a training job that only calls `apply` loads nothing else.
 _HOMES = {
@@ -32,6 +33,7 @@ _HOMES = {
     "Fix": ".fix.suggest",
     "Inspector": ".inspector",
     "apply": ".precision.config",
+    "read_log": ".log_report",
 }
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, line_magic, magics_class
+from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 from IPython.display import display
 
 from .errors import Error, did_you_mean
@@ -20,6 +20,7 @@ from .text import count, module_label
 
 if TYPE_CHECKING:
     from ampinspect.inspector import Inspector
+    from ampinspect.log_report import Log
 
 # %% ../nbs/11_magics.ipynb #parse-arguments
 _POSITIONAL = ("model", "batches", "loss_fn", "optimizer")
@@ -91,7 +92,7 @@ def _steps(words: list[str], default: int, usage: str) -> int:
 
 @magics_class
 class AmpMagics(Magics):
-    """ampinspect's line magics."""
+    """ampinspect's magics."""
 
     _made: "Inspector | None" = None  # keeps it alive when the user gives it no name
 
@@ -169,3 +170,19 @@ class AmpMagics(Magics):
             raise UsageError("Usage: %amp_export PATH, where PATH ends in .json or .py.")
         with _current() as inspector:
             print(f"Wrote {inspector.export(words[0])}, with {count(len(inspector.fp32_modules), 'module')} in fp32.")
+
+    @line_cell_magic
+    def amp_log(self, line: str, cell: str | None = None) -> "Log":
+        """Give the verdict on a training log: a file, or the text pasted under %%amp_log.
+
+        %amp_log PATH
+        log = %amp_log PATH
+        """
+        from ampinspect.log_report import read_log, read_pasted
+
+        path = line.strip()
+        if bool(path) == bool(cell and cell.strip()):
+            raise UsageError("Usage: %amp_log PATH, or %%amp_log alone on a cell's first line with the log below it.")
+        with _one_line_errors():
+            # A path may have spaces or an apostrophe in it without being quoted.
+            return read_log(" ".join(_words(path)) if path[0] in "'\"" else path) if path else read_pasted(cell or "")

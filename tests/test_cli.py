@@ -62,6 +62,37 @@ def test_a_job_whose_batches_run_out_is_healthy_as_far_as_it_went(tmp_path, caps
     assert "ran out after 3 steps" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("name", "status", "printed"),
+    [
+        ("fairseq_fp16_simple.log", 0, "Normal back-off"),
+        ("fairseq_fp16_min_scale.log", 1, "Sudden collapse after step 45"),
+        ("fairseq_old_simple.log", 1, "Slow decline"),
+        ("trainer_state.json", 1, "NaN loss from step 31"),
+        ("manifest.json", 2, "format is unknown"),
+        ("missing.log", 2, "No such file"),
+    ],
+)
+def test_log(name, status, printed, capsys):
+    assert main(["log", str(TESTS / "data/logs" / name)]) == status
+    assert printed in capsys.readouterr()[status == 2]
+
+
+def test_log_draws_a_plot(tmp_path, capsys):
+    command = ["log", str(TESTS / "data/logs/apex_2ranks.log"), "--plot"]
+    assert main([*command, str(tmp_path / "new/scale.png")]) == 0
+    assert (tmp_path / "new/scale.png").read_bytes().startswith(b"\x89PNG")
+    assert main([*command, str(tmp_path / "new/scale.png/inside.png")]) == 2
+    assert "Cannot write" in capsys.readouterr().err
+
+
+def test_log_reads_a_pipe_without_importing_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "ampinspect", "log", "-"]
+    result = subprocess.run(command, input=(TESTS / "data/logs/megatron.log").read_bytes(), capture_output=True)
+    assert result.returncode == 1 and b"NaN loss from step 170" in result.stdout
+    assert b"torch" not in result.stderr and b"matplotlib" not in result.stderr
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(source, tmp_path):
     def run(*command, check=True):

@@ -10,7 +10,7 @@ import ampinspect
 
 LAYERS = [
     *("errors", "text", "disk", "torch_internals", "progress", "numerics", "precision", "observe", "training"),
-    *("diagnose", "fix", "files", "session", "ui", "inspector", "magics", "demo", "cli"),
+    *("diagnose", "fix", "files", "logs", "session", "ui", "log_report", "inspector", "magics", "demo", "cli"),
 ]
 
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import overflowing_job
+from helpers import TESTS, overflowing_job
 from IPython.core.error import UsageError
 from IPython.terminal.interactiveshell import TerminalInteractiveShell
 from traitlets.config import Config
@@ -43,6 +43,19 @@ def test_the_whole_path_in_a_terminal(shell, capsys, tmp_path):
     assert printed("%amp_inspect model batches loss_fn").count("No step has run yet") == 1
 
 
+def test_a_log_in_a_file_or_in_the_cell(shell, capsys, tmp_path):
+    (tmp_path / "Ada's run.log").write_bytes((TESTS / "data/logs/opennmt_nan.log").read_bytes())
+    shell.user_ns["path"] = "Ada's run.log"
+    for line in ("Ada's run.log", '"Ada\'s run.log"', "$path"):
+        shell.run_cell(f"log = %amp_log {line}").raise_error()
+        assert shell.user_ns.pop("log").first_nan_step == 40
+    pasted = shell.run_cell("%%amp_log\n" + (TESTS / "data/logs/hf_trainer_v4.log").read_text())
+    assert pasted.result.kind == "nan_loss" and "NaN loss from record 23" in capsys.readouterr().out
+    for line, cell, message in [("", "Hello", "format is unknown"), ("a.log", "step 1 loss 2", "Usage")]:
+        with pytest.raises(UsageError, match=message):
+            shell.run_cell_magic("amp_log", line, cell)
+
+
 def test_magics_act_on_an_inspector_made_in_python(shell):
     inspector = ampinspect.Inspector(**overflowing_job())
     shell.run_line_magic("amp_step", "5")
@@ -64,6 +77,8 @@ def test_magics_act_on_an_inspector_made_in_python(shell):
         ("amp_fp32", "'0", "No closing quotation"),
         ("amp_fix", "0", "Usage"),
         ("amp_export", "", "Usage"),
+        ("amp_log", "", "Usage"),
+        ("amp_log", "missing.log", "No such file"),
     ],
 )
 def test_mistakes_take_one_line(shell, magic, line, message):

@@ -7,6 +7,8 @@
 
     ampinspect.apply(fresh_model, "precision.json")  # in the training script
 
+    print(ampinspect.read_log("train.log"))  # where only the log is left
+
 The names in `__all__` are public. Everything else is internal.
 """
 

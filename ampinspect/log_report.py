@@ -78,7 +78,7 @@ def _is_a_log(tally: Tally) -> bool:
     if tally.stop or tally.overflows.runs or tally.overflows.total is not None:
         return True
     loose = list(tally.trainers) == [GENERIC.trainer] and tally.clock.step is None
-    return tally.records >= (3 if loose else 1) and bool(
+    return tally.records >= ((2 if tally.losses.first_nan else 3) if loose else 1) and bool(
         tally.losses.count or tally.losses.has_norms or tally.last_scale
     )
 

@@ -14,10 +14,11 @@ import sys
 import tracemalloc
 
 import pytest
-from helpers import TESTS
+from helpers import ROOT, TESTS
 
 import ampinspect
 from ampinspect.log_report import read_pasted
+from ampinspect.logs.entries import Format, keys
 from ampinspect.logs.lines import CHUNK
 
 LOGS = TESTS / "data/logs"
@@ -213,6 +214,7 @@ def test_trainer_state_on_one_line_or_cut_short(read):
     state = json.loads(sample("trainer_state.json"))
     assert facts(read(json.dumps(state, separators=(",", ":"))))[2:4] == (40, 31)
     assert facts(read(sample("trainer_state.json")[:-900]))[2:4] == (40, 31)
+    assert facts(read("Here is my file:\n" + sample("trainer_state.json")))[2:4] == (40, 31)
     assert read(json.dumps({**state, "global_step": 44}, indent=2)).last_step == 44
 
 
@@ -221,6 +223,8 @@ def test_tables_from_spreadsheets_and_other_loggers(read):
     assert facts(read("My run\n\n" + text.replace(",", ";").replace(".", ","))) == true
     assert facts(read(text.replace(",", "\t").encode("utf-16"))) == true
     assert facts(read(re.sub(r"[^,\r\n]+", r'"\g<0>"', text))) == true
+    for separator, cell in [(",", '"65,536.0"'), (",", '"65,536"'), (";", "65.536,0"), (";", "65 536,0")]:
+        assert read(f"step{separator}loss_scale\n1{separator}{cell}\n").last_loss_scale == 65536
     sparse = read("step,train/loss_step,grad_2.0_norm_total,val_loss\n49,,0.5,\n49,2.5,,\n99,nan,,\n99,,,nan\n")
     assert facts(sparse) == (None, None, 99, 99, False, "nan_loss") and "2 records" in str(sparse)
     assert read("Step\tTraining Loss\tValidation Loss\n10\t2.100000\t2.2\n20\t0.000000\tnan\n").first_nan_step == 20
@@ -263,6 +267,8 @@ def test_a_folder_stands_for_its_log():
         ),
         ("Epoch 1:  20%|## | 20/100 [00:04<00:16, 5.00it/s, v_num=0, train_loss=0.75]", 20, 0.75, None),
         ("Loss 7.5   Epoch: 0   Global Step: 60   Fp16 Grad Scale: 256", 60, 7.5, 256),
+        ("Train: 3 [ 100/1251 (  8%)]  Loss: 5.25 (5.5)  LR: 1e-3", 100, 5.25, None),
+        ("Train loss 105 0.25 Grad Norm 1.5 2.50s/it", 105, 0.25, None),
         ("iter 1,200: loss 1.5, time 30ms", 1200, 1.5, None),
         ('{"step": 12, "train/loss": 1.5, "val/loss": NaN}', 12, 1.5, None),
         ("step=5 loss=tensor(1.5, device='cuda:0')", 5, 1.5, None),
@@ -274,10 +280,18 @@ def test_progress_lines(line, step, loss, scale):
     assert (log.last_step, log._points[-1].loss, log.last_loss_scale) == (step, loss, scale)
 
 
+def test_the_documented_way_to_add_a_format(monkeypatch):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/logs.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    monkeypatch.setattr("ampinspect.logs.scan._PROGRESS", [eval(source, {"Format": Format, "keys": keys})])
+    log = paste("tick 110 | cost 2.5 | gn 0.8", "tick 120 | cost nan | gn nan")
+    assert log.first_nan_step == 120 and "Read as MyTrainer" in str(log)
+
+
 def test_a_redrawn_fairseq_bar_does_not_bring_back_an_old_scale():
     drawn = "\repoch 001:  9%|# | 9/99 [00:03<00:30,  3.00it/s, loss=5.5, num_updates=9, gnorm=1, loss_scale=128]"
     log = paste(drawn + overflows(6)[0], drawn + overflows(5)[0], drawn)
     assert facts(log)[:3] == (2, 32, 9)
+    assert paste("epoch 007:  9%|# | 9/99 [00:03<00:30,  3.00it/s]" + overflows(6)[0]).last_step is None
 
 
 def test_fairseq_without_its_overflow_lines_or_with_a_mean_scale():
@@ -368,6 +382,18 @@ VERDICTS = {
     ),
     "the error alone": ([MINIMUM], "inconclusive", "does not show how it got there"),
     "pinned at the floor": ([zero(1, 1)] * 5, "sudden_collapse", "every step is skipped"),
+    "pinned under a bar": ([bar(step) + zero(1, 1) for step in range(90, 96)], "sudden_collapse", "every step is"),
+    "NaN in a named subset": (
+        [fairseq(100, 128), '{"epoch": 1, "dev_other_loss": "nan", "dev_other_num_updates": "150"}'],
+        "inconclusive",
+        "Validation gives NaN from step 150",
+    ),
+    "NaN in Swin's test": (
+        ["Train: [3/9][10/99] loss 2.5 (2.5)", "Test: [0/49] Loss nan (nan)"],
+        "inconclusive",
+        "NaN",
+    ),
+    "no learning rate": (["{'loss': 2.5, 'epoch': 0.1}", "{'loss': 0.0, 'epoch': 0.2}"], "nan_loss", "exactly 0"),
     "pinned at a threshold": (
         [*steady(100, 300, 1), *overflows(*[0] * 60)],
         "sudden_collapse",

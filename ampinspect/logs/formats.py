@@ -9,7 +9,7 @@ __all__ = ["NOTICES", "LOSS", "NORM", "SCALE", "HUGGING_FACE", "PROGRESS"]
 import math
 import re
 
-from .entries import NUMBER, Entry, Format, keys
+from .entries import NUMBER, VALUE, Entry, Format, keys
 
 # %% ../../nbs/logs/02_formats.ipynb #notices
 _SCALE, _OLD_SCALE, _STEP = rf"(?P<scale>{NUMBER})", rf"(?P<old_scale>{NUMBER})", r"(?P<step>\d{1,15})"
@@ -63,7 +63,7 @@ def _unrounded(scale: float) -> float:
 
 def _fairseq(entry: Entry, match: re.Match[str]) -> Entry | None:
     line = match.string
-    if "valid on" in line or "_best_" in line or (entry.grad_norm is None and "valid" in line):
+    if entry.grad_norm is None and ("valid" in line or re.search(r"(?<!train)_num_updates", line)):
         entry.role = "validation"
     elif "| loss" in line or '"train_loss' in line or "| train loss" in line:
         entry.role = "summary"
@@ -100,8 +100,9 @@ SCALE = keys("loss_scale", "loss scale", "grad_scale", "grad scale", "amp_scale"
 _COMMON = {"loss": LOSS, "grad_norm": NORM, "scale": SCALE}
 
 _FAIRSEQ = {
-    "step": keys("num_updates", "train_num_updates", "valid_num_updates"),
-    "loss": keys("loss", "train_loss", "valid_loss"),
+    # In JSON, a summary's keys begin with the name of its subset.
+    "step": (re.compile(f"num_updates{VALUE}", re.ASCII),),
+    "loss": (*keys("loss", "train_loss"), re.compile(f"_loss{VALUE}", re.ASCII)),
     "grad_norm": keys("gnorm", "train_gnorm"),
     "scale": keys("loss_scale", "train_loss_scale"),
 }
@@ -109,7 +110,7 @@ HUGGING_FACE = Format(
     "Hugging Face Trainer",
     "progress",
     "{",
-    r"""\{[^{}]{0,4000}?['"](?:learning_rate|eval_loss|train_runtime)\\?['"]:""",
+    r"""\{[^{}]{0,4000}?['"](?:learning_rate|eval_loss|train_runtime|epoch(?=': [\d.']{1,30}\}))\\?['"]:""",
     {"step": keys("step"), "epoch": keys("epoch"), "loss": keys("loss", "eval_loss"), "grad_norm": keys("grad_norm")},
     _hugging_face,
     zero_is_nan=True,

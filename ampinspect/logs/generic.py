@@ -8,7 +8,7 @@ __all__ = ["GENERIC"]
 # %% ../../nbs/logs/03_generic.ipynb #imports
 import re
 
-from .entries import VALUE, Entry, Format, keys
+from .entries import NUMBER, VALUE, Entry, Format, keys
 from .formats import LOSS, NORM, SCALE
 
 # %% ../../nbs/logs/03_generic.ipynb #generic-format
@@ -19,11 +19,14 @@ _STEP = tuple(
         rf"""(?:global[_ ]step|num_updates)['"]? ?[:=]? {{0,12}}['"\[]?{_COUNT}""",
         rf"""(?<![\w/])(?<!per )(?:steps?|iter|iters|iterations?)['"]? ?[:=#]? {{0,12}}['"\[]? {{0,8}}{_COUNT}""",
         r"\] {0,4}\[ {0,8}(\d{1,15}) ?/ {0,8}\d{1,15}\]",  # Epoch: [3][240/1251]
+        r"train: \d{1,6} \[ {0,8}(\d{1,15})/",  # timm
+        rf"loss (\d{{1,15}}):? {{1,4}}{NUMBER}",
         r"\| {1,8}(\d{1,15})/\d{1,15} \[",  # a progress bar
         r"(?<!\w)batch:? {1,8}(\d{1,15}) ?/",
     )
 )
 _ANY_LOSS = re.compile(rf"(?:[_/.]loss|loss[_/](?!scal|weight)\w{{1,30}}(?![\w]))(?=['\":= ]){VALUE}", re.ASCII)
+_LOSS_AFTER_STEP = re.compile(rf"loss \d{{1,15}}:? {{1,4}}({NUMBER})", re.ASCII)  # Train loss 105 0.25
 _PROSE = re.compile(r"(?<![\w/.-])(?:i|my|we|the|after|when|but|why|becomes?|became|gets?|got) [a-z\d]")
 _SETTINGS = re.compile(r"namespace\(|[=:] ?(?:none|true|false),.{0,200}[=:] ?(?:none|true|false)")
 _VALIDATION = re.compile(
@@ -55,6 +58,12 @@ GENERIC = Format(
     "key-value lines",
     "progress",
     "loss",
-    fields={"step": _STEP, "epoch": keys("epoch"), "loss": (*LOSS, _ANY_LOSS), "grad_norm": NORM, "scale": SCALE},
+    fields={
+        "step": _STEP,
+        "epoch": keys("epoch"),
+        "loss": (_LOSS_AFTER_STEP, *LOSS, _ANY_LOSS),
+        "grad_norm": NORM,
+        "scale": SCALE,
+    },
     finish=_generic,
 )

@@ -54,6 +54,7 @@ class ScalePath:
     maybe_over: bool = False  # the last interval held good steps, which may have come after its falls
     survived: tuple[float, float, Mark] | None = None  # the last long burst after which training went on
     _fallen: float = 0  # halvings since the last `advance`
+    _unmoved: int = 0  # overflows since then that left the scale where it was
     _good_steps: float = 0  # since the last fall
 
     @property
@@ -76,10 +77,13 @@ class ScalePath:
             self._fallen += halvings(self.scale, scale)
             self.scale, self.stuck, self.maybe_over = scale, 0, False
 
+    def overflow_at_floor(self) -> None:
+        self.stuck, self._unmoved, self._good_steps = self.stuck + 1, self._unmoved + 1, 0
+
     def advance(self, steps: int, skipped: float | None, at: Mark) -> None:
         """Training moved on. Without `skipped`, each halving is taken for one skipped step."""
-        fallen, self._fallen = self._fallen, 0
-        good = max(0, steps - (fallen if skipped is None else skipped))
+        fallen, unmoved, self._fallen, self._unmoved = self._fallen, self._unmoved, 0, 0
+        good = max(0, steps - (fallen + unmoved if skipped is None else skipped))
         self._good_steps = good if fallen else self._good_steps + good
         if skipped and not good and not fallen:
             self.stuck, self._good_steps = self.stuck + steps, 0

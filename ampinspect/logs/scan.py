@@ -62,7 +62,7 @@ def line_entries(line: str, original: str) -> list[Entry]:
 
 # %% ../../nbs/logs/05_scan.ipynb #bar-steps
 _BAR = re.compile(r"\d%\|[^|]{0,999}\| {0,8}(\d{1,15})/(\d{1,15}) \[[^\]]{0,60}(?:it/s|s/it)")
-_LABEL = re.compile(r"[a-z](?<!info)(?<!error)(?<!warning)(?<!stderr): {1,8}\d{1,3}%\|")
+_LABEL = re.compile(r"(?:epoch \d{1,6}|[a-z](?<!info)(?<!error)(?<!warning)(?<!stderr)): {1,8}\d{1,3}%\|")
 BAR = Format("", "clock", "%|", authority=0)
 
 

@@ -41,6 +41,13 @@ def _cells(line: str, separator: str) -> list[str]:
         return []
 
 
+def _plain_number(cell: str, separator: str) -> str:
+    """A cell without its thousands separators, and with a decimal point."""
+    if cell.rfind(",") > cell.rfind(".") and (separator != "," or not re.search(r",\d{3}$", cell)):
+        cell = cell.replace(".", "").replace(",", ".")
+    return "".join(cell.replace(",", "").split())
+
+
 class Table:
     """Reads the rows under a header."""
 
@@ -58,7 +65,7 @@ class Table:
         cells = _cells(line, self._separator)
         if len(cells) <= self.columns["step"] or any(cells[self._width :]):
             return None
-        texts = {field: cells[i].replace(",", ".") for field, i in self.columns.items() if i < len(cells)}
+        texts = {field: _plain_number(cells[i], self._separator) for field, i in self.columns.items() if i < len(cells)}
         texts = {field: text for field, text in texts.items() if _CELL.fullmatch(text)}
         if "step" not in texts:
             return None
@@ -90,7 +97,7 @@ _RECORD = re.compile(r'\{[^{}]*+\}|"global_step"\s{0,9}:\s{0,9}(\d{1,15})(?=\D)'
 
 def is_trainer_state(head: str) -> bool:
     """Whether text that begins like this is a `trainer_state.json`, or a part of one."""
-    return bool(_STATE.search(head)) and head.lstrip("`json \t\r\n").startswith(("{", '"', "["))
+    return bool(_STATE.search(head))
 
 
 def state_lines(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:

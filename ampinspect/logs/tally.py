@@ -106,7 +106,7 @@ class Tally:
     def add(self, entry: Entry) -> None:
         if entry.rank and self._ranks[entry.format, entry.role].is_copy(entry) and not entry.nan_loss:
             return
-        if entry.format.trainer:
+        if entry.format.trainer and entry.role != "validation":
             self.trainers[entry.format.trainer] = None
         self.entries += 1
         if entry.role in ("progress", "summary"):
@@ -140,7 +140,7 @@ class Tally:
         lowest = scale if entry.scaler is None else min(self._scalers.values())
         self.path.move(lowest, self.mark(), entry.old_scale)
         if entry.scale == 0 or (scale <= 1 and entry.scale == entry.old_scale):
-            self.path.stuck += 1
+            self.path.overflow_at_floor()
             self.reached_minimum = True
         self.outline.add(Point(self.entries, None, lowest, overflow=True))
 
@@ -213,7 +213,7 @@ def tally_of(entries: Iterable[Entry]) -> Tally:
     """Take in a whole log."""
     known, loose = Tally(), Tally()
     for entry in entries:
-        if entry.format is not GENERIC:
+        if entry.format is not GENERIC or (entry.role == "validation" and known.records):
             known.add(entry)
         if not known.records:
             loose.add(entry)

@@ -7,6 +7,7 @@
 
     ampinspect.apply(fresh_model, "precision.json")  # in the training script
 
+    ampinspect.watch(model, optimizer, scaler)  # in your own loop, to catch a late failure
     print(ampinspect.read_log("train.log"))  # where only the log is left
 
 The names in `__all__` are public. Everything else is internal.
@@ -19,14 +20,16 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from .diagnose.diagnosis import Diagnosis
-    from .errors import Error
+    from .errors import Error, TrainingFailure
+    from .files.checkpoints import read_checkpoint
     from .fix.suggest import Fix
     from .inspector import Inspector
     from .log_report import read_log
     from .precision.config import apply
+    from .watching.watcher import watch
 
 __version__ = "0.1.0"
-__all__ = ["Diagnosis", "Error", "Fix", "Inspector", "apply", "read_log"]
+__all__ = ["Diagnosis", "Error", "Fix", "Inspector", "TrainingFailure", "apply", "read_checkpoint", "read_log", "watch"]
 
 # Each name is imported on first use, so that a training job that only calls `apply` loads nothing else.
 _HOMES = {
@@ -34,8 +37,11 @@ _HOMES = {
     "Error": ".errors",
     "Fix": ".fix.suggest",
     "Inspector": ".inspector",
+    "TrainingFailure": ".errors",
     "apply": ".precision.config",
+    "read_checkpoint": ".files.checkpoints",
     "read_log": ".log_report",
+    "watch": ".watching.watcher",
 }
 
 

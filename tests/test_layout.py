@@ -10,7 +10,8 @@ import ampinspect
 
 LAYERS = [
     *("errors", "text", "disk", "torch_internals", "progress", "numerics", "precision", "observe", "training"),
-    *("diagnose", "fix", "files", "logs", "session", "ui", "log_report", "inspector", "magics", "demo", "cli"),
+    *("diagnose", "fix", "files", "logs", "recording", "watching", "integrations", "session", "ui", "log_report"),
+    *("inspector", "magics", "demo", "cli"),
 ]
 
 

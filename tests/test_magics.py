@@ -92,3 +92,19 @@ def test_loading_the_extension_does_not_import_torch(tmp_path):
     script = "%load_ext ampinspect\nimport sys; print('torch' in sys.modules)"
     command = [sys.executable, "-m", "IPython", f"--ipython-dir={tmp_path}", "-c", script]
     assert subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip().endswith("False")
+
+
+def test_a_watched_cell(shell, capsys, tmp_path):
+    loop = """
+for batch in batches:
+    with torch.autocast("cpu", torch.float16):
+        loss = loss_fn(model, batch)
+    loss.backward()
+"""
+    shell.run_cell("import torch")
+    shell.run_cell(f"%%amp_watch model out=caught{loop}").raise_error()
+    assert "Step 2: fp16 overflow in 0" in capsys.readouterr().out and "loss" in shell.user_ns
+    assert list((tmp_path / "caught").iterdir()) == [tmp_path / shell.user_ns["amp_watcher"].capture]
+    assert isinstance(shell.run_cell("%%amp_watch model\n1 / 0").error_in_exec, ZeroDivisionError)
+    with pytest.raises(UsageError, match="Did you mean 'optimizer'"):
+        shell.run_cell_magic("amp_watch", "model optimiser", "pass")

@@ -34,8 +34,7 @@ class GraphOp(NamedTuple):
 class Diagnosis(Readable):
     """The first op that made a non-finite value which went on to do the damage.
 
-    `cause` is `None` only if the failure did not happen again in the replay. `fp32_fixes` is `None` in that case too,
-    and if the job cannot run in fp32.
+    `cause` and `fp32_fixes` are `None` where no replay could show them. The text then says why.
     """
 
     step: int

@@ -12,6 +12,7 @@ __all__ = [
     "bits_left",
     "near_misses",
     "tight_modules",
+    "shrinking",
     "warnings_of",
 ]
 
@@ -23,13 +24,15 @@ from typing import Literal
 
 from ..errors import some_of
 from ..numerics.formats import FORMATS, HALF_DTYPES, Peak
+from ..observe.history import History
 from ..observe.hooks import StepStats
 from ..text import Readable, module_label, number, percent, scale_text
+from .forecast import soonest_forecast
 from .graph import Node
 from .headroom import Survey, bits_text, computed
 
 # %% ../../nbs/diagnose/11_warnings.ipynb #warning-class
-Kind = Literal["swallowed_overflow", "low_headroom", "gradient_underflow"]
+Kind = Literal["swallowed_overflow", "low_headroom", "shrinking_headroom", "gradient_underflow", "collapsing_scale"]
 LOW_HEADROOM_BITS, MOST_GRADIENTS_LOST, MOST_PER_KIND = 1.0, 0.5, 3
 
 
@@ -121,6 +124,13 @@ def _underflow(survey: Survey) -> list[NumericWarning]:
     return [
         _warning("gradient_underflow", survey.step, f"{message} lost to underflow. {cure}", (r.module for r in starved))
     ]
+
+
+def shrinking(history: History) -> list[NumericWarning]:
+    """A warning for the module that is forecast to overflow first, if there is one."""
+    steps, bits = [step for step, _ in history.headroom], [row for _, row in history.headroom]
+    found = soonest_forecast(steps, bits, history.modules)
+    return [_warning("shrinking_headroom", steps[-1], str(found), [found.module])] if found else []
 
 
 def warnings_of(survey: Survey) -> list[NumericWarning]:

@@ -37,6 +37,7 @@ class Facts:
     samples: tuple[int, ...] = ()
     batch_size: int = 0
     before_backward: bool = False
+    maybe_rounded: str | None = None  # a tensor that the origin read, which was in fp16 before we saw it
     eps: list[float] = field(default_factory=list)  # the optimizer's
 
     @property
@@ -103,6 +104,8 @@ def _mechanism(facts: Facts) -> str:
 
 
 def _in_fp32(facts: Facts) -> str:
+    if facts.maybe_rounded:
+        return f"Only the fp16 values of {facts.maybe_rounded} were recorded, so true fp32 could not be tried."
     if facts.recipe == FP32:
         return ""
     if facts.fp32_fixes is None:
@@ -150,6 +153,9 @@ TRY_A_PATCH = "suggest_fix() finds the modules to keep in fp32."
 
 def advice(facts: Facts) -> str:
     """What to do about it."""
+    if facts.maybe_rounded:
+        look = f"Look at {facts.maybe_rounded} before its cast to fp16."
+        return f"{look} If the cast spoils it, keep it in fp32 or rescale it. Otherwise: {_repair(facts)}"
     if facts.fp32_fixes is False or facts.cause in ("bad_input", "bad_weights", "invalid_op"):
         verdict = "No precision setting will help. " if facts.fp32_fixes is False else ""
         return verdict + _repair(facts)

@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGING := constraints.txt settings.ini setup.py pyproject.toml
 
-.PHONY: demo test lab export lint check-export tutorials screenshot bench
+.PHONY: demo test test-frameworks lab export lint check-export tutorials screenshot bench
 
 demo: .venv/.runtime
 	$(BIN)/ampinspect demo
@@ -12,6 +12,10 @@ demo: .venv/.runtime
 test: .venv/.dev .venv/.colab
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|tutorials)'
+
+# Real fairseq and OpenNMT-py, in an environment of their own.
+test-frameworks:
+	PYTHON=$(PYTHON) scripts/test_frameworks.sh
 
 lab: .venv/.dev
 	$(BIN)/jupyter lab --notebook-dir nbs --LabApp.default_url=/lab/tree/tutorials/1_five_minutes.ipynb

@@ -1,0 +1,85 @@
+import sys
+from pathlib import Path
+
+import manual
+import pytest
+import torch
+from onmt import train_single
+from onmt.bin import train
+
+from ampinspect.files.checkpoints import read_checkpoint
+from ampinspect.precision.cuda_on_cpu import cuda_numerics
+
+CONFIG = """
+data: {corpus: {path_src: train.src, path_tgt: train.tgt}}
+src_vocab: vocab.txt
+tgt_vocab: vocab.txt
+save_model: checkpoints/model
+save_checkpoint_steps: 2
+model_dtype: fp16
+optim: adam
+learning_rate: 0.001
+batch_size: 8
+bucket_size: 64
+num_workers: 0
+seed: 1
+encoder_type: transformer
+decoder_type: transformer
+position_encoding: true
+layers: 2
+heads: 2
+hidden_size: 16
+word_vec_size: 16
+transformer_ff: 32
+label_smoothing: 0.1
+param_init: 0
+param_init_glorot: true
+"""
+LAST = "checkpoints/model_step_6.pt"
+
+
+@pytest.fixture(autouse=True)
+def six_steps(project, monkeypatch):
+    """Without a GPU OpenNMT's fp16 means fp32, so it gets the CPU's autocast and scaler in place of CUDA's."""
+    monkeypatch.setattr(torch.cuda.amp, "autocast", lambda enabled=True: torch.autocast("cpu", torch.half, enabled))
+    monkeypatch.setattr(torch.cuda.amp, "GradScaler", lambda: torch.amp.GradScaler("cpu", 128.0))
+    monkeypatch.setattr(train_single, "build_model", train_single.build_model)  # the manual's script replaces it
+    monkeypatch.setattr(sys, "argv", ["onmt_train", "-config", "config.yaml", "-train_steps", "6"])
+    Path("config.yaml").write_text(CONFIG)
+    Path("vocab.txt").write_text("".join(f"w{number}\t1\n" for number in range(20)))
+    with cuda_numerics(torch.device("cpu")):
+        train.main()
+
+
+def updates_by_step_12():
+    return torch.load("checkpoints/model_step_12.pt")["optim"]["optimizer"]["state"][0]["step"]
+
+
+def test_a_healthy_checkpoint_resumes():
+    names = manual.run("Inspecting an OpenNMT-py run")
+    inspector, saved = names["inspector"], torch.load(LAST)
+    assert inspector.restored == ("weights", "optimizer state", "step")
+    assert names["model"].generator.weight.equal(saved["generator"]["weight"])
+    assert inspector.run(15) is None and inspector.history[0].step == 6
+    assert not all(record.skipped for record in inspector.history)
+
+
+def test_an_overflow_is_found_and_opennmt_trains_on_with_the_fix():
+    saved = torch.load(LAST)
+    for name in ("w_1", "w_2"):
+        saved["model"][f"decoder.transformer_layers.0.feed_forward.{name}.weight"] *= 500
+    torch.save(saved, LAST)
+    sys.argv[-1:] = ["12", "-train_from", LAST]
+    with cuda_numerics(torch.device("cpu")):
+        train.main()
+    assert updates_by_step_12() == 6 and "only 6 updates" in str(read_checkpoint("checkpoints/model_step_12.pt"))
+
+    names = manual.run("Finding the fix", manual.run("Inspecting an OpenNMT-py run"))
+    diagnosis, sweep = names["diagnosis"], names["sweep"]
+    assert (diagnosis.step, diagnosis.cause, diagnosis.fp32_fixes) == (6, "overflow", True)
+    assert diagnosis.module == "decoder.transformer_layers.0.feed_forward.w_2" and "onmt" in Path(diagnosis.file).parts
+    assert (sweep.last_healthy.name, sweep.first_failing.name) == ("model_step_4.pt", "model_step_6.pt")
+
+    with cuda_numerics(torch.device("cpu")):
+        manual.run("Training on with OpenNMT-py")
+    assert updates_by_step_12() == 12

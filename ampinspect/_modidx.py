@@ -417,6 +417,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'ampinspect/files/matching.py'),
                                            'ampinspect.files.matching._match': ( 'files/matching.html#_match',
                                                                                  'ampinspect/files/matching.py'),
+                                           'ampinspect.files.matching._plain': ( 'files/matching.html#_plain',
+                                                                                 'ampinspect/files/matching.py'),
                                            'ampinspect.files.matching._prefixes': ( 'files/matching.html#_prefixes',
                                                                                     'ampinspect/files/matching.py'),
                                            'ampinspect.files.matching._shape': ( 'files/matching.html#_shape',

@@ -217,7 +217,9 @@ class LossScaler:
 
 
 def as_fairseq(weights, adam, folder):
-    moments = {key: torch.cat([one[key].flatten() for one in adam["state"].values()]) for key in ("exp_avg", "exp_avg_sq")}
+    moments = {
+        key: torch.cat([one[key].flatten() for one in adam["state"].values()]) for key in ("exp_avg", "exp_avg_sq")
+    }
     group = {key: adam["param_groups"][0][key] for key in ("lr", "betas", "eps", "weight_decay")} | {"params": [0]}
     flat = {"state": {0: {"step": 3, **moments}}, "param_groups": [group]}
     saved = {"model": weights, "optimizer_history": [{"num_updates": 3}], "args": argparse.Namespace()}
@@ -251,7 +253,9 @@ def as_distributed(weights, adam, folder):
     state = {names[number]: moments for number, moments in adam["state"].items()}
     optimizer = {"state": state, "param_groups": [adam["param_groups"][0] | {"params": names[::-1]}]}
     with warnings.catch_warnings(action="ignore"):
-        dcp.save({"app": {"model": weights, "optim": optimizer, "scaler": {"scale": 64.0}}, "step": 3}, checkpoint_id=folder)
+        dcp.save(
+            {"app": {"model": weights, "optim": optimizer, "scaler": {"scale": 64.0}}, "step": 3}, checkpoint_id=folder
+        )
 
 
 @pytest.mark.parametrize("save", [as_fairseq, as_deepspeed, as_lightning, as_apex, as_distributed])
@@ -275,7 +279,9 @@ def test_deepspeed_zero(tmp_path):
     scaler.cur_scale = 512.0
     saved = {"module": job["model"].state_dict(), "optimizer": None, "global_steps": 9}
     torch.save(saved, states := tmp_path / "mp_rank_00_model_states.pt")
-    torch.save({"optimizer_state_dict": {"loss_scaler": scaler}}, tmp_path / "zero_pp_rank_0_mp_rank_00_optim_states.pt")
+    torch.save(
+        {"optimizer_state_dict": {"loss_scaler": scaler}}, tmp_path / "zero_pp_rank_0_mp_rank_00_optim_states.pt"
+    )
     inspector = Inspector(**job, checkpoint=states)
     assert inspector.step().scale == 512 and "in slices" in inspector.restored.left_out["optimizer state"]
 
@@ -322,6 +328,12 @@ def test_prefixes_and_ties_are_not_guessed():
     tied[1].weight = tied[0].weight
     with pytest.raises(ampinspect.Error, match="Tied to another weight"):
         Inspector(tied, [1], checkpoint=untied)
+
+
+def test_weight_normalisation_in_its_older_form():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2, bias=False)))
+    Inspector(model, [1], checkpoint={"0.weight_g": torch.full((2, 1), 3.0), "0.weight_v": torch.eye(2)})
+    assert model[0].weight.equal(3 * torch.eye(2))
 
 
 def test_buffers_that_come_and_go_are_no_mismatch():
@@ -413,7 +425,12 @@ def test_files_that_are_something_else(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         torch.jit.script(nn.Linear(1, 1)).save(tmp_path / "script.pt")
     (tmp_path / "empty").mkdir()
-    messages = {"upload.zip": "Unpack it", "last.pt.gz": "Unpack it", "list.pt": "holds a list", "empty": "no checkpoint"}
+    messages = {
+        "upload.zip": "Unpack it",
+        "last.pt.gz": "Unpack it",
+        "list.pt": "holds a list",
+        "empty": "no checkpoint",
+    }
     for name, message in (messages | {"script.pt": "TorchScript", "": "several checkpoints"}).items():
         with pytest.raises(ampinspect.Error, match=message):
             read_checkpoint(tmp_path / name)

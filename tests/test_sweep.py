@@ -115,6 +115,13 @@ def test_the_failed_batch_and_the_fp32_set_are_used():
     assert inspector.sweep(checkpoints, batches=1).first_failing is None
 
 
+def test_a_swallowed_overflow_is_healthy_but_named():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Tanh())
+    inspector = Inspector(model, [torch.full((1, 1), 4.0)], lambda model, x: model(x).sum())
+    result = inspector.sweep([{"0.weight": torch.tensor([[40_000.0]])}])
+    assert result.first_failing is None and "0 already overflows in checkpoints[0]" in str(result)
+
+
 def test_names_stay_text(tmp_path):
     model = nn.ModuleDict({"_<b>$x^$": nn.Linear(1, 1)})
     torch.save(model.state_dict(), tmp_path / "<i>&1.pt")

@@ -30,6 +30,14 @@ def _splits(name: str) -> Iterator[tuple[str, str]]:
         yield ".".join(parts[:depth]) + ".", ".".join(parts[depth:])
 
 
+def _plain(name: str) -> str:
+    """A name without wrappers' parts, and with weight normalisation under the names of its older form."""
+    name = bare_name(name)
+    return name.replace("parametrizations.weight.original0", "weight_g").replace(
+        "parametrizations.weight.original1", "weight_v"
+    )
+
+
 def _prefixes(own: set[str], saved: set[str]) -> list[tuple[str, str]]:
     """The likeliest pairs of what to strip from the saved names and what to add to them."""
     votes = Counter({("", ""): len(own & saved)})
@@ -59,11 +67,11 @@ def _differ(a: Any, b: Any) -> bool:
 
 
 def _match(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any], strip: str, add: str) -> Match:
-    by_bare_name = {bare_name(name): name for name in own}
+    by_bare_name = {_plain(name): name for name in own}
     names, outside = {}, []
     for key in saved:
         if bare_name(key).startswith(strip):
-            bare = bare_name(add + bare_name(key).removeprefix(strip))
+            bare = _plain(add + bare_name(key).removeprefix(strip))
             names[key] = key if key in own and not strip + add else by_bare_name.get(bare, bare)
         else:
             outside.append(key)
@@ -98,7 +106,7 @@ def _match(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any], s
 def match_weights(model: nn.Module, checkpoint: Checkpoint) -> Match:
     """The checkpoint's weights under the model's names. Raises if they are not this model's."""
     own, saved = model.state_dict(keep_vars=True), {**checkpoint.weights, **checkpoint._extra_state}
-    prefixes = _prefixes(set(map(bare_name, own)), set(map(bare_name, saved)))[:8]
+    prefixes = _prefixes(set(map(_plain, own)), set(map(_plain, saved)))[:8]
     matches = {strip + add: _match(model, own, saved, strip, add) for strip, add in prefixes}
     fitting = [prefix for prefix, match in matches.items() if not match.problems]
     if not fitting:

@@ -115,11 +115,14 @@ def findings(result: SweepResult) -> list[str]:
     lines += [headline(result.diagnosis)] if result.diagnosis else []
     if bad and (recovered := sum(row.healthy for row in rows[len(_before_failure(rows)) :])):
         lines.append(f"The failure comes and goes: {count(recovered, 'later checkpoint')} passed.")
+    if good and good.tightest is not None and good.bits[good.tightest] < 0:
+        where = f"{module_label(good.tightest)} already overflows in {good.name}"
+        lines.append(f"{where}, but the infinity is swallowed. No NaN shows, and the numbers are not those of fp32.")
     if forecast:
         lines.append(f"{'From the healthy ones alone: ' if bad else 'Forecast: '}{forecast}")
     elif bad is None:
         few = len({row.step for row in rows}) < 3
-        why = "it takes three checkpoints with step numbers" if few else "no tight module is losing headroom steadily"
+        why = "it takes three checkpoints with step numbers" if few else "no module is heading steadily for overflow"
         lines.append(f"No forecast: {why}.")
     lines += [f"Skipped {name}: {reason}" for name, reason in result.skipped.items()]
     return [*lines, *result._notes, f"Next: {advice}"]

@@ -46,11 +46,11 @@ def _draw_forecast(axes: Axes, forecast: Forecast) -> None:
     edge = forecast.step + max(ahead, (forecast.last_step - forecast.first_step) / 2)
     cut_off = forecast.latest is None or forecast.latest > edge
     axes.plot([forecast.last_step, forecast.step], [forecast.bits, 0], color=BLUE, lw=1.2, ls=":")
+    axes.plot(forecast.step, 0, "*", color=BLUE, ms=10, label=f"forecast: step {forecast.step:,}")
     span = [forecast.earliest, edge if cut_off else forecast.latest or edge]
     axes.plot(
         span, [0, 0], color=BLUE, lw=7, alpha=0.3, solid_capstyle="butt", label="its range" + ", cut off" * cut_off
     )
-    axes.plot(forecast.step, 0, "*", color=BLUE, ms=10, label=f"forecast: step {forecast.step:,}")
 
 
 def _short(module: str, limit: int = 44) -> str:
@@ -78,7 +78,7 @@ def sweep_figure(result: SweepResult) -> Plot:
                 axes.axvline(step, color=GREEN, lw=1, label="last healthy")
         axes.margins(y=0.12)
         axes.set(title="bits of headroom, tightest modules", xlabel="checkpoint" if rows[0].step is None else "step")
-        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         axes.xaxis.set_major_formatter("{x:,.0f}")
         figure.legend(loc="outside right upper", labelcolor=INK)
     return figure

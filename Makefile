@@ -39,8 +39,11 @@ tutorials: .venv/.dev
 screenshot: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python scripts/screenshots.py
 
+# Choose some with `make bench PARTS="steps search"`.
+PARTS ?= steps growth search dashboard logs
 bench: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/run.py
+	$(INSTALL) torchlens
+	for part in $(PARTS); do PYTHONPATH=tests $(BIN)/python benchmarks/$$part.py || exit; done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'

@@ -29,7 +29,9 @@ from .observe.history import StepRecord
 from .precision.export import export_config
 from .precision.recipes import recipe_named
 from .precision.scalers import make_scaler, positive_number
+from .recording.capture import read_capture
 from .session.loan import Loan
+from .session.reopen import reopen
 from .session.run import Run
 from .session.series import find_series
 from .session.session import Session
@@ -38,6 +40,7 @@ from .session.sweep import SweepResult, sweep
 from .session.toggles import with_modules, without_modules
 from .training.batches import Batches
 from .training.job import Job, check_job, choose_device, use_recipe
+from .training.lazy import lazy_modules, materialise
 from .training.losses import LossFn, models_own_loss
 
 if TYPE_CHECKING:
@@ -95,6 +98,8 @@ class Inspector:
         lr_scheduler: Stepped after each update that is not skipped.
         clip_norm: The limit for the norm of the unscaled gradients.
         device: Default: CUDA where there is one, else the CPU with CUDA's numerics.
+        rewind: `False` keeps no host copy of the weights. Then `reset` is refused, a healthy step is replayed on its
+            updated weights, and a failure that the update has gone on from gets no cause.
     """
 
     def __init__(
@@ -111,6 +116,7 @@ class Inspector:
         lr_scheduler: Any = None,
         clip_norm: float | None = None,
         device: str | int | torch.device | None = None,
+        rewind: bool = True,
     ) -> None:
         clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
         init_scale = None if init_scale is None else positive_number("init_scale", init_scale)
@@ -120,12 +126,38 @@ class Inspector:
         job.device = choose_device(device, model)
         stream, saved = Batches(batches, job.device), None if checkpoint is None else open_checkpoint(checkpoint)
 
+        if lazy_modules(model):
+            materialise(job, stream.peek())
         loan = Loan(job)
         self.restored = restore_checkpoint(job, saved, keep_scale=bool(init_scale)) if saved else Restored()
         job.scaler = replace(job.scaler, scale=init_scale or job.scaler.scale)
         use_recipe(job, job.recipe)
-        run = Run(job, stream, first_step=(saved.step or 0) if saved else 0)
-        self._session = Session(run, loan, scaler if isinstance(scaler, torch.amp.GradScaler) else None)
+        run = Run(job, stream, (saved.step or 0) if saved else 0, rewind)
+        self._adopt(Session(run, loan, scaler if isinstance(scaler, torch.amp.GradScaler) else None))
+
+    @classmethod
+    def from_capture(
+        cls,
+        path: StrPath,
+        model: nn.Module,
+        loss_fn: LossFn | None = None,
+        *,
+        device: str | int | torch.device | None = None,
+    ) -> Self:
+        """Reopen the step that `watch` captured, on a freshly built model. It is replayed and diagnosed at once.
+
+        Without `loss_fn`, the recorded gradients stand in for the loss code. With one, its batch is what the model was
+        called with: the one argument, a tuple of them, or a dict of keyword arguments.
+        """
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+        chosen, inspector = choose_device(device, model), cls.__new__(cls)
+        inspector.restored = Restored()
+        inspector._adopt(reopen(read_capture(path, chosen), model, loss_fn, chosen))
+        return inspector
+
+    def _adopt(self, session: Session) -> None:
+        self._session = session
         self._dashboard: Dashboard | None = None
         _RECENT[:] = [weakref.ref(self)]
 

@@ -8,7 +8,7 @@ environment=.venv/torch-$version
 
 if [ ! -e "$environment/.ready" ]; then
     "${PYTHON:-python3}" -m venv "$environment"
-    { grep -v '^torch==' constraints.txt; echo "torch==$version"; } >"$environment/constraints.txt"
+    { grep -Ev '^(torch|accelerate)==' constraints.txt; echo "torch==$version"; } >"$environment/constraints.txt"
     "$environment/bin/pip" install --quiet --no-compile --constraint "$environment/constraints.txt" --editable '.[dev]'
     touch "$environment/.ready"
 fi

@@ -93,6 +93,7 @@ def test_log_reads_a_pipe_without_importing_torch():
     assert b"torch" not in result.stderr and b"matplotlib" not in result.stderr
 
 
+@pytest.mark.packaging
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(source, tmp_path):
     def run(*command, check=True):

@@ -26,7 +26,11 @@ class Model(nn.Module):
 
     def forward(self, x, labels=None):
         logits = self.net(x)
-        return logits if labels is None else {"loss": nn.functional.cross_entropy(logits.float(), labels), "logits": logits}
+        return (
+            logits
+            if labels is None
+            else {"loss": nn.functional.cross_entropy(logits.float(), labels), "logits": logits}
+        )
 
 
 def in_fp16(accelerator):
@@ -72,7 +76,9 @@ def test_the_hugging_face_trainer(tmp_path, fresh_accelerate):
             return [dict(x=x, labels=labels) for x, labels in overflowing_job()["batches"]]
 
     logged, callback = [], WatchCallback()
-    arguments = TrainingArguments(tmp_path, max_steps=4, logging_steps=1, use_cpu=True, report_to=[], save_strategy="no")
+    arguments = TrainingArguments(
+        tmp_path, max_steps=4, logging_steps=1, use_cpu=True, report_to=[], save_strategy="no"
+    )
     trainer = InOrder(Model(), arguments, callbacks=[Logger(), callback])
     in_fp16(trainer.accelerator)
     trainer.train()
@@ -103,7 +109,9 @@ def test_lightning(tmp_path, scaled):
     plugin.scaler = plugin.scaler if scaled else None
     callback, logger = WatchCallback(), CSVLogger(tmp_path)
     quiet = dict(enable_checkpointing=False, enable_progress_bar=False, log_every_n_steps=1, default_root_dir=tmp_path)
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, plugins=[plugin], callbacks=[callback], logger=logger, **quiet)
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, plugins=[plugin], callbacks=[callback], logger=logger, **quiet
+    )
     trainer.fit(System(), torch.utils.data.DataLoader(overflowing_job()["batches"], batch_size=None))
     assert_caught(callback.watcher)
     with open(f"{logger.log_dir}/metrics.csv") as file:

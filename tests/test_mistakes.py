@@ -50,7 +50,9 @@ def test_bad_models():
     with pytest.raises(ampinspect.Error, match="Module, not a function"):
         Inspector(classify, [1])
     with pytest.raises(ampinspect.Error, match="no values yet"):
-        Inspector(nn.LazyLinear(1), [1])
+        Inspector(nn.Linear(1, 1, device="meta"), [1])
+    with pytest.raises(ampinspect.Error, match="does not reach the lazy 1"):
+        Inspector(nn.Sequential(nn.LazyLinear(1), nn.LazyLinear(1)), [torch.ones(1)], lambda model, x: model[0](x))
     model = nn.Linear(1, 1)
     with pytest.raises(ampinspect.Error, match="needs a closure"):
         Inspector(model, [1], classify, torch.optim.LBFGS(model.parameters()))

@@ -55,6 +55,8 @@ def test_back_off_is_quiet(ranks):
     assert of("found", ranks["ddp back-off"]) == [None, None]
 
 
-@pytest.mark.parametrize(("name", "why"), [("ddp talkative", "cannot replay alone"), ("fsdp one watcher", "not every rank")])
+@pytest.mark.parametrize(
+    ("name", "why"), [("ddp talkative", "cannot replay alone"), ("fsdp one watcher", "not every rank")]
+)
 def test_what_cannot_be_replayed_is_said_and_nothing_hangs(ranks, name, why):
     assert ranks[name][1]["found"] == [3, 1, None, None] and why in ranks[name][1]["text"]

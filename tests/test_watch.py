@@ -150,12 +150,18 @@ def test_fp16_gradients_that_overflow_with_no_scaler_to_skip_them(watch):
     assert (watcher.diagnosis.phase, watcher.diagnosis.cause, watcher.diagnosis.module) == ("backward", "overflow", "4")
 
 
+class Chain(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("how", ["given the wrapper", "given the model", "in place"])
 def test_a_compiled_model(watch, how):
     def run(watched):
         torch.compiler.reset()
         job = overflowing_job()
+        job["model"].__class__ = Chain  # torch compiles none of its own classes in place
         compiled = torch.compile(job["model"], backend="aot_eager", fullgraph=True)
         if how == "in place":
             (compiled := job["model"]).compile(backend="aot_eager", fullgraph=True)
@@ -186,8 +192,8 @@ def test_an_output_that_is_changed_in_place_or_masked(watch):
 
 def test_the_loss_code_is_traced_in_the_following_steps(watch):
     def loss_fn(model, batch):
-        total = (model(batch[0]).abs() + 200) ** 1
-        return (total.half() * total.half()).mul(2).float().mean()
+        total = model(batch[0]).abs() + 300
+        return (total * total).float().mean()
 
     first = train(healthy_job(loss_fn=loss_fn), watch, steps=1)[0].diagnosis
     assert (first.module, first.cause, first.op) == (None, None, None) and "loss code" in str(first)
@@ -226,7 +232,8 @@ def test_raise(watch):
 
 
 @pytest.mark.parametrize("name", ["wav2vec_conv_drift", "attention_logit_creep"])
-def test_it_warns_once_before_the_failure(name, tmp_path, caplog):
+def test_it_warns_once_before_the_failure(name, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("ampinspect.watching.trends.has_compiled_anything", lambda: False)  # other tests have
     _, watcher = watched_case(name, tmp_path)
     kinds = [warning.kind for warning in watcher.warnings]
     assert "low_headroom" in kinds and all(warning.step < watcher.diagnosis.step for warning in watcher.warnings)
@@ -236,7 +243,12 @@ def test_it_warns_once_before_the_failure(name, tmp_path, caplog):
 
 @pytest.mark.parametrize(
     "broken",
-    ["recording.capture.save_file", "watching.examine.explain", "watching.recorder.gradient_norm", "watching.trends._without_masks"],
+    [
+        "recording.capture.save_file",
+        "watching.examine.explain",
+        "watching.recorder.gradient_norm",
+        "watching.trends._without_masks",
+    ],
 )
 def test_a_fault_of_ours_is_reported_and_alters_nothing(watch, broken, monkeypatch, caplog):
     def fail(*args, **kwargs):

@@ -26,7 +26,9 @@ def build():
     model = MOE.Translator()
     with torch.no_grad():
         usual, rare = model.encoder.below(torch.arange(12)).split([11, 1])
-        model.encoder.moe.gate.weight[0] = torch.linalg.pinv(torch.cat([usual, rare])) @ (14 * torch.eye(12)[RARE_TOKEN])
+        model.encoder.moe.gate.weight[0] = torch.linalg.pinv(torch.cat([usual, rare])) @ (
+            14 * torch.eye(12)[RARE_TOKEN]
+        )
     return model
 
 

@@ -91,7 +91,7 @@ def given_origin(tensor: torch.Tensor, extent: Range, node: Node, source: Source
         rest = range_of(values[values.isfinite()])
         if rest.low == rest.high:
             return Origin("mask", node)
-    return Origin("given", node, has_nan=extent.has_nan, bad_indices=_bad_indices(tensor))
+    return Origin("given", node, bad_indices=_bad_indices(tensor))
 
 
 # %% ../../nbs/diagnose/03_blame.ipynb #blame-output

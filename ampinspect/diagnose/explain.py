@@ -95,17 +95,18 @@ def _facts_of(origin: Origin, damage: Damage, tracer: Tracer, replay: Replay, ve
     facts.path = tuple(next(run) for _, run in itertools.groupby(trail, key=lambda place: (place.module, place.phase)))
     facts.before_backward = not any(node.scaled for node in tracer.nodes[: max(0, origin.node.index) + 1])
     facts.before_backward &= facts.place.phase in ("input", "forward")
+    module = dict(replay.job.model.named_modules()).get(facts.place.module)
+    facts.scripted = isinstance(module, torch.jit.ScriptModule)
     optimizer = replay.job.optimizer
     facts.eps = [g["eps"] for g in (optimizer.param_groups if optimizer else []) if isinstance(g.get("eps"), float)]
     return facts
 
 
 def _rounded_beforehand(origin: Origin) -> str | None:
-    """A recording holds a half model as it was, so its fp32 replay cannot show what the cast to half destroyed."""
+    """A recording holds inputs and half weights as they were, so its fp32 replay cannot show what half did to those."""
     node = origin.node
     if node.source:
-        overflowed = node.source.kind == "batch" and node.dtype == torch.float16 and not origin.has_nan
-        return node.source.name if overflowed else None
+        return node.source.name if node.source.kind == "batch" else None
     near = [*node.parents, *(other for other in node.ancestors(2) if other.source and other.source.kind == "buffer")]
     half = (other.source.name for other in near if other.source and other.dtype == torch.float16)
     return next(half, None) if origin.kind == "singular" else None
@@ -182,7 +183,7 @@ def beyond_recall(step: int, outcome: Outcome) -> Diagnosis:
 
 def explain(replay: Replay, outcome: Outcome, verdict: Verdict) -> Diagnosis:
     """Diagnose a step that failed with this outcome. Call it inside `preserved`."""
-    gathered, rank = gather_facts(replay, verdict), own_rank()
+    gathered, rank = gather_facts(replay, verdict), own_rank() if replay.job.rank is None else replay.job.rank
     if gathered is None:
         return _unrepeatable(replay.step, outcome, rank)
     facts, damage = gathered

@@ -79,7 +79,6 @@ class Origin:
     node: Node
     magnitude: float | None = None
     inputs: tuple[tuple[torch.dtype, Range], ...] = ()
-    has_nan: bool = False  # of a `given` value: whether it holds NaN, and not just infinities
     bad_indices: list[list[int]] = field(default_factory=list)  # along each dimension, where it is not finite
 
 

@@ -37,7 +37,10 @@ class Facts:
     samples: tuple[int, ...] = ()
     batch_size: int = 0
     before_backward: bool = False
-    maybe_rounded: str | None = None  # a tensor that the origin read, which was in fp16 before we saw it
+    maybe_rounded: str | None = (
+        None  # a tensor that the origin read, which half precision may have spoiled before we saw it
+    )
+    scripted: bool = False  # whether the module is TorchScript
     eps: list[float] = field(default_factory=list)  # the optimizer's
 
     @property
@@ -70,7 +73,8 @@ def finding(facts: Facts) -> str:
 def evidence(facts: Facts) -> tuple[str, ...]:
     """The sentences that back the finding."""
     first = " ".join(filter(None, [_mechanism(facts), _in_fp32(facts)]))
-    return tuple(filter(None, [first, _samples(facts), _path(facts), _loss_scale(facts)]))
+    hidden = "That module is TorchScript, so its submodules and its own source lines cannot be seen." * facts.scripted
+    return tuple(filter(None, [first, hidden, _samples(facts), _path(facts), _loss_scale(facts)]))
 
 
 def _mechanism(facts: Facts) -> str:
@@ -104,6 +108,8 @@ def _mechanism(facts: Facts) -> str:
 
 
 def _in_fp32(facts: Facts) -> str:
+    if facts.maybe_rounded and facts.cause == "bad_input":
+        return "It was made outside the model, so making it in fp32 could not be tried."
     if facts.maybe_rounded:
         return f"Only the fp16 values of {facts.maybe_rounded} were recorded, so true fp32 could not be tried."
     if facts.recipe == FP32:
@@ -153,6 +159,8 @@ TRY_A_PATCH = "suggest_fix() finds the modules to keep in fp32."
 
 def advice(facts: Facts) -> str:
     """What to do about it."""
+    if facts.maybe_rounded and facts.cause == "bad_input":
+        return f"Find where {facts.given} is made: in the data, by a cast, or by other code in half precision."
     if facts.maybe_rounded:
         look = f"Look at {facts.maybe_rounded} before its cast to fp16."
         return f"{look} If the cast spoils it, keep it in fp32 or rescale it. Otherwise: {_repair(facts)}"
@@ -168,7 +176,7 @@ def advice(facts: Facts) -> str:
         return f"{source.name} is too large to be stored in {facts.format.name}. Rescale it, or train in bf16."
     if facts.place.module is None:
         return "No module patch reaches the loss code. " + upcast_advice(facts)
-    return TRY_A_PATCH
+    return "Use the module unscripted, since TorchScript cannot be patched." if facts.scripted else TRY_A_PATCH
 
 
 def upcast_advice(facts: Facts) -> str:

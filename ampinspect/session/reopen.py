@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import FileError, some_of
+from ..errors import FileError, UsageError, some_of
 from ..precision.names import plain_modules
 from ..precision.patch import fp32_set
 from ..recording.capture import Capture
@@ -21,6 +21,7 @@ from ..torch_internals import own_buffers
 from ..training.batches import Batches
 from ..training.casting import own_tensors
 from ..training.job import check_job, use_recipe
+from ..training.lazy import lazy_modules
 from ..training.losses import LossFn
 from ..training.snapshot import keep_in_fp32
 from .loan import Loan
@@ -34,7 +35,9 @@ def _check_fit(modules: dict[str, nn.Module], capture: Capture) -> None:
     weights = {name: tensor for name, tensor in own.items() if isinstance(tensor, nn.Parameter)}
     saved = {id(weights[name]) for name in weights.keys() & capture.state.keys()}
     wanted = [call.module for call in capture.recording.calls] + list(capture.fp32_modules)
-    buffers = {f"{owner}.{name}".lstrip(".") for owner, module in modules.items() for name in own_buffers(module)}
+    buffers = {
+        f"{owner}.{name}".lstrip(".") for owner, module in modules.items() for name, _ in own_buffers(module).items()
+    }
     problems = {
         "Not in the capture": [name for name, tensor in weights.items() if id(tensor) not in saved],
         "Not in the model": [name for name in capture.state if name not in own and name not in buffers]
@@ -72,9 +75,12 @@ def reopen(capture: Capture, model: nn.Module, loss_fn: LossFn | None, device: t
     """A session on the captured step. A `loss_fn` gets the input of the first recorded call as its batch."""
     recording, stored = capture.recording, capture.diagnosis
     job, batch = recorded_job(model, recording, device), recording.calls
+    job.rank = stored.rank
     if loss_fn is not None:
         job.loss_fn, job.recorded, batch = loss_fn, False, _model_input(recording.calls[0])
     check_job(job)
+    if lazy_modules(model):
+        raise UsageError("The model has lazy modules with no weights yet. Run one batch through it first.")
     _check_fit(modules := plain_modules(model), capture)
     loan = Loan(job)
     try:

@@ -23,6 +23,7 @@ from ..precision.recipes import FP32, Recipe
 from ..precision.scalers import SCALERS, LossScaler
 from .casting import own_tensors, replace_values, uncast_model
 from .losses import LossFn
+from .rng import RngState
 
 
 # %% ../../nbs/training/04_job.ipynb #job-class
@@ -40,6 +41,8 @@ class Job:
     scaler: LossScaler = SCALERS["torch"]
     like_cuda: bool = True  # whether a CPU is given CUDA's numerics
     recorded: bool = False  # whether the model and its inputs were taken from a running job, in the dtypes they had
+    rank: int | None = None  # the rank that it was recorded on, if that is not this process
+    rng_jumps: dict[nn.Module, tuple[RngState, RngState]] = field(default_factory=dict)  # see `lazy`
     meter: Meter = field(default_factory=Meter)  # kept from step to step, to spare its allocations
 
     @property
@@ -62,10 +65,8 @@ def check_job(job: Job) -> None:
     """Raise a `UsageError` if the parts do not fit together."""
     if not isinstance(job.model, nn.Module):
         raise UsageError(f"model must be a torch.nn.Module, not a {type(job.model).__name__}.")
-    if any(
-        nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in [*job.model.parameters(), *job.model.buffers()]
-    ):
-        raise UsageError("Some weights have no values yet. Run one batch through a lazy model; load a meta model.")
+    if any(not nn.parameter.is_lazy(t) and t.is_meta for t in [*job.model.parameters(), *job.model.buffers()]):
+        raise UsageError("Some weights are on the meta device, and have no values yet. Load them first.")
     if not callable(job.loss_fn):
         raise UsageError(f"loss_fn must be a function of (model, batch), not a {type(job.loss_fn).__name__}.")
     if type(job.loss_fn).__module__ == "torch.nn.modules.loss":

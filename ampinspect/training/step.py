@@ -9,7 +9,8 @@ __all__ = ["Outcome", "Probe", "stepping", "attempt"]
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -22,11 +23,12 @@ from ..observe.hooks import Observer, StepStats
 from ..precision.cuda_on_cpu import cuda_numerics
 from ..precision.fp32_forward import runs_in_fp32
 from ..precision.recipes import Recipe
-from ..torch_internals import eager, is_stock_optimizer, own_buffers, own_parameters, versions_of
+from ..torch_internals import eager, is_compiled, is_stock_optimizer, own_buffers, own_parameters, versions_of
 from .batches import fresh_copy
 from .casting import cast_model
 from .job import Job
 from .losses import each_loss
+from .rng import RngState
 from .snapshot import Snapshot
 from .update import Update
 
@@ -79,11 +81,21 @@ def stepping() -> bool:
     return bool(_STEPS_UNDER_WAY)
 
 
+def _jump(origin: RngState, target: RngState, *_: object) -> None:
+    if RngState.now(origin.device) == origin:
+        target.restore()
+
+
 @contextlib.contextmanager
-def _ambient_state(job: Job) -> Iterator[None]:
+def _ambient_state(job: Job, modules: Iterable[nn.Module]) -> Iterator[None]:
     device = job.device
     numerics = cuda_numerics(device, job.recipe.dtype) if job.like_cuda else contextlib.nullcontext()
-    with numerics, eager(), torch.enable_grad():
+    with numerics, eager(), torch.enable_grad(), contextlib.ExitStack() as hooks:
+        if any(map(is_compiled, modules)):  # our hooks expect to fire for the wrapper too
+            hooks.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", message="Using `torch.compile.module.` when there are global hooks")
+        for module, jump in job.rng_jumps.items():
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(_jump, *jump)))
         enabled, dtype = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
         try:
             _STEPS_UNDER_WAY.append(job)
@@ -212,7 +224,7 @@ def attempt(
     given = fresh_copy(batch, job.device, job.recipe.model_dtype, keep_fp32=job.recorded)
     earlier = _earlier_ranges(modules, before)
     observer, versions = Observer(modules, job.meter, histograms), versions_of(trained)
-    with _ambient_state(job):
+    with _ambient_state(job, modules.values()):
         probe.saw_inputs(batch, given)
         with observer.attached(), probe.watching("forward"):
             losses = _backpropagate(job, given, scale, probe, forward_only, parameters + trained)

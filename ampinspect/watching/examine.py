@@ -20,10 +20,11 @@ from ..diagnose.explain import explain, own_rank
 from ..diagnose.places import Phase
 from ..errors import some_of
 from ..numerics.formats import HALF_DTYPES
+from ..numerics.nested import tensors_in
 from ..numerics.ranges import range_of
 from ..precision.recipes import FP32, RECIPES, Recipe
 from ..precision.scalers import LossScaler
-from ..recording.playback import Recording, recorded_job
+from ..recording.playback import RecordedCall, Recording, recorded_job
 from ..torch_internals import sharded_dtype
 from ..training.batches import fresh_copy
 from ..training.job import Job, use_recipe
@@ -85,13 +86,21 @@ def _guarding(model: nn.Module, device: torch.device) -> Iterator[None]:
 def _replayed(twin: nn.Module, recording: Recording, step: int) -> Diagnosis | None:
     first = recording.calls[0]
     job = recorded_job(twin, recording, first.rng.device)
-    job.like_cuda = False  # whatever numerics the loop has are still in force
     if not job.recipe.autocast:
         use_recipe(job, job.recipe)
     with preserved(job) as before, alone():
         replay = Replay(before.with_rng(first.rng), recording.calls, step)
         verdict = judge(replay, outcome := replay.run())
-        return explain(replay, outcome, verdict) if verdict.failure else None
+        found = explain(replay, outcome, verdict) if verdict.failure else None
+    if found and found.cause == "bad_input" and any(map(_got_computed_nan, recording.calls)):
+        return replace(found, cause=None, phase="forward")
+    return found
+
+
+def _got_computed_nan(call: RecordedCall) -> bool:
+    """An input that needs a gradient is no data: code in this very step made it."""
+    tensors = tensors_in((call.args, call.kwargs))
+    return not all(range_of(tensors[position]).finite for position in call.needing_gradients)
 
 
 # %% ../../nbs/watching/03_examine.ipynb #unexplained

@@ -66,7 +66,7 @@ class Inquiry:
     max_captures: int
 
     def into(self, done: Pass | None, step: int, applied: bool = False) -> tuple[Diagnosis, Path | None] | None:
-        """The failure, if there is one on any rank. `applied` means that the optimizer is about to use the gradients."""
+        """The failure, if there is one on any rank. With `applied`, the optimizer is about to use the gradients."""
         finding = None
         try:
             sharded = any(map(is_sharded, self.model.parameters()))

@@ -75,5 +75,5 @@ def team_of_this_job() -> Team | None:
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
         return None
-    store = distributed.PrefixStore(f"ampinspect/{next(_TEAMS)}", process_store())
+    store = distributed.PrefixStore(f"ampinspect/{next(_TEAMS)}", process_store())  # type: ignore[attr-defined]
     return Team(store, distributed.get_rank(), distributed.get_world_size())

@@ -63,6 +63,7 @@ class Trends:
 
     def __init__(self, model: nn.Module, first_step: int, sealed: bool) -> None:
         self._modules, self._sealed, self._meter = plain_modules(model), sealed, Meter()
+        self._first_step = first_step
         self._next_look = first_step + 1  # by then anything that is going to be compiled has been
         self._observer: Observer | None = None
         self._best_scale = 0.0
@@ -103,8 +104,9 @@ class Trends:
         if self.tightest is None:
             return []
         name, peak = self.tightest
-        if peak.bits < TIGHT_BITS:
-            self._next_look = step + EVERY_WHEN_TIGHT
+        if peak.dtype == torch.float16:  # early on we do not know yet how fast things move
+            usual = EVERY_WHEN_TIGHT if peak.bits < TIGHT_BITS else EVERY
+            self._next_look = step + min(usual, 1 + (step - self._first_step) // 2)
         message = (
             f"{module_label(name)} reaches {number(peak.max_abs)}, {bits_text(peak.bits)} bits below the largest "
             f"{FORMATS[peak.dtype.to_real()].name} number. If it grows, keep it in fp32."

@@ -41,7 +41,11 @@ class _Copier:
 
     def _copy(self, thing: Any) -> Any:
         if isinstance(thing, torch.jit.ScriptModule):
-            return copy.deepcopy(thing)
+            with torch.no_grad():  # or the copies of its parameters would lead back to the live ones
+                twin = copy.deepcopy(thing)
+            for parameter, live in zip(twin.parameters(), thing.parameters(), strict=True):
+                parameter.requires_grad_(live.requires_grad)
+            return twin
         if isinstance(thing, nn.Module):
             return self._module(thing)
         if isinstance(thing, nn.Parameter):

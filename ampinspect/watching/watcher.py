@@ -75,7 +75,7 @@ class Watcher(Readable):
     def metrics(self) -> dict[str, float]:
         """The latest loss scale and the headroom of the tightest module, for a logger."""
         trends = self._follower.inquiry.trends
-        figures = {"amp/loss_scale": record.scale for record in trends.history.records[-1:]}
+        figures = {"amp/loss_scale": trends.history.records[-1].scale} if trends.history.records else {}
         return figures | ({"amp/headroom_bits": trends.tightest[1].bits} if trends.tightest else {})
 
     def close(self) -> None:

@@ -33,7 +33,7 @@ check-export: export
 		|| { echo "The library does not match the notebooks. Run 'make export' and commit the result."; exit 1; }
 
 tutorials: .venv/.dev
-	$(BIN)/python scripts/run_tutorials.py
+	PYTHONPATH=tests $(BIN)/python scripts/run_tutorials.py
 	scripts/export.sh
 
 screenshot: .venv/.dev

@@ -29,7 +29,9 @@ if __name__ == "__main__":
     for blocks in (75, 250, 750):
         inspector = stepped_stack(blocks)
         each = statistics.mean(seconds(inspector.step) for _ in range(20))
-        print(f"{4 * blocks + 1:,} modules: {each * 1e3:.0f} ms a step, {each * 1e6 / (4 * blocks + 1):.0f} us a module")
+        print(
+            f"{4 * blocks + 1:,} modules: {each * 1e3:.0f} ms a step, {each * 1e6 / (4 * blocks + 1):.0f} us a module"
+        )
     inspector, job = stepped_stack(1), stack(1)
     long_run("Inspector", lambda: inspector.run(10_000))
     with tempfile.TemporaryDirectory() as out, ampinspect.watch(job["model"], job["optimizer"], out=out):

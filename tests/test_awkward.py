@@ -28,7 +28,12 @@ class Net(nn.Module):
 
     def __init__(self, how, **parts):
         super().__init__()
-        self.first, self.fault, self.drop, self.head = nn.Linear(4, 4), nn.Linear(4, 4), nn.Dropout(0.1), nn.Linear(4, 1)
+        self.first, self.fault, self.drop, self.head = (
+            nn.Linear(4, 4),
+            nn.Linear(4, 4),
+            nn.Dropout(0.1),
+            nn.Linear(4, 1),
+        )
         self.how = how
         for name, part in parts.items():
             self.add_module(name, part)
@@ -115,7 +120,9 @@ WORDS = dict(vocab_size=32, bos_token_id=0, eos_token_id=0)
 PUBLISHED = {
     "T5": (
         lambda: transformers.T5ForConditionalGeneration(
-            transformers.T5Config(d_model=16, d_kv=8, d_ff=16, num_layers=2, num_heads=2, decoder_start_token_id=0, **WORDS)
+            transformers.T5Config(
+                d_model=16, d_kv=8, d_ff=16, num_layers=2, num_heads=2, decoder_start_token_id=0, **WORDS
+            )
         ),
         "encoder.block.1.layer.0.SelfAttention.v",
     ),
@@ -159,7 +166,9 @@ def build(name):
         inputs = dict(Wav2Vec2=dict(input_values=torch.randn(2, 96)), ViT=dict(pixel_values=torch.randn(2, 3, 8, 8)))
         batch = inputs.get(name, dict(input_ids=tokens)) | dict(labels=tokens[:, 0] % 2 if name == "ViT" else tokens)
         loss_fn = lambda model, batch: model(**batch).loss  # noqa: E731
-    return dict(model=model, batches=[batch], loss_fn=loss_fn, optimizer=torch.optim.SGD(model.parameters(), 1e-3)), fault
+    return dict(
+        model=model, batches=[batch], loss_fn=loss_fn, optimizer=torch.optim.SGD(model.parameters(), 1e-3)
+    ), fault
 
 
 def plain_steps(job, scaler, steps):

@@ -15,8 +15,7 @@ if __name__ == "__main__":
     base = statistics.mean([seconds(lambda: bare_step(job)) for _ in range(12)][2:])
     torch.manual_seed(0)
     inspector = Inspector(**flan_t5_small.build())
-    print(
-        f"flan-t5-small: fp32 step {base:.2f} s; run to a diagnosis {seconds(lambda: inspector.run(1)) / base:.0f} steps"
-    )
+    diagnosing = seconds(lambda: inspector.run(1))
+    print(f"flan-t5-small: fp32 step {base:.2f} s; run to a diagnosis {diagnosing / base:.0f} steps")
     for count in (8, 20):
         print(f"  suggest_fix({count}): {seconds(lambda count=count: inspector.suggest_fix(count)) / base:.0f} steps")

@@ -59,9 +59,9 @@ class _Copier:
         if type(thing) in (list, tuple, set):
             return type(thing)(map(self, thing))
         if isinstance(thing, dict) and type(thing).__module__ in ("builtins", "collections"):
-            twin = thing.copy()
-            twin.update({key: self(value) for key, value in thing.items()})
-            return twin
+            table = thing.copy()
+            table.update({key: self(value) for key, value in thing.items()})
+            return table
         return thing
 
     def _module(self, module: nn.Module) -> nn.Module:

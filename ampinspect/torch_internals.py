@@ -39,6 +39,7 @@ __all__ = [
     "process_store",
     "ops_with_kernel",
     "aten_op",
+    "own_kernel",
     "below_cpu_autocast",
     "replaced_kernels",
 ]
@@ -184,7 +185,7 @@ def compile_backward_as_eager_does() -> None:
     """By default the compiler runs backward under forward's autocast, which narrows an fp32 region's gradients."""
     from torch._functorch import config
 
-    if config.backward_pass_autocast == "same_as_forward":
+    if getattr(config, "backward_pass_autocast", None) == "same_as_forward":  # older releases have no such switch
         config.backward_pass_autocast = "off"
 
 
@@ -198,7 +199,9 @@ def stop_fsdp_narrowing_inputs(model: torch.nn.Module) -> None:
 
 def eager() -> contextlib.AbstractContextManager[object]:
     """Run compiled code op by op. Tracing it any other way leaves it broken afterwards."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 # %% ../nbs/03_torch_internals.ipynb #call-facts
@@ -267,6 +270,11 @@ def aten_op(name: str) -> OpOverload:
     return op
 
 
+def own_kernel(op: OpOverload, keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+    """From a `BackendSelect` kernel, hand on to the device's own."""
+    return op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+
+
 def below_cpu_autocast() -> contextlib.AbstractContextManager[object]:
     """Inside an autocast kernel, keep the ops that it calls from being cast again."""
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU)
@@ -279,5 +287,5 @@ def replaced_kernels(key: str, kernels: Mapping[str, Callable[..., Any]], with_k
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             for name, kernel in kernels.items():
-                library.impl(name, kernel, key, with_keyset=with_keyset, allow_override=True)
+                library.impl(name, kernel, key, with_keyset=with_keyset)
         yield

@@ -10,20 +10,24 @@ from lab import KERNEL_IDLE, notebook_page, run_next_cell
 SETUP = f"""import sys
 sys.path.append({str(Path(__file__).parent)!r})
 from common import stepped_stack
-inspector = stepped_stack(500)"""
+first, second = stepped_stack(500), stepped_stack(500)"""
+CELLS = [SETUP, "first", "second"]
+SHOWS = "([index, text]) => document.querySelectorAll('.amp.widget-vbox')[index]?.textContent.includes(text)"
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, notebook_page(Path(folder), [SETUP, "inspector"]) as page:
-        live = page.locator(".amp.widget-vbox")
+    with tempfile.TemporaryDirectory() as folder, notebook_page(Path(folder), CELLS) as page:
+        live = page.locator(".amp.widget-vbox").last
 
-        def until(text, action):
+        def until(text, action, index=1):
             page.wait_for_function(KERNEL_IDLE)
-            script = "text => document.querySelector('.amp.widget-vbox')?.textContent.includes(text)"
-            return seconds(lambda: (action(), page.wait_for_function(script, arg=text)))
+            page.wait_for_timeout(2000)  # let the page settle
+            return seconds(lambda: (action(), page.wait_for_function(SHOWS, arg=[index, text])))
 
         run_next_cell(page)
-        print(f"dashboard, 2,001 modules: appears in {until('gradient norm', lambda: run_next_cell(page)):.2f} s")
-        print(f"  next page {until('13 to 24', live.get_by_role('button', name='Next').click):.2f} s")
+        cold, warm = (until("gradient norm", lambda: run_next_cell(page), index) for index in (0, 1))
+        print(f"dashboard, 2,001 modules: appears in {warm:.2f} s; a kernel's first, with its imports, in {cold:.2f} s")
+        turn = live.get_by_role("button", name="Next").element_handle()
+        print(f"  next page {until('13 to 24', lambda: turn.dispatch_event('click')):.2f} s")
         print(f"  filter {until('of 4', lambda: live.get_by_placeholder('Filter').fill('499')):.2f} s")
     inspector = stepped_stack(500)
     inspector._repr_mimebundle_()

@@ -79,5 +79,5 @@ def cuda_policy(device: torch.device) -> Iterator[None]:
 def cuda_numerics(device: torch.device, dtype: torch.dtype = torch.float16) -> Iterator[None]:
     """CUDA's policy, and the kernels that a step in `dtype` needs."""
     kernels = half_kernels(dtype) if device.type == "cpu" else {}
-    with cuda_policy(device), replaced_kernels("CPU", kernels, with_keyset=True):
+    with cuda_policy(device), replaced_kernels("BackendSelect", kernels, with_keyset=True):
         yield

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..numerics.formats import HALF_DTYPES
-from ..torch_internals import aten_op, cpu_multiplies_bf16, tree_map_only
+from ..torch_internals import aten_op, cpu_multiplies_bf16, own_kernel, tree_map_only
 
 # %% ../../nbs/precision/03_half_kernels.ipynb #kernels
 _SLOW = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
@@ -22,15 +22,17 @@ _SMALL = 2048  # elements in the largest operand
 
 
 def _through_fp32(name: str, dtypes: tuple[torch.dtype, ...], above: int) -> Callable[..., Any]:
-    op, native = aten_op(name), torch.library.get_kernel(f"aten::{name}", "CPU")
+    op = aten_op(name)
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         dtype = tensors[0].dtype
-        all_half = dtype in dtypes and all(tensor.dtype == dtype for tensor in tensors)
+        all_half = dtype in dtypes and all(t.dtype == dtype and t.is_cpu and t.layout == torch.strided for t in tensors)
         if not all_half or max(tensor.numel() for tensor in tensors) <= above:
-            return native.call_boxed(keys, *args, **kwargs)
-        result = op(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+            return own_kernel(op, keys, *args, **kwargs)
+        result = own_kernel(
+            op, keys, *(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs
+        )
         if isinstance(result, torch.Tensor):
             return result.to(dtype)
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), result)
@@ -40,7 +42,7 @@ def _through_fp32(name: str, dtypes: tuple[torch.dtype, ...], above: int) -> Cal
 
 @functools.cache
 def half_kernels(dtype: torch.dtype) -> dict[str, Callable[..., Any]]:
-    """Kernels for the `CPU` dispatch key, for a step in `dtype`. Each takes the dispatch keys as its first argument."""
+    """Kernels for the `BackendSelect` key, for a step in `dtype`. Each takes the dispatch keys as its first argument."""
     slow = (torch.float16,) if cpu_multiplies_bf16() else HALF_DTYPES
     kernels = {name: _through_fp32(name, HALF_DTYPES, above=-1) for name in _MISSING}
     return kernels | {name: _through_fp32(name, slow, above=_SMALL) for name in _SLOW if dtype in slow}

@@ -120,7 +120,8 @@ def convert_keeping_buffers(module: torch.nn.Module, /, *args: Any, **kwargs: An
 
 
 def keep_in_fp32(model: torch.nn.Module, names: list[str]) -> torch.nn.Module:
-    torch._functorch.config.backward_pass_autocast = "off"  # or torch.compile would narrow the fp32 backward
+    if hasattr(torch._functorch.config, "backward_pass_autocast"):
+        torch._functorch.config.backward_pass_autocast = "off"  # or torch.compile would narrow the fp32 backward
     kept = {part for name in names for part in model.get_submodule(name).modules()}
     for module in model.modules():
         if type(module).forward is torch.nn.Module.forward or vars(module).get("_fp32_snippet", -1) >= (module in kept):

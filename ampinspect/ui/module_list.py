@@ -18,7 +18,9 @@ from ..text import module_label
 from .module_rows import LEGEND, ModuleLine, header_cells, module_lines, row_cells
 
 # %% ../../nbs/ui/06_module_list.ipynb #row-class
+ROWS_PER_PAGE = 12
 _OLD_WIDGETS = widgets.__version__.startswith("7.")
+_TOOLTIP = "description_tooltip" if _OLD_WIDGETS else "tooltip"
 
 
 def html_widget(value: str = "", **layout: str) -> Any:
@@ -26,40 +28,44 @@ def html_widget(value: str = "", **layout: str) -> Any:
     return widgets.HTML(value, layout={"margin": "0", **layout})
 
 
-def button(label: str, tooltip: str, on_click: Callable[[], object], **layout: str) -> Any:
+def button(label: str, tooltip: str, on_click: Callable[[], object]) -> Any:
     """A button that is as wide as its label."""
-    made = widgets.Button(description=label, tooltip=tooltip, layout={"width": "auto", "flex": "none", **layout})
+    made = widgets.Button(description=label, tooltip=tooltip, layout=dict(width="auto", flex="none"))
     made.on_click(lambda _: on_click())
     return made
 
 
+def _like(model: Any, **state: Any) -> Any:
+    return type(model)(layout=model.layout, style=model.style, **state)
+
+
+def _row_parts() -> list[tuple[Any, Any, Any]]:
+    checkbox = widgets.Checkbox(indent=False, layout=dict(width="320px", flex="none", margin="0", height="24px"))
+    cells = html_widget(flex="1", min_width="0")
+    label = dict(description="plot", tooltip="Show this module's histogram and history")
+    plot = widgets.Button(**label, layout=dict(width="34px", height="20px", margin="0 0 0 6px", flex="none"))
+    others = [(_like(checkbox, indent=False), _like(cells), _like(plot, **label)) for _ in range(ROWS_PER_PAGE - 1)]
+    return [(checkbox, cells, plot), *others]
+
+
 class _Row:
-    def __init__(self, on_toggle: Callable[[str, bool], None], on_select: Callable[[str], None]) -> None:
+    def __init__(
+        self, parts: tuple[Any, Any, Any], on_toggle: Callable[[str, bool], None], on_select: Callable[[str], None]
+    ) -> None:
         self.line: ModuleLine | None = None
         self._on_toggle, self._on_select = on_toggle, on_select
-        self.checkbox = widgets.Checkbox(
-            indent=False, layout=dict(width="320px", flex="none", margin="0", height="24px")
-        )
+        self.checkbox, self.cells, plot = parts
         self.checkbox.observe(self._toggled, "value")
-        self.cells = html_widget(flex="1", min_width="0")
-        plot = button(
-            "plot",
-            "Show this module's histogram and history",
-            self._selected,
-            width="34px",
-            height="20px",
-            margin="0 0 0 6px",
-        )
-        self.box = widgets.HBox(
-            [self.checkbox, self.cells, plot], layout=dict(align_items="center", flex="none")
-        ).add_class("amp-row")
+        plot.on_click(lambda _: self._selected())
+        self.box = widgets.HBox(parts, layout=dict(align_items="center", flex="none")).add_class("amp-row")
 
     def show(self, line: ModuleLine | None, selected: bool, enabled: bool) -> None:
         self.line, self.box.layout.display = line, None if line else "none"
         label = module_label(line.name) if line else ""
-        self.checkbox.description = escape(label) if _OLD_WIDGETS else label
-        setattr(self.checkbox, "description_tooltip" if _OLD_WIDGETS else "tooltip", label and f"Keep {label} in fp32")
-        self.checkbox.value, self.checkbox.disabled = bool(line and line.kept), not enabled
+        with self.checkbox.hold_sync():
+            self.checkbox.description = escape(label) if _OLD_WIDGETS else label
+            setattr(self.checkbox, _TOOLTIP, label and f"Keep {label} in fp32")
+            self.checkbox.value, self.checkbox.disabled = bool(line and line.kept), not enabled
         self.cells.value = row_cells(line) if line else ""
         for name, on in (("amp-origin", line and line.is_origin), ("amp-selected", selected)):
             (self.box.add_class if on else self.box.remove_class)(name)
@@ -74,16 +80,13 @@ class _Row:
 
 
 # %% ../../nbs/ui/06_module_list.ipynb #module-list-class
-ROWS_PER_PAGE = 12
-
-
 class ModuleList:
     """The widget is `box`. `selected` is the module whose plots are shown."""
 
     def __init__(self, session: Session, on_toggle: Callable[[str, bool], None], on_select: Callable[[], None]) -> None:
         self._session, self._on_select, self._page = session, on_select, 0
         self.selected: str | None = None
-        self.rows = [_Row(on_toggle, self._select) for _ in range(ROWS_PER_PAGE)]
+        self.rows = [_Row(parts, on_toggle, self._select) for parts in _row_parts()]
         self.filter = widgets.Text(placeholder="Filter by name or glob", layout=dict(width="240px"))
         self.order = widgets.Dropdown(options=["Tightest first", "Execution order"], layout=dict(width="140px"))
         for control in (self.filter, self.order):

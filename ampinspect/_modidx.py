@@ -646,6 +646,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'ampinspect.inspector.Inspector.report': ( 'inspector.html#inspector.report',
                                                                                  'ampinspect/inspector.py'),
                                       'ampinspect.inspector.Inspector.reset': ('inspector.html#inspector.reset', 'ampinspect/inspector.py'),
+                                      'ampinspect.inspector.Inspector.restored': ( 'inspector.html#inspector.restored',
+                                                                                   'ampinspect/inspector.py'),
                                       'ampinspect.inspector.Inspector.run': ('inspector.html#inspector.run', 'ampinspect/inspector.py'),
                                       'ampinspect.inspector.Inspector.scale_window': ( 'inspector.html#inspector.scale_window',
                                                                                        'ampinspect/inspector.py'),

@@ -129,11 +129,12 @@ class Inspector:
         if lazy_modules(model):
             materialise(job, stream.peek())
         loan = Loan(job)
-        self.restored = restore_checkpoint(job, saved, keep_scale=bool(init_scale)) if saved else Restored()
+        restored = restore_checkpoint(job, saved, keep_scale=bool(init_scale)) if saved else Restored()
         job.scaler = replace(job.scaler, scale=init_scale or job.scaler.scale)
         use_recipe(job, job.recipe)
         run = Run(job, stream, (saved.step or 0) if saved else 0, rewind)
         self._adopt(Session(run, loan, scaler if isinstance(scaler, torch.amp.GradScaler) else None))
+        self._session.restored = restored
 
     @classmethod
     def from_capture(
@@ -152,7 +153,6 @@ class Inspector:
         if not isinstance(model, nn.Module):
             raise UsageError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
         chosen, inspector = choose_device(device, model), cls.__new__(cls)
-        inspector.restored = Restored()
         inspector._adopt(reopen(read_capture(path, chosen), model, loss_fn, chosen))
         return inspector
 
@@ -195,6 +195,11 @@ class Inspector:
     @precision.setter
     def precision(self, name: str) -> None:
         self._session.use(recipe_named(name))
+
+    @property
+    def restored(self) -> Restored:
+        """The parts of the checkpoint that went in. Its `left_out` says why the others did not."""
+        return self._session.restored
 
     @property
     def history(self) -> list[StepRecord]:

@@ -24,7 +24,10 @@ def test_version_1_opens_whole(tmp_path):
     assert (found.step, found.module, found.cause, found.samples) == (2, "0", "overflow", (4,))
     assert [(record.step, record.scale) for record in inspector.history] == [(0, 128), (1, 128), (2, 128)]
     assert "overflow in 0" in inspector._repr_mimebundle_()["text/html"]
-    inspector.keep_fp32(*inspector.suggest_fix().modules)
+    fix = inspector.suggest_fix(20)
+    assert (fix.verified_steps, fix.loss) == (1, None)  # one step was captured, and its loss is a stand-in
+    assert "loss is" not in str(fix) and len(inspector.compare(20)["fp32"]) == 1
+    inspector.keep_fp32(*fix.modules)
     assert not inspector.replay().failed
     assert list(json.loads(inspector.export(tmp_path / "p.json").read_text())["modules"]) == ["0"]
 

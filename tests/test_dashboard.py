@@ -189,3 +189,9 @@ def test_a_large_model_is_surveyed_only_on_request(monkeypatch):
     assert len(calls) == 1 and "only module outputs are measured" in page.html and "not measured" not in page.html
     page.press("Look inside")
     assert len(calls) == 3 and "only module outputs are measured" not in page.html and "Loss scales from" in page.html
+
+
+def test_what_a_checkpoint_did_not_restore_is_shown():
+    job = healthy_job()
+    inspector = Inspector(**job, checkpoint={"model": job["model"].state_dict(), "step": 7})
+    assert "Not the optimizer" in Page(inspector).html and "Not the optimizer" in inspector._repr_html_()

@@ -162,3 +162,15 @@ def test_sparse_gradients():
     assert inspector.step().grad_norm == pytest.approx(8**0.5)
     assert (before - model.weight).norm().item() == pytest.approx(1, rel=1e-4)
     assert inspector.headroom()[0].module == ""
+
+
+def test_live_history_forecasts_a_steady_drift_and_a_patch_ends_the_warning():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.LayerNorm(1))
+    nn.init.ones_(model[0].weight)
+    batches = [torch.full((1,), 2 ** (step / 4)) for step in range(80)]  # overflows at step 64
+    inspector = Inspector(model, batches, lambda model, x: model(x).float().sum(), init_scale=1)
+    assert inspector.run(48) is None
+    [warning] = [warning for warning in inspector.warnings if warning.kind == "shrinking_headroom"]
+    assert warning.module == "0" and "near step 64" in warning.message
+    inspector.keep_fp32("0")
+    assert "shrinking_headroom" not in [warning.kind for warning in inspector.warnings]

@@ -132,7 +132,7 @@ def _samples(facts: Facts) -> str:
 
 def _path(facts: Facts) -> str:
     labels = (module_label(place.module) for place in facts.path if place.phase in ("forward", "backward"))
-    stops = list(dict.fromkeys(labels))[1:]
+    stops = [f"module {label}" if label.isdigit() else label for label in dict.fromkeys(labels)][1:]
     if len(stops) > 2:
         return f"It reaches {facts.damaged} through {stops[0]} and {count(len(stops) - 1, 'other module')}."
     return f"It reaches {facts.damaged}" + (f" through {' and '.join(stops)}." if stops else ".")

@@ -48,10 +48,11 @@ class Fix(Readable):
             self.verified_seeds
         )
         beside = "" if self.fp32_loss is None else f", and {self.fp32_loss:.4g} in fp32"
+        loss = "" if self.loss is None else f" The first loss is {self.loss:.4g}{beside}."
         lines = [
             f"Keep {count(len(self.modules), 'module')} in fp32:",
             *(f"{name}: {self.reasons.get(name, '')}" for name in self.modules),
-            f"Verified on {count(self.verified_steps, 'step')}{seeds}. The first loss is {self.loss:.4g}{beside}.",
+            f"Verified on {count(self.verified_steps, 'step')}{seeds}.{loss}",
             f"In fp32: {percent(self.weight_share)} of the weights, {percent(self.matmul_share)} of the matmul work.",
             *self.advice.splitlines(),
         ]
@@ -109,7 +110,7 @@ def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, 
     measured = measure(first, search.first_guilty[-1].place)
     growth = _growth(search, first, measured.peak, start, end)
     try:
-        fp32_loss = first.run(FP32, forward_only=True).loss
+        fp32_loss = None if job.recorded else first.run(FP32, forward_only=True).loss
     except Exception:  # code that casts to half by hand does not run in fp32
         fp32_loss = None
     bf16_works, bf16 = _try_bf16(trials, search.steps_to_failure, update=search.steps_to_failure > 1)
@@ -121,7 +122,7 @@ def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, 
         verified_seeds=seeds,
         weight_share=weight_share(job.model, kept),
         matmul_share=measured.matmul_share,
-        loss=measured.loss,
+        loss=None if job.recorded else measured.loss,  # a stand-in loss means nothing to the user
         fp32_loss=fp32_loss,
         bf16_works=bf16_works,
     )

@@ -17,6 +17,7 @@ import torch
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.headroom import ScaleWindow, Survey, glance
 from ..errors import UsageError
+from ..files.restoring import Restored
 from ..fix.compare import Comparison, compare
 from ..fix.suggest import Fix, suggest_fix
 from ..observe.history import StepRecord
@@ -68,6 +69,8 @@ class Session:
         self.progress: Progress = progress_bar
         self.listeners: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
         self.closed = False
+        self.one_step_only = False  # a capture has no later batches or weights, so more steps would prove nothing
+        self.restored = Restored()
         self._loan, self._grad_scaler = loan, grad_scaler
         self._glance: Survey | None = None
         self._kept_at_close: dict[str, str] = {}
@@ -159,13 +162,13 @@ class Session:
     @_action
     def suggest_fix(self, steps: int) -> Fix:
         with self.progress("Trying patches", None) as tick, self.run.trials(bool(self.diagnosis)) as trials:
-            self.fix = suggest_fix(trials, steps, tick, self.run.start)
+            self.fix = suggest_fix(trials, 1 if self.one_step_only else steps, tick, self.run.start)
         return self.fix
 
     @_action
     def compare(self, steps: int, kept: dict[str, str]) -> Comparison:
         with self.progress("Comparing", None) as tick, self.run.trials(bool(self.diagnosis)) as trials:
-            return compare(trials, steps, kept, tick)
+            return compare(trials, 1 if self.one_step_only else steps, kept, tick)
 
     @_action
     def reset(self) -> None:

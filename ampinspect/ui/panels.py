@@ -43,11 +43,9 @@ def banner(state: str, html: str) -> str:
 
 def verdict_panel(session: Session) -> str:
     """The verdict, and under it what is being run."""
-    state = health(session)
-    return banner(
-        state,
-        f'<b>{_SIGNS[state]} {escape(verdict(session))}</b><div class="amp-quiet">{escape(status_line(session))}</div>',
-    )
+    state, notes = health(session), [status_line(session), *[str(session.restored)] * bool(session.restored)]
+    under = "".join(f'<div class="amp-quiet">{escape(note)}</div>' for note in notes)
+    return banner(state, f"<b>{_SIGNS[state]} {escape(verdict(session))}</b>{under}")
 
 
 # %% ../../nbs/ui/04_panels.ipynb #finding-panels

@@ -4,6 +4,8 @@
 
 # %% auto #0
 __all__ = [
+    "COMPILES_FP32_REGIONS",
+    "Function",
     "CALL_SLOT",
     "HOOK_TABLES",
     "backward_pass_id",
@@ -27,6 +29,7 @@ __all__ = [
     "is_stock_optimizer",
     "cpu_multiplies_bf16",
     "scaler_lacks_its_gpu",
+    "uncompiled_where_unsafe",
     "compile_backward_as_eager_does",
     "stop_fsdp_narrowing_inputs",
     "eager",
@@ -41,6 +44,7 @@ __all__ = [
     "aten_op",
     "own_kernel",
     "below_cpu_autocast",
+    "override_kernel",
     "replaced_kernels",
 ]
 
@@ -48,13 +52,15 @@ __all__ = [
 import contextlib
 import dataclasses
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._functorch import config as compiler_config
 from torch._ops import OpOverload as OpOverload
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -181,12 +187,19 @@ def scaler_lacks_its_gpu(scaler: torch.amp.GradScaler) -> bool:
     return scaler._device == "cuda" and not torch.cuda.is_available()
 
 
+COMPILES_FP32_REGIONS = hasattr(compiler_config, "backward_pass_autocast")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled_where_unsafe(function: Function) -> Function:
+    """An older compiler cannot be kept from narrowing an fp32 region's gradients, so there it runs eagerly."""
+    return function if COMPILES_FP32_REGIONS else torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
 def compile_backward_as_eager_does() -> None:
     """By default the compiler runs backward under forward's autocast, which narrows an fp32 region's gradients."""
-    from torch._functorch import config
-
-    if getattr(config, "backward_pass_autocast", None) == "same_as_forward":  # older releases have no such switch
-        config.backward_pass_autocast = "off"
+    if COMPILES_FP32_REGIONS and compiler_config.backward_pass_autocast == "same_as_forward":
+        compiler_config.backward_pass_autocast = "off"
 
 
 def stop_fsdp_narrowing_inputs(model: torch.nn.Module) -> None:
@@ -201,7 +214,12 @@ def eager() -> contextlib.AbstractContextManager[object]:
     """Run compiled code op by op. Tracing it any other way leaves it broken afterwards."""
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    from unittest import mock  # torch 2.5 has no stances
+
+    set_frame_hook = torch._C._dynamo.eval_frame.set_eval_frame
+    return mock.patch("torch._dynamo.eval_frame._maybe_set_eval_frame", lambda _: set_frame_hook(None))
 
 
 # %% ../nbs/03_torch_internals.ipynb #call-facts
@@ -254,6 +272,7 @@ def process_store() -> Any:
 
 # %% ../nbs/03_torch_internals.ipynb #kernels
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+_MAY_OVERRIDE = "allow_override" in inspect.signature(torch.library.Library.impl).parameters
 
 
 @functools.cache
@@ -280,6 +299,15 @@ def below_cpu_autocast() -> contextlib.AbstractContextManager[object]:
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU)
 
 
+def override_kernel(library: torch.library.Library, name: str, kernel: Any, key: str, **options: Any) -> None:
+    """Register a kernel, also where other Python code has one."""
+    if _MAY_OVERRIDE:
+        options["allow_override"] = True
+    else:
+        torch.library._impls.discard(f"aten/{name}/{key}")
+    library.impl(name, kernel, key, **options)
+
+
 @contextlib.contextmanager
 def replaced_kernels(key: str, kernels: Mapping[str, Callable[..., Any]], with_keyset: bool = False) -> Iterator[None]:
     """Replace aten kernels under a dispatch key, and put torch's own back afterwards."""
@@ -287,5 +315,5 @@ def replaced_kernels(key: str, kernels: Mapping[str, Callable[..., Any]], with_k
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             for name, kernel in kernels.items():
-                library.impl(name, kernel, key, with_keyset=with_keyset)
+                override_kernel(library, name, kernel, key, with_keyset=with_keyset)
         yield

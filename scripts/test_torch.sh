@@ -9,6 +9,9 @@ environment=.venv/torch-$version
 if [ ! -e "$environment/.ready" ]; then
     "${PYTHON:-python3}" -m venv "$environment"
     { grep -Ev '^(torch|accelerate)==' constraints.txt; echo "torch==$version"; } >"$environment/constraints.txt"
+    if [[ $version == 2.5.* ]]; then # newer transformers need torch 2.6
+        sed -i.bak -E '/^(huggingface_hub|tokenizers)==/d; s/^transformers==.*/transformers==4.57.6/' "$environment/constraints.txt"
+    fi
     "$environment/bin/pip" install --quiet --no-compile --constraint "$environment/constraints.txt" --editable '.[dev]'
     touch "$environment/.ready"
 fi

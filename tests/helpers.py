@@ -16,6 +16,7 @@ from ampinspect import Inspector
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 PRECISIONS = ["fp16-mixed", "fp16-master", "fp16-true", "bf16-mixed", "bf16-true", "fp32"]
+CPU_FSDP2 = torch.__version__ >= "2.6"
 CASES = {path.stem: plain_loop.load(path) for path in sorted((TESTS / "cases").glob("*.py"))}
 
 

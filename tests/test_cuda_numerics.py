@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ampinspect.precision.cuda_on_cpu import cuda_numerics
-from ampinspect.torch_internals import aten_op, ops_with_kernel
+from ampinspect.torch_internals import aten_op, ops_with_kernel, override_kernel
 
 CPU = torch.device("cpu")
 LISTED = sorted(ops_with_kernel("AutocastCPU") | ops_with_kernel("AutocastCUDA"))
@@ -38,7 +38,7 @@ def spy_below_autocast(name):
             full = packet if overload == "default" else f"{packet}.{overload}"
             if torch._C._dispatch_has_kernel(f"aten::{full}"):
                 for key in ("AutogradCPU", "AutogradCUDA"):
-                    library.impl(full, spy, key, allow_override=True)
+                    override_kernel(library, full, spy, key)
         yield
 
 

@@ -14,13 +14,14 @@ import pytest
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
-from helpers import TESTS, Apply, assert_same
+from helpers import CPU_FSDP2, TESTS, Apply, assert_same
 from patched_models import KEPT, Net, run
 from torch import nn
 
 import ampinspect
 from ampinspect.precision import standalone
 from ampinspect.precision.patch import fp32_set, set_fp32
+from ampinspect.torch_internals import COMPILES_FP32_REGIONS
 
 
 def keep(model, *names):
@@ -107,9 +108,8 @@ def test_activation_checkpointing(kept, reentrant, half, patch):
 @pytest.mark.parametrize("graph_break", [False, True])
 def test_compile(graph_break, reentrant, half, config):
     torch.compiler.reset()
-    compiled = torch.compile(
-        Net(reentrant=reentrant, graph_break=graph_break), backend="aot_eager", fullgraph=not graph_break
-    )
+    whole = COMPILES_FP32_REGIONS and not graph_break
+    compiled = torch.compile(Net(reentrant=reentrant, graph_break=graph_break), backend="aot_eager", fullgraph=whole)
     assert not run(compiled, half)[0].isfinite().all()
     compiled.zero_grad()
     expected = run(ampinspect.apply(Net(), config), half)
@@ -119,19 +119,21 @@ def test_compile(graph_break, reentrant, half, config):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("form", ["config", "snippet"])
 def test_compiled_backward_keeps_large_activations_in_fp32(form, config):
-    torch._functorch.config.backward_pass_autocast = "same_as_forward"  # torch's default
+    if COMPILES_FP32_REGIONS:
+        torch._functorch.config.backward_pass_autocast = "same_as_forward"  # torch's default
     config.write_text(json.dumps({"version": 1, "modules": ["0", "1"]}))
     model = nn.Sequential(nn.Linear(1, 2), nn.Linear(2, 4), nn.LayerNorm(4))
     nn.init.constant_(model[0].weight, 1000)
     torch.compiler.reset()
     patched = ampinspect.apply(model, config) if form == "config" else keep_standalone(model, "0", "1")
-    compiled = torch.compile(patched, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(patched, backend="aot_eager", fullgraph=COMPILES_FP32_REGIONS)
     with torch.autocast("cpu", torch.float16):
         loss = compiled(torch.tensor([[1000.0]]))[0, 0]
     loss.backward()
     assert model[1].weight.grad.isfinite().all()
 
 
+@pytest.mark.skipif(not CPU_FSDP2, reason="this torch's FSDP2 needs CUDA")
 def test_ddp_and_fsdp2_on_two_processes(config):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

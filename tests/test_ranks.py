@@ -30,6 +30,12 @@ def ranks(tmp_path_factory):
     return {name: [results[name] for results in each] for name in two_ranks.SCENARIOS}
 
 
+@pytest.fixture(autouse=True)
+def skip_what_this_torch_cannot_run(request):
+    if "fsdp" in request.node.name and "fsdp" not in two_ranks.SCENARIOS:
+        pytest.skip("this torch's FSDP2 needs CUDA")
+
+
 def of(key, both):
     return [rank[key] for rank in both]
 

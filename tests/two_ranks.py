@@ -6,16 +6,14 @@ import json
 import sys
 
 import torch
-from helpers import CASES
+from helpers import CASES, CPU_FSDP2
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import ampinspect
 
-try:
+if CPU_FSDP2:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-except ImportError:  # before torch 2.6
-    from torch.distributed._composable.fsdp import MixedPrecisionPolicy, fully_shard
 
 MOE, RARE_TOKEN = CASES["moe_gate_exp_overflow"], 11
 
@@ -90,6 +88,7 @@ SCENARIOS = {
     "fsdp raise": dict(kind="fsdp", on_failure="raise"),
     "fsdp one watcher": dict(kind="fsdp", watching=(1,)),
 }
+SCENARIOS = {name: options for name, options in SCENARIOS.items() if CPU_FSDP2 or options["kind"] != "fsdp"}
 
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))

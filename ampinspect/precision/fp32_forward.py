@@ -23,6 +23,7 @@ from ampinspect.torch_internals import (
     own_parameters,
     stop_fsdp_narrowing_inputs,
     tree_map_only,
+    uncompiled_where_unsafe,
 )
 
 from ..errors import UsageError
@@ -114,6 +115,7 @@ class PatchedForward:
         self.first_call = True
         self.buffer_dtypes: dict[str, torch.dtype] = {}  # what each widened buffer would be without the patch
 
+    @uncompiled_where_unsafe
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         run = self._in_fp32 if self.in_fp32 else self.__wrapped__
         if self.retired:

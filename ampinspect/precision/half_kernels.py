@@ -17,7 +17,8 @@ from ..torch_internals import aten_op, cpu_multiplies_bf16, own_kernel, tree_map
 
 # %% ../../nbs/precision/03_half_kernels.ipynb #kernels
 _SLOW = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
-_MISSING = ("avg_pool3d", "avg_pool3d_backward")
+_PADS = [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3) if torch.__version__ < "2.6"]
+_MISSING = [name + suffix for name in ("avg_pool3d", *_PADS) for suffix in ("", "_backward")]
 _SMALL = 2048  # elements in the largest operand
 
 

@@ -6,12 +6,14 @@
 __all__ = [
     "HALF",
     "WEIGHT_OPS",
+    "COMPILES_FP32",
     "NORMS",
     "WRITES",
     "cast",
     "dtypes",
     "autocast_device",
     "MixedDtypes",
+    "uncompiled_where_unsafe",
     "forward_mixed",
     "forward_fp32",
     "convert_keeping_buffers",
@@ -29,6 +31,7 @@ import torch._functorch.config
 HALF = (torch.float16, torch.bfloat16)
 WEIGHT_OPS = {"linear", "addmm", "bilinear", "multi_head_attention_forward", "conv1d", "conv2d", "conv3d", "conv_tbc"}
 WEIGHT_OPS |= {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "lstm_cell", "gru_cell"}
+COMPILES_FP32 = hasattr(torch._functorch.config, "backward_pass_autocast")  # an older compiler narrows the backward
 NORMS = {"layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm"}
 WRITES = {name for name in dir(torch.Tensor) if name[-1] == "_" != name[0]} - {"copy_"} | {"__setitem__"}
 
@@ -88,6 +91,11 @@ class MixedDtypes(torch.overrides.TorchFunctionMode):
 
 
 # %% ../../nbs/precision/10_standalone.ipynb #patching
+def uncompiled_where_unsafe(function: Any) -> Any:
+    return function if COMPILES_FP32 else torch.compiler.disable(function)
+
+
+@uncompiled_where_unsafe
 def forward_mixed(module: torch.nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(module, torch.nn.RNNBase) and not autocast_device():  # it checks dtypes before it calls any op
         args, kwargs = cast((args, kwargs), next(module.parameters()).dtype)
@@ -97,6 +105,7 @@ def forward_mixed(module: torch.nn.Module, forward: Any, /, *args: Any, **kwargs
         return forward(*args, **kwargs)
 
 
+@uncompiled_where_unsafe
 def forward_fp32(module: torch.nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Autocast off, inputs and parameters widened for this call, and the output left in fp32."""
     weights = [(part, name, p) for part in module.modules() for name, p in part._parameters.items()]
@@ -120,7 +129,7 @@ def convert_keeping_buffers(module: torch.nn.Module, /, *args: Any, **kwargs: An
 
 
 def keep_in_fp32(model: torch.nn.Module, names: list[str]) -> torch.nn.Module:
-    if hasattr(torch._functorch.config, "backward_pass_autocast"):
+    if COMPILES_FP32:
         torch._functorch.config.backward_pass_autocast = "off"  # or torch.compile would narrow the fp32 backward
     kept = {part for name in names for part in model.get_submodule(name).modules()}
     for module in model.modules():

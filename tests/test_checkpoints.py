@@ -294,7 +294,7 @@ def test_deepspeed_zero(tmp_path):
 
 
 def test_a_real_checkpoint_of_two_fsdp_ranks(tmp_path):
-    whole = torch.load(SAMPLES / "fsdp_two_ranks_whole.pt")
+    whole = torch.load(SAMPLES / "fsdp_two_ranks_whole.pt", weights_only=True)
     model = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 1))
     optimizer = torch.optim.Adam(model.parameters())
     inspector = Inspector(model, [1], None, optimizer, checkpoint=SAMPLES / "fsdp_two_ranks")

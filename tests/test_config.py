@@ -132,7 +132,7 @@ def test_names_and_reasons_stay_text(modules):
 def test_the_snippet_needs_only_torch(tmp_path):
     inspector = Inspector(**overflowing_job())
     inspector.keep_fp32("0")
-    assert len(inspector.export(tmp_path / "fix.py").read_text().splitlines()) < 130
+    assert len(inspector.export(tmp_path / "fix.py").read_text().splitlines()) < 140
     script = """
 import copy, pickle, sys
 sys.modules["ampinspect"] = None

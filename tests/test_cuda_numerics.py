@@ -14,7 +14,8 @@ from ampinspect.precision.cuda_on_cpu import cuda_numerics
 from ampinspect.torch_internals import aten_op, ops_with_kernel, override_kernel
 
 CPU = torch.device("cpu")
-LISTED = sorted(ops_with_kernel("AutocastCPU") | ops_with_kernel("AutocastCUDA"))
+# CUDA builds also list cuDNN's own RNN op, which a CPU never reaches.
+LISTED = sorted((ops_with_kernel("AutocastCPU") | ops_with_kernel("AutocastCUDA")) - {"_cudnn_rnn"})
 
 
 class Reached(Exception):

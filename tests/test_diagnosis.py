@@ -245,3 +245,51 @@ def test_a_planted_fault_is_found(layers, position, op, precision, seed):
     diagnosis = Inspector(model, [batch], classify, precision=precision).run(1)
     assert where(diagnosis) == (cause, phase, f"{position}.1", op, cause != "invalid_op")
     assert diagnosis.line == function.__code__.co_firstlineno
+
+
+def test_a_running_variance_that_overflows_was_not_bad_before():
+    job = healthy_job(precision="fp16-master")
+    job["batches"][1][0][3] *= 5000
+    inspector = Inspector(**job)
+    diagnosis = inspector.run(3)
+    assert where(diagnosis) == ("overflow", "forward", "1", "native_batch_norm", True) and diagnosis.samples == (3,)
+    assert inspector.suggest_fix(3).modules == ("1",)
+
+
+def test_a_sample_whose_infinity_is_absorbed_is_innocent():
+    padding = torch.zeros(6, 4)
+    padding[0, 3] = padding[2] = 1
+    model = nn.Sequential(nn.Linear(4, 4))
+
+    def loss_fn(model, batch):
+        scores = model(batch[0])
+        return (scores + (batch[1].float() * -1e9).to(scores.dtype)).softmax(1)[:, 0].sum()
+
+    assert Inspector(model, [(torch.randn(6, 4), padding)], loss_fn).run(1).samples == (2,)
+
+
+def test_an_overflow_of_momentum_is_not_called_a_gradient():
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-7, momentum=0.9)
+    inspector = Inspector(
+        model, [torch.tensor([2e4])], lambda m, x: m(x).float().sum(), optimizer, precision="fp16-true"
+    )
+    diagnosis = inspector.run(8)
+    assert (diagnosis.step, diagnosis.cause, diagnosis.phase) == (3, "overflow", "optimizer")
+    assert "gradient" not in str(diagnosis) and "update fp32 weights" in diagnosis.advice
+
+
+def test_adagrads_sums_stay_as_wide_as_in_a_plain_loop():
+    model = nn.Embedding(8, 2)
+    job = dict(batches=[torch.tensor([1])], loss_fn=lambda m, x: m(x).float().sum(), precision="fp16-true")
+    assert Inspector(model, optimizer=torch.optim.Adagrad(model.parameters()), **job).run(3) is None
+
+
+@pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.parametrize(
+    ("function", "cure"),
+    [(lambda x: x + x[:, None].std(1), "correction=0"), (lambda x: x + x[x < 0].mean(), "average over nothing")],
+)
+def test_no_eps_is_advised_where_none_would_help(function, cure):
+    diagnosis = around(function).run(1)
+    assert diagnosis.cause == "invalid_op" and cure in diagnosis.advice and "eps" not in diagnosis.advice

@@ -80,7 +80,7 @@ def test_the_whole_model_is_never_offered():
     inspector.run(1)
     fix = inspector.suggest_fix(3)
     assert fix.modules == () and fix.bf16_works
-    assert "No patch short of the whole model" in fix.advice and "x @ x.T @ x" in fix.advice
+    assert "None of the patches tried" in fix.advice and "x @ x.T @ x" in fix.advice
 
 
 def test_an_underflow_is_cured_where_the_value_was_rounded():
@@ -139,3 +139,15 @@ def test_compare():
 
 def test_compare_on_a_healthy_job_has_no_patched_run():
     assert list(Inspector(**healthy_job(), precision="bf16-true").compare(2)) == ["fp32", "bf16-true", "fp16-true"]
+
+
+def test_a_module_that_feeds_the_origin_is_tried_when_the_backward_fails_next():
+    job = healthy_job(precision="fp16-master")
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), Apply(nn.functional.normalize), nn.Linear(8, 3))
+    job["batches"][1][0][2] = 0  # in fp16 this is 0/0; in fp32 its gradient is 1e12, which fp16 cannot take back
+    inspector = Inspector(**job | dict(model=model, optimizer=torch.optim.Adam(model.parameters())))
+    assert inspector.run(3).module == "1"
+    fix = inspector.suggest_fix(6)
+    assert fix.modules == ("0",) and "also cures div in 1" in fix.advice
+    inspector.keep_fp32(*fix.modules)
+    assert inspector.run(6) is None

@@ -313,3 +313,17 @@ def test_no_batch_is_kept_alive(watch, monkeypatch):
 def test_mistakes(arguments, message):
     with pytest.raises(ampinspect.Error, match=message):
         ampinspect.watch(**dict(model=nn.Linear(1, 1)) | arguments)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_half_weights_that_turn_infinite_either_way_but_not_a_mask(sign, tmp_path):
+    model = nn.Linear(1, 1, bias=False).half()
+    model.mask = nn.Parameter(torch.tensor([0, -torch.inf]).half())
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-7, momentum=0.9)
+    with ampinspect.watch(model, optimizer, out=tmp_path) as watcher:
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.tensor([sign * 2e4]).half()).float().sum().backward()
+            optimizer.step()
+    assert (watcher.diagnosis.step, watcher.diagnosis.phase) == (3, "optimizer")
+    assert "in weight" in str(watcher.diagnosis) and "mask" not in str(watcher.diagnosis)

@@ -38,7 +38,10 @@ class Call:
 
     @property
     def written(self) -> list[torch.Tensor]:
-        return _tensors(self.arguments.get(name) for name in sorted(op_signature(self.op)[2]))
+        names = sorted(op_signature(self.op)[2])
+        if "running_var" in self.arguments and "momentum" in self.arguments and self.arguments.get("training", True):
+            names = sorted({*names, "running_mean", "running_var"})  # most batch norms' schemas omit these writes
+        return _tensors(self.arguments.get(name) for name in names)
 
     @property
     def inputs(self) -> list[torch.Tensor]:
@@ -58,8 +61,6 @@ class Call:
         made = _tensors([result])
         if self.lane is not None:
             made = made[self.lane : self.lane + 1]
-        if self.name == "native_batch_norm" and self.arguments["training"]:  # its schema omits these writes
-            made += _tensors([self.arguments["running_mean"], self.arguments["running_var"]])
         return list({id(tensor): tensor for tensor in made + self.written}.values())
 
     def frozen(self) -> "Call":

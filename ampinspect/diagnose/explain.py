@@ -90,7 +90,7 @@ def _compare_with_fp32(replay: Replay, facts: Facts) -> None:
 def _facts_of(origin: Origin, damage: Damage, tracer: Tracer, replay: Replay, verdict: Verdict) -> Facts:
     facts = Facts(origin, _place(origin, damage), _cause(origin), replay.recipe, verdict, damage.what)
     if origin.magnitude:
-        facts.magnitude = origin.magnitude / verdict.scale if origin.node.scaled else origin.magnitude
+        facts.magnitude = origin.magnitude / verdict.scale if facts.scaled else origin.magnitude
     trail = [node.place for node in dict.fromkeys([origin.node, *damage.node.trail()])]
     facts.path = tuple(next(run) for _, run in itertools.groupby(trail, key=lambda place: (place.module, place.phase)))
     facts.before_backward = not any(node.scaled for node in tracer.nodes[: max(0, origin.node.index) + 1])

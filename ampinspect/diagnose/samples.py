@@ -30,7 +30,7 @@ def rearranged(batch: Any, samples: Sequence[int]) -> Any:
 
 
 # %% ../../nbs/diagnose/06_samples.ipynb #guilty-samples
-_MOST_CANDIDATES, _MOST_SINGLES = 3, 32
+_MOST_CANDIDATES, _FEW, _MOST_SINGLES = 3, 4, 32
 
 
 def _candidates(origin: Origin, size: int) -> list[tuple[int, ...]]:
@@ -49,6 +49,29 @@ def _fails(replay: Replay, samples: Sequence[int], verdict: Verdict) -> bool:
     return not outcome.clean if overflow_counts else bool(outcome.spoiled) or not math.isfinite(outcome.loss)
 
 
+def _each_failing(replay: Replay, suspects: tuple[int, ...], innocent: int, verdict: Verdict) -> tuple[int, ...]:
+    """Those that fail without the other suspects. The rest hold an infinity that something absorbs."""
+    everyone = range(batch_size(replay.batch))
+
+    def alone(suspect: int) -> list[int]:
+        return [innocent if i in suspects and i != suspect else i for i in everyone]
+
+    return tuple(suspect for suspect in suspects if _fails(replay, alone(suspect), verdict)) or suspects
+
+
+def _one_by_one(replay: Replay, size: int, verdict: Verdict) -> tuple[int, ...]:
+    """Those that fail by themselves or, where it takes a mixed batch, those without which it passes."""
+    everyone = range(size)
+
+    def without(sample: int) -> list[int]:
+        return [(i + 1) % size if i == sample else i for i in everyone]
+
+    if alone := tuple(i for i in everyone if _fails(replay, [i] * size, verdict)):
+        return alone
+    needed = tuple(i for i in everyone if not _fails(replay, without(i), verdict))
+    return needed if len(needed) == 1 else ()  # several mean a total that any change tips back
+
+
 def guilty_samples(replay: Replay, origin: Origin, verdict: Verdict) -> tuple[int, ...]:
     """Positions along the batch's first dimension. Empty where the batch plays no part, or no replay can tell."""
     size, node = batch_size(replay.batch), origin.node
@@ -64,9 +87,10 @@ def guilty_samples(replay: Replay, origin: Origin, verdict: Verdict) -> tuple[in
         for suspects in sorted((c for c in candidates if c != everyone), key=len)[:_MOST_CANDIDATES]:
             innocent = min(set(everyone) - set(suspects))
             if not _fails(replay, [innocent if i in suspects else i for i in everyone], verdict):
-                return suspects
+                worth_replays = 1 < len(suspects) <= (_FEW if node.broken else _MOST_SINGLES)  # -inf is often absorbed
+                return _each_failing(replay, suspects, innocent, verdict) if worth_replays else suspects
         if candidates[:1] == [everyone] and all(_fails(replay, [i] * size, verdict) for i in (0, size - 1)):
             return everyone
-        return tuple(i for i in everyone if _fails(replay, [i] * size, verdict)) if size <= _MOST_SINGLES else ()
+        return _one_by_one(replay, size, verdict) if size <= _MOST_SINGLES else ()
     except Exception:  # the user's code may insist on lengths or an order that the rearranged batch has lost
         return ()

@@ -50,6 +50,11 @@ class Facts:
         return FORMATS[dtype.to_real() if self.cause == "overflow" or self.rounded_by else self.recipe.dtype]
 
     @property
+    def scaled(self) -> bool:
+        """Whether the value was a gradient that had been multiplied by the loss scale."""
+        return self.origin.node.scaled and self.recipe.scales_loss and self.place.phase != "optimizer"
+
+    @property
     def given(self) -> str | None:
         """The name of the tensor, if it was not finite before any op ran."""
         return self.origin.node.source.name if self.origin.node.source else None
@@ -83,7 +88,7 @@ def _mechanism(facts: Facts) -> str:
     if facts.cause == "overflow":
         if facts.magnitude is None:
             return f"{subject} has a finite true result, but the result or a step on the way to it is beyond {name}."
-        if node.scaled:
+        if facts.scaled:
             limit = number(facts.format.max)
             return f"The true gradient is {number(facts.magnitude)} before loss scaling, and {name} ends at {limit}."
         times = facts.magnitude / facts.format.max
@@ -188,13 +193,24 @@ def upcast_advice(facts: Facts) -> str:
 
 
 def _optimizer_advice(facts: Facts) -> str:
-    if facts.cause == "overflow":
-        return f"The update takes a value beyond {facts.format.name}. Lower the learning rate, or train in bf16."
-    lost = [eps for eps in facts.eps if facts.format is FP16 and eps < FP16.smallest_subnormal]
+    if facts.cause == "overflow" and facts.recipe.scales_loss:
+        return f"The update takes a weight beyond {facts.format.name}. Lower the learning rate, or train in bf16."
+    too_small = FP16.smallest_subnormal if facts.format is FP16 and facts.cause == "underflow" else 0
+    lost = [eps for eps in facts.eps if eps < too_small]
     eps = (
         f", or give the optimizer an eps that fp16 can hold, such as 1e-4: eps={lost[0]:g} rounds to 0" if lost else ""
     )
     return f'Let the optimizer update fp32 weights (precision "fp16-mixed" or "fp16-master"){eps}.'
+
+
+_USUAL_REASONS = {  # for ops that no clamp or eps repairs
+    ("std", "var"): "It is undefined over a single element: check the length of that dimension, or pass correction=0.",
+    (
+        "mean",
+        "nll_loss",
+    ): "An average over nothing is NaN: skip empty selections, and batches whose targets are all ignored.",
+    ("ctc_loss",): "A target that is too long for its input has no alignment: drop it, or pass zero_infinity=True.",
+}
 
 
 def _repair(facts: Facts) -> str:
@@ -208,9 +224,14 @@ def _repair(facts: Facts) -> str:
     if facts.origin.kind == "unmasked" and ("softmax" in kernel or "attention" in kernel):
         return "Some row is masked out entirely. Let every query see at least one key, or drop such rows first."
     if facts.origin.kind in ("unmasked", "mask"):
-        return "Apply the mask with torch.where or masked_fill rather than with arithmetic on infinities."
+        return (
+            "Keep the mask's infinities out of this arithmetic: replace those entries first, with torch.where or "
+            "masked_fill, or mask with a large finite number."
+        )
     if facts.cause == "overflow":
         return f"Bound the input of {facts.place.op}, or rewrite it in a stable form."
+    if reason := next((reason for ops, reason in _USUAL_REASONS.items() if kernel.startswith(ops)), None):
+        return f"Check the inputs of {facts.place.op}. {reason}"
     if facts.place.derivative:
         return (
             f"Keep the inputs of {facts.place.op} away from where its derivative is undefined, with a clamp or an eps. "

@@ -6,6 +6,7 @@
 __all__ = ["Search"]
 
 # %% ../../nbs/fix/03_search.ipynb #imports
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -102,7 +103,9 @@ class Search:
         self._fine_steps.add(step)
         if _within_reach(guilty):
             place = guilty[-1].place
-            for name in self._candidates.setdefault(place, candidates_for(model, guilty)):
+            # A backward op knows nothing of what fed its module, but a forward trouble there had its own candidates.
+            earlier = [names for other, names in self._candidates.items() if other.module == place.module]
+            for name in itertools.chain(self._candidates.setdefault(place, candidates_for(model, guilty)), *earlier):
                 if not any(is_within(name, other) for other in self.kept) and not is_whole_model(
                     model, [*self.kept, name]
                 ):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from ..diagnose import wording
 from ..diagnose.explain import gather_facts
+from ..precision.names import is_within
 from ..precision.patch import fp32_set
 from ..precision.recipes import FP32
 from ..progress import Tick
@@ -81,7 +82,7 @@ def _why_incurable(trouble: Trouble) -> str:
     facts = gathered[0]
     if (advice := wording.advice(facts)) != wording.TRY_A_PATCH:
         return advice
-    return f"No patch short of the whole model cured {facts.place}. {wording.upcast_advice(facts)}"
+    return f"None of the patches tried cured {facts.place}. {wording.upcast_advice(facts)}"
 
 
 # %% ../../nbs/fix/06_suggest.ipynb #with-patch-fix
@@ -108,7 +109,9 @@ def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, 
     end = Replay(Snapshot(job), first.batch, first.step + steps)  # the last scene has just ended here
     keep_in_fp32(job, kept)
     measured = measure(first, search.first_guilty[-1].place)
-    growth = _growth(search, first, measured.peak, start, end)
+    growth, origin = _growth(search, first, measured.peak, start, end), search.first_guilty[-1].place
+    elsewhere = origin.module and not any(is_within(origin.module, name) for name in kept)
+    cured = f"That also cures {origin}, where the failure began." if elsewhere else ""
     try:
         fp32_loss = None if job.recorded else first.run(FP32, forward_only=True).loss
     except Exception:  # code that casts to half by hand does not run in fp32
@@ -117,7 +120,9 @@ def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, 
     return Fix(
         modules=tuple(name for name, _ in job.model.named_modules() if name in kept),
         verified_steps=steps,
-        advice="\n".join(filter(None, [caveat, growth, bf16, "Next: keep_fp32(*fix.modules), then export(path)."])),
+        advice="\n".join(
+            filter(None, [cured, caveat, growth, bf16, "Next: keep_fp32(*fix.modules), then export(path)."])
+        ),
         reasons=kept,
         verified_seeds=seeds,
         weight_share=weight_share(job.model, kept),

@@ -146,6 +146,8 @@ def place_tensor(module: nn.Module, name: str, device: torch.device, dtype: torc
 def place_optimizer_state(job: Job, dtype: torch.dtype | None) -> None:
     """Put per-weight optimizer state beside its parameter, in `dtype` or else in the parameter's own."""
     in_model = set(job.model.parameters())
+    if isinstance(job.optimizer, torch.optim.Adagrad):
+        dtype = None  # it makes its sums when it is built, and `model.half()` leaves them as they are
     for parameter, state in job.optimizer.state.items() if job.optimizer else ():
         wanted = dtype if dtype and parameter in in_model else parameter.dtype
         for key, value in state.items():

@@ -105,12 +105,14 @@ def _got_computed_nan(call: RecordedCall) -> bool:
 
 # %% ../../nbs/watching/03_examine.ipynb #unexplained
 def _unexplained(done: Pass, step: int, trouble: Exception | None) -> Diagnosis:
-    outputs_finite = all(extent.high < math.inf for call in done.calls for extent in call.output_ranges())
+    outputs = [extent for call in done.calls for extent in call.output_ranges()]
     arriving = [g for call in done.calls for g in call.recorded.gradients.values() if g is not None]
     phase: Phase = "forward" if done.alarm == 2 else "backward"
     use_inspector = "Give Inspector your loss_fn and a recent checkpoint: it replays the loss code too."
-    if done.loss_failed and outputs_finite:
-        finding, advice = "the loss code made NaN or inf from finite outputs of the model", use_inspector
+    if done.loss_failed and all(extent.high < math.inf for extent in outputs):
+        state = "are finite" if all(extent.finite for extent in outputs) else "hold -inf, which may be a mask"
+        finding = f"the loss code or its targets made the loss NaN or inf, and the model's outputs {state}"
+        advice = use_inspector
     elif done.alarm == 1 and not trouble and not all(range_of(gradient).finite for gradient in arriving):
         finding, advice = "the gradient that the loss code hands to the model is NaN or inf", use_inspector
     else:

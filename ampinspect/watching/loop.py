@@ -21,7 +21,7 @@ from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.explain import own_rank
 from ..errors import TrainingFailure, some_of
 from ..numerics.formats import HALF_DTYPES
-from ..numerics.ranges import ranges_of
+from ..numerics.ranges import Range, ranges_of
 from ..observe.history import StepRecord
 from ..precision.names import bare_name
 from ..torch_internals import backward_pass_id, factor_of, inside_transform, scale_tensor
@@ -72,6 +72,7 @@ class Follower:
         self._recorder, self._now, self._inside, self._broken = Recorder(inquiry.model), _Step(), False, False
         self._loss_trace: LossTrace | None = None
         self._to_raise = self._said_blind = False
+        self._masks: set[str] | None = None  # half weights that held -inf before the first update
 
     diagnosis: Diagnosis | None
     capture: Path | None
@@ -125,6 +126,8 @@ class Follower:
         """The step is over. Given the optimizer, nothing stands between it and the gradients."""
         with self._guard():
             applied = False
+            if self._masks is None and optimizer and _updates_half_weights(optimizer):
+                self._masks = {name for name, extent in self._weight_ranges() if extent.could_be_mask}
             if optimizer and not self._now.gradients_finite and getattr(optimizer, "found_inf", None) is None:
                 weights = [weight for group in optimizer.param_groups for weight in group["params"]]
                 applied = not _finite([weight.grad for weight in weights if weight.grad is not None])
@@ -137,7 +140,7 @@ class Follower:
         """An optimizer that takes a closure has only now run backward. One with half weights may have spoiled them."""
         with self._guard():
             self._end_step()
-            if self.diagnosis is None and optimizer.param_groups[0]["params"][0].dtype in HALF_DTYPES:
+            if self.diagnosis is None and _updates_half_weights(optimizer):
                 self._check_weights()
 
     def finish(self) -> None:
@@ -199,10 +202,14 @@ class Follower:
             if done and done.loss_failed and found[0].cause is None and found[0].module is None:
                 self._loss_trace = None if self._raises else LossTrace(found[0])
 
-    def _check_weights(self) -> None:
+    def _weight_ranges(self) -> Iterator[tuple[str, Range]]:
         weights = dict(self.inquiry.model.named_parameters())
-        pairs = zip(map(bare_name, weights), ranges_of(weights.values()), strict=True)
-        if (bad := [name for name, extent in pairs if not extent.high < math.inf]) and self.inquiry.team is None:
+        return zip(map(bare_name, weights), ranges_of(weights.values()), strict=True)
+
+    def _check_weights(self) -> None:
+        masks = self._masks or ()
+        bad = [name for name, now in self._weight_ranges() if not (now.finite or (now.could_be_mask and name in masks))]
+        if bad and self.inquiry.team is None:
             diagnosis = Diagnosis(
                 self.step - 1, None, "optimizer", bad[0].rpartition(".")[0], rank=own_rank(),
                 advice="Let the optimizer update fp32 weights. Inspector replays the update, and names the op.",
@@ -216,6 +223,10 @@ class Follower:
         saved = f"\n  To replay it: ampinspect.Inspector.from_capture({str(capture)!r}, model)" if capture else ""
         if diagnosis.rank == own_rank():
             log.error("%s%s%s", where, diagnosis, saved)
+
+
+def _updates_half_weights(optimizer: torch.optim.Optimizer) -> bool:
+    return any(group["params"][0].dtype in HALF_DTYPES for group in optimizer.param_groups if group["params"])
 
 
 def _passes_through(module: nn.Module) -> bool:

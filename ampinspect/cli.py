@@ -9,6 +9,7 @@ __all__ = ["HEALTHY", "FAILURE_FOUND", "COULD_NOT_RUN", "DEFAULT_STEPS", "MOST_V
 import argparse
 import inspect
 import io
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -134,6 +135,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         run_demo(options.out)
         return HEALTHY
+    except BrokenPipeError:  # such as `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Error as error:
         print(f"ampinspect: {error}", file=sys.stderr)
     except (Exception, SystemExit, KeyboardInterrupt):

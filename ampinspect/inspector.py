@@ -7,6 +7,7 @@ __all__ = ["current_inspector", "Sweep", "Inspector"]
 
 # %% ../nbs/10_inspector.ipynb #imports
 import numbers
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -266,7 +267,10 @@ class Inspector:
 
     def export(self, path: StrPath) -> Path:
         """Write the fp32 set: a config for `ampinspect.apply` (`.json`), or a snippet that needs only torch (`.py`)."""
-        return export_config(self._session.config, path)
+        session = self._session
+        if session.fix and session.fix.modules and not session.kept:
+            warnings.warn("No module is kept in fp32 yet. Call keep_fp32(*fix.modules) first.", stacklevel=2)
+        return export_config(session.config, path)
 
     def report(self, path: StrPath) -> Path:
         """Write the dashboard's views as one self-contained HTML file."""

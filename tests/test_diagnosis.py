@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, classify, healthy_job
+from helpers import Apply, classify, healthy_job, overflowing_job
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -293,3 +293,38 @@ def test_adagrads_sums_stay_as_wide_as_in_a_plain_loop():
 def test_no_eps_is_advised_where_none_would_help(function, cure):
     diagnosis = around(function).run(1)
     assert diagnosis.cause == "invalid_op" and cure in diagnosis.advice and "eps" not in diagnosis.advice
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_fp32_replay_overrules_autocast_in_the_loss_function(device):
+    def loss_fn(model, batch):
+        with torch.autocast(device, torch.float16):
+            return classify(model, batch)
+
+    inspector = Inspector(**overflowing_job(loss_fn=loss_fn))
+    assert inspector.run(4).fp32_fixes and inspector.suggest_fix(4).modules == ("0",)
+    assert not inspector.compare(2)["fp32"][-1].failed
+
+
+def test_a_cast_by_hand_is_named_as_the_reason_that_fp32_fails():
+    diagnosis = around(lambda x: (x * 1e5).half().to(x.dtype), "bf16-true").run(1)
+    assert diagnosis.fp32_fixes is False and "itself casts to half" in diagnosis.advice
+
+
+def test_a_diverging_run_is_told_so():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=100)
+    inspector = Inspector(model, [torch.ones(1)], lambda m, x: m(x).square().sum(), optimizer, precision="fp32")
+    assert "lower the learning rate" in inspector.run(50).advice
+
+
+def test_nan_in_the_optimizers_state_is_named():
+    inspector = Inspector(**(job := healthy_job()))
+    inspector.step()
+    job["optimizer"].state[job["model"][0].weight]["exp_avg"][0, 0] = math.nan
+    assert "NaN or inf in the optimizer's state" in str(inspector.run(1))
+
+
+def test_a_mask_constant_that_fp16_refuses_gets_a_hint():
+    with pytest.raises(RuntimeError, match="finfo"):
+        around(lambda x: x.masked_fill(x > 1.5, -1e9).softmax(-1)).run(1)

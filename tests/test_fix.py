@@ -151,3 +151,19 @@ def test_a_module_that_feeds_the_origin_is_tried_when_the_backward_fails_next():
     assert fix.modules == ("0",) and "also cures div in 1" in fix.advice
     inspector.keep_fp32(*fix.modules)
     assert inspector.run(6) is None
+
+
+def test_a_swallowed_overflow_does_not_pass_for_nothing_to_fix():
+    norm = Apply(lambda x: x * (x * x).mean(-1, keepdim=True).rsqrt())
+    model = nn.Sequential(nn.Linear(4, 4), norm, nn.Linear(4, 3))
+    inspector = Inspector(model, [(torch.full((2, 4), 4000.0), torch.arange(2))], classify, init_scale=1)
+    assert inspector.run(2) is None
+    assert "Try keep_fp32('1')" in inspector.suggest_fix(2).advice
+
+
+def test_exporting_before_keeping_the_fix_warns(tmp_path):
+    inspector = Inspector(**overflowing_job())
+    inspector.run(4)
+    inspector.suggest_fix(2)
+    with pytest.warns(UserWarning, match="No module is kept"):
+        inspector.export(tmp_path / "precision.json")

@@ -582,3 +582,24 @@ def test_the_html_view_needs_no_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "ampinspect.ui.pictures", None)
     html = ampinspect.read_log(LOGS / "swin.log")._repr_html_()
     assert "NaN loss from step 240" in html and "<img" not in html
+
+
+HEALTHY_LINES = [f"step {step} loss {3 - step / 20}" for step in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "kind"),
+    [
+        ([f"step {n} loss_d: 0.5 loss_g: {'nan' if n > 9 else 2}" for n in range(30)], "nan_loss"),
+        ([*HEALTHY_LINES, "Loss is nan, stopping training"], "nan_loss"),
+        ([*HEALTHY_LINES, "RuntimeError: Function 'MulBackward0' returned nan values in its 0th"], "nan_gradients"),
+        ([f"step {n} loss 2.0 amp/loss_scale {2.0 ** min(16, 26 - n)}" for n in range(50)], "sudden_collapse"),
+        ([f"step {n} loss 2.0 scale {2.0 ** min(16, 26 - n)}" for n in range(50)], "sudden_collapse"),
+        ([f"step {n} loss 2.0 scale {0.9**n}" for n in range(200)], "no_failure"),
+        (["best loss: inf", *HEALTHY_LINES], "no_failure"),
+        ([f"{line} val_loss nan" for line in HEALTHY_LINES], "no_failure"),
+        (["epoch,loss", "0,3.0", "1,2.5", "2,nan"], "nan_loss"),
+    ],
+)
+def test_the_logs_of_home_made_loops(lines, kind):
+    assert read_pasted("\n".join(lines) + "\n").kind == kind

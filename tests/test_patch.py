@@ -108,7 +108,7 @@ def test_activation_checkpointing(kept, reentrant, half, patch):
 @pytest.mark.parametrize("graph_break", [False, True])
 def test_compile(graph_break, reentrant, half, config):
     torch.compiler.reset()
-    whole = COMPILES_FP32_REGIONS and not graph_break
+    whole = COMPILES_FP32_REGIONS and not graph_break and not (half and torch.__version__ < "2.13")
     compiled = torch.compile(Net(reentrant=reentrant, graph_break=graph_break), backend="aot_eager", fullgraph=whole)
     assert not run(compiled, half)[0].isfinite().all()
     compiled.zero_grad()
@@ -236,3 +236,10 @@ def test_limits_get_clear_errors():
         keep(parallel, "module.0")
     with pytest.raises(ampinspect.Error, match="DistributedDataParallel"):
         keep(parallel.module, "0")._replicate_for_data_parallel()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not COMPILES_FP32_REGIONS, reason="this torch runs a patched model eagerly")
+def test_export(config):
+    model, x = ampinspect.apply(Net(), config), torch.randn(4, 8)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))

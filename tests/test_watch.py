@@ -327,3 +327,21 @@ def test_half_weights_that_turn_infinite_either_way_but_not_a_mask(sign, tmp_pat
             optimizer.step()
     assert (watcher.diagnosis.step, watcher.diagnosis.phase) == (3, "optimizer")
     assert "in weight" in str(watcher.diagnosis) and "mask" not in str(watcher.diagnosis)
+
+
+def test_a_loop_that_goes_round_its_scaler_is_told_so(tmp_path):
+    job, scaler = healthy_job(), torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    with ampinspect.watch(job["model"], job["optimizer"], scaler, out=tmp_path) as watcher:
+        with torch.autocast("cpu", torch.float16):
+            loss = classify(job["model"], job["batches"][0])
+        scaler.scale(loss).backward()
+        job["optimizer"].step()
+    assert watcher.diagnosis.phase == "backward" and "scaler.step(optimizer)" in watcher.diagnosis.advice
+
+
+def test_the_capture_of_a_failure_in_loss_code_gets_no_all_clear(tmp_path):
+    job = healthy_job()
+    with ampinspect.watch(job["model"], job["optimizer"], out=tmp_path) as watcher:
+        (job["model"](job["batches"][0][0]).sum() * torch.nan).backward()
+    fix = Inspector.from_capture(watcher.capture, healthy_job()["model"]).suggest_fix()
+    assert (fix.modules, fix.verified_steps) == ((), 0) and "loss_fn" in fix.advice

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ..errors import some_of
-from ..numerics.formats import FORMATS
+from ..numerics.formats import FORMATS, HALF_DTYPES
 from ..precision.recipes import FP32
 from ..text import module_label
 from ..training.replay import Replay, Verdict, judge
@@ -77,6 +77,7 @@ def _compare_with_fp32(replay: Replay, facts: Facts) -> None:
     except Exception:  # code that casts to half by hand does not run in fp32
         return
     facts.fp32_fixes = verdict.failure is None
+    facts.half_by_hand = bool(damage and damage.origin.node.dtype in HALF_DTYPES and not replay.job.recorded)
     if damage and damage.origin.node.place != facts.origin.node.place:
         facts.fp32_fails_at = damage.origin.node.place
     node = facts.origin.node

@@ -65,6 +65,7 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
 # %% ../../nbs/diagnose/04_trace.ipynb #op-recorder
 Listener = Callable[[Call, list[Node], list[torch.Tensor], list[Node]], None]
 _UNKNOWN = Source("other", "a tensor from outside the step")
+_OPTIMIZER_STATE = Source("other", "the optimizer's state")
 _UNMEASURED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set", "unsafe_view"}
 
 
@@ -87,7 +88,8 @@ class _OpRecorder(TorchDispatchMode):
         return result
 
     def node_of(self, tensor: torch.Tensor, place: Place) -> Node:
-        return self.ledger.get(tensor) or self.ledger.add_source(tensor, _UNKNOWN, place, len(self.nodes))
+        source = _OPTIMIZER_STATE if place.phase == "optimizer" else _UNKNOWN
+        return self.ledger.get(tensor) or self.ledger.add_source(tensor, source, place, len(self.nodes))
 
     def _operands(self, call: Call, parents: list[Node], place: Place, everything: bool) -> list[Operand]:
         operands = []

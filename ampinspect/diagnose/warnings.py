@@ -26,6 +26,7 @@ from ..errors import some_of
 from ..numerics.formats import FORMATS, HALF_DTYPES, Peak
 from ..observe.history import History
 from ..observe.hooks import StepStats
+from ..precision.scalers import LOWEST_USABLE_SCALE
 from ..text import Readable, module_label, number, percent, scale_text
 from .forecast import soonest_forecast
 from .graph import Node
@@ -120,6 +121,8 @@ def _underflow(survey: Survey) -> list[NumericWarning]:
     window, scale, cure = survey.window, survey.outcome.scale, "bf16 has the range for them."
     if window and window.high >= 4 * scale:
         cure = f"The loss scale is {scale_text(scale)}, and could be {scale_text(window.high)}."
+    elif scale < LOWEST_USABLE_SCALE:
+        cure = f"The loss scale is only {scale_text(scale)}: start from a higher one, with init_scale."
     message = f"{percent(starved[0].grad_underflow)} of the gradient entries of {module_label(starved[0].module)} are"
     return [
         _warning("gradient_underflow", survey.step, f"{message} lost to underflow. {cure}", (r.module for r in starved))

@@ -33,13 +33,12 @@ class Facts:
     magnitude: float | None = None
     fp32_fixes: bool | None = None
     fp32_fails_at: Place | None = None
+    half_by_hand: bool = False  # whether the fp32 run failed on a half tensor, which only the code itself can make
     rounded_by: Node | None = None
     samples: tuple[int, ...] = ()
     batch_size: int = 0
     before_backward: bool = False
-    maybe_rounded: str | None = (
-        None  # a tensor that the origin read, which half precision may have spoiled before we saw it
-    )
+    maybe_rounded: str | None = None  # an input of the origin that half precision may have spoiled before we saw it
     scripted: bool = False  # whether the module is TorchScript
     eps: list[float] = field(default_factory=list)  # the optimizer's
 
@@ -169,6 +168,8 @@ def advice(facts: Facts) -> str:
     if facts.maybe_rounded:
         look = f"Look at {facts.maybe_rounded} before its cast to fp16."
         return f"{look} If the cast spoils it, keep it in fp32 or rescale it. Otherwise: {_repair(facts)}"
+    if facts.half_by_hand and facts.cause in ("overflow", "invalid_op"):
+        return "No precision setting will help: the code itself casts to half, even in an fp32 run. Remove that cast."
     if facts.fp32_fixes is False or facts.cause in ("bad_input", "bad_weights", "invalid_op"):
         verdict = "No precision setting will help. " if facts.fp32_fixes is False else ""
         return verdict + _repair(facts)

@@ -69,7 +69,8 @@ def _tensor(storage: torch.Tensor, offset: int, size: Any, stride: Any, *rest: A
 
 def _sparse_tensor(layout: StandIn, parts: tuple[Any, ...]) -> torch.Tensor:
     if layout.args[0] == "torch.sparse_coo":
-        tensor = torch.sparse_coo_tensor(*parts[:3], check_invariants=True)
+        with torch.sparse.check_sparse_tensor_invariants():
+            tensor = torch.sparse_coo_tensor(*parts[:3])
         return tensor.coalesce() if parts[3:] == (True,) else tensor
     layouts = {str(kind): kind for kind in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)}
     return torch.sparse_compressed_tensor(*parts, layout=layouts[layout.args[0]], check_invariants=True)

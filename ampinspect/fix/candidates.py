@@ -23,9 +23,14 @@ def weight_share(model: nn.Module, names: Collection[str]) -> float:
 
 
 def is_whole_model(model: nn.Module, names: Collection[str]) -> bool:
-    """Whether these modules leave no layer in half precision."""
+    """Whether these modules leave no layer in half precision, or none of several that have weights."""
     leaves = [name for name, module in model.named_modules() if next(module.children(), None) is None]
-    return all(any(is_within(leaf, name) for name in names) for leaf in leaves)
+    weighted = [name for name, module in model.named_modules() if next(module.parameters(False), None) is not None]
+
+    def covered(layers: list[str]) -> bool:
+        return all(any(is_within(layer, name) for name in names) for layer in layers)
+
+    return covered(leaves) or (len(weighted) > 1 and covered(weighted))
 
 
 # %% ../../nbs/fix/01_candidates.ipynb #candidates-for

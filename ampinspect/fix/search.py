@@ -105,7 +105,8 @@ class Search:
             place = guilty[-1].place
             # A backward op knows nothing of what fed its module, but a forward trouble there had its own candidates.
             earlier = [names for other, names in self._candidates.items() if other.module == place.module]
-            for name in itertools.chain(self._candidates.setdefault(place, candidates_for(model, guilty)), *earlier):
+            own = self._candidates.setdefault(place, candidates_for(model, guilty))
+            for name in itertools.chain(*earlier, own) if place.phase == "backward" else own:
                 if not any(is_within(name, other) for other in self.kept) and not is_whole_model(
                     model, [*self.kept, name]
                 ):

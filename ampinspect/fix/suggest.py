@@ -160,5 +160,5 @@ def suggest_fix(trials: Trials, steps: int, tick: Tick, start: Replay | None = N
             works, bf16 = _try_bf16(trials, asked)
             return Fix((), 0, f"{why}\n{bf16}".strip(), bf16_works=works)
     if not search.added:
-        return Fix((), steps, f"Nothing to fix: the next {count(steps, 'step')} ran without a failure.")
+        return Fix((), steps, f"Nothing to fix: {count(steps, 'step')} ran without a failure.")
     return _verified_fix(search, steps, len(seeds), start, caveat)

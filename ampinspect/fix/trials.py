@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import OutOfBatches
-from ..precision.recipes import Recipe
+from ..precision.recipes import FP32, Recipe
 from ..training.job import use_recipe
 from ..training.replay import Replay, Verdict, judge
 from ..training.rng import RngState, seed_everything
@@ -55,10 +55,8 @@ class Trials:
             if ahead:
                 snapshot = Snapshot(job, snapshot, recycle=True)
             before = snapshot or self.first.before.with_rng(RngState.now(job.device))
-            replay, outcome = (
-                Replay(before, batch, self.first.step + ahead, job.recipe),
-                attempt(job, batch, snapshot, update=update),
-            )
+            replay = Replay(before, batch, self.first.step + ahead, job.recipe)
+            outcome = attempt(job, batch, snapshot, update=update, no_autocast=recipe == FP32)
             yield TrialStep(replay, outcome, verdict := judge(replay, outcome))
             if verdict.failure:
                 return

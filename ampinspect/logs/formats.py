@@ -52,6 +52,8 @@ NOTICES = [
     Format("DeepSpeed", "minimum", "loss scale already at minimum"),
     Format("DeepSpeed", "clock", "skipped=", rf"step={_STEP}, skipped=(?P<skipped_total>\d{{1,15}})", authority=1),
     Format("Megatron", "nan_stop", "found nan in local", r"found nan in local (?:forward loss|grad norm)"),
+    Format("", "nan_stop", "stopping training", r"loss is -?(?:nan|inf), stopping training"),
+    Format("", "nan_stop", "returned nan values", r"function '\w{1,80}' returned nan values"),  # anomaly mode
 ]
 
 
@@ -96,7 +98,7 @@ def _hugging_face(entry: Entry, match: re.Match[str]) -> Entry | None:
 # %% ../../nbs/logs/02_formats.ipynb #progress-formats
 LOSS = keys("loss", "train_loss", "train/loss", "total_loss", "step_loss")
 NORM = keys("grad_norm", "grad norm", "gnorm", "gradient norm", "gradnorm", "grad-norm", "train/grad_norm")
-SCALE = keys("loss_scale", "loss scale", "grad_scale", "grad scale", "amp_scale", "scaler")
+SCALE = keys("loss_scale", "loss scale", "grad_scale", "grad scale", "amp_scale", "scaler", "amp/loss_scale")
 _COMMON = {"loss": LOSS, "grad_norm": NORM, "scale": SCALE}
 
 _FAIRSEQ = {

@@ -6,6 +6,7 @@
 __all__ = ["GENERIC"]
 
 # %% ../../nbs/logs/03_generic.ipynb #imports
+import math
 import re
 
 from .entries import NUMBER, VALUE, Entry, Format, keys
@@ -27,6 +28,8 @@ _STEP = tuple(
 )
 _ANY_LOSS = re.compile(rf"(?:[_/.]loss|loss[_/](?!scal|weight)\w{{1,30}}(?![\w]))(?=['\":= ]){VALUE}", re.ASCII)
 _LOSS_AFTER_STEP = re.compile(rf"loss \d{{1,15}}:? {{1,4}}({NUMBER})", re.ASCII)  # Train loss 105 0.25
+_RECORD_LOW = re.compile(r"(?<![a-z])(?:best|min|lowest)[_ ]loss")  # starts at inf
+(_BARE_SCALE,) = keys("scale")
 _PROSE = re.compile(r"(?<![\w/.-])(?:i|my|we|the|after|when|but|why|becomes?|became|gets?|got) [a-z\d]")
 _SETTINGS = re.compile(r"namespace\(|[=:] ?(?:none|true|false),.{0,200}[=:] ?(?:none|true|false)")
 _VALIDATION = re.compile(
@@ -39,6 +42,8 @@ def _generic(entry: Entry, match: re.Match[str]) -> Entry | None:
     line = match.string
     if entry.loss is None and (entry.step is None or (entry.scale is None and entry.grad_norm is None)):
         return None
+    if entry.scale is None and (bare := _BARE_SCALE.search(line)) and math.frexp(float(bare[1]))[0] == 0.5:
+        entry.put("scale", bare[1])  # many things are called a scale, but few are a power of two
     if _PROSE.search(line) or _SETTINGS.search(line):
         return None
     if entry.step is None and entry.epoch is None and not _stands_alone(line):
@@ -46,12 +51,16 @@ def _generic(entry: Entry, match: re.Match[str]) -> Entry | None:
     mark = _VALIDATION.search(line, 0, max(0, line.find("loss")))
     if mark and entry.grad_norm is None and not _TRAINING.search(line, mark.end()):
         entry.role, entry.step = "validation", None
+    elif ("nan" in line or "inf" in line) and not mark:
+        training = line[: held_out.start()] if (held_out := _VALIDATION.search(line)) else line
+        bad = (found[1] for found in _ANY_LOSS.finditer(_RECORD_LOW.sub("", training)) if found[1].endswith("nan"))
+        entry.loss = math.nan if any(bad) else entry.loss  # one of several losses, as in a GAN
     return entry
 
 
 def _stands_alone(line: str) -> bool:
     """Whether a line with no step or epoch is still a report, and neither source code nor a setting."""
-    return " = " not in line and any(pattern.search(line) for pattern in LOSS)
+    return " = " not in line and not _RECORD_LOW.search(line) and any(pattern.search(line) for pattern in LOSS)
 
 
 GENERIC = Format(

@@ -17,7 +17,7 @@ from .lines import LONGEST_LINE
 _TRAIN = r"(?:train(?:ing|er)?[_/ ])?"
 _HELD_OUT = r".{0,60}(?<![a-z])(?:val|valid|validation|test|eval)(?![a-z])"
 _COLUMNS = {
-    "step": ["step", r"(?:trainer/)?global_step", "iter(?:ation)?"],
+    "step": ["step", r"(?:trainer/)?global_step", "iter(?:ation)?", "epoch"],
     "loss": [
         rf"{_TRAIN}(?:total_)?loss(?:[_/]train)?(?:_step)?",
         rf"(?!{_HELD_OUT}|.*scale|.*_epoch$).*loss.*",
@@ -81,7 +81,7 @@ class Table:
 def table_under(line: str) -> Table | None:
     """The table of which this line is the header, if it is one."""
     for separator in ",;\t|":
-        if separator in line and ("step" in line or "iter" in line):
+        if separator in line and ("step" in line or "iter" in line or line.startswith("epoch,")):
             names = _cells(line, separator)
             if not any(map(_CELL.fullmatch, names)):
                 table = Table(names, separator)

@@ -77,7 +77,7 @@ def judge(tally: Tally) -> Kind:
     if tally.losses.nan_since:
         return "nan_loss"
     if tally.stop and tally.stop[0].role == "nan_stop":
-        return "nan_loss" if "loss" in tally.stop[0].quote else "nan_gradients"
+        return "nan_loss" if "loss" in tally.stop[0].quote.lower() else "nan_gradients"
     dead = has_dead_gradients(tally)
     if trouble == "slow_decline" or (trouble == "sudden_collapse" and (tally.path.burst or not dead)):
         return trouble

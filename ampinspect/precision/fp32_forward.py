@@ -130,6 +130,11 @@ class PatchedForward:
         with MixedDtypes():
             return run(*args, **kwargs)
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads this of every `forward`."""
+        return self.__wrapped__.__code__
+
     def __getstate__(self) -> dict[str, Any]:
         # Pickle finds a bound method again by name, and under that name it would find this object.
         return vars(self) if self.chained else vars(self) | {"__wrapped__": None}

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -163,6 +164,8 @@ class Session:
     def suggest_fix(self, steps: int) -> Fix:
         with self.progress("Trying patches", None) as tick, self.run.trials(bool(self.diagnosis)) as trials:
             self.fix = suggest_fix(trials, 1 if self.one_step_only else steps, tick, self.run.start)
+        if self.fix.verified_steps and not self.fix.modules:
+            self.fix = self._with_what_is_left(self.fix)
         return self.fix
 
     @_action
@@ -181,6 +184,16 @@ class Session:
             self._loan.give_back()
             self.run.release()
             self.notify()
+
+    def _with_what_is_left(self, fix: Fix) -> Fix:
+        """A search that met no failure must not pass for an all-clear."""
+        if self.diagnosis and not self.stale:
+            advice = f"The failure does not repeat in a replay, so no patch can be verified. {self.diagnosis.advice}"
+            return replace(fix, verified_steps=0, advice=advice)
+        self.findings.survey()
+        hidden = [warning for warning in self.findings.warnings if warning.kind == "swallowed_overflow"]
+        notes = [f"But {w.message}" + f" Try keep_fp32({w.module!r})." * bool(w.module) for w in hidden[:1]]
+        return replace(fix, advice="\n".join([fix.advice, *notes]))
 
     def _step(self, hold_failure: bool) -> Result:
         self.findings.latest = None

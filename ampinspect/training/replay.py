@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..observe.history import StepRecord
-from ..precision.recipes import Recipe
+from ..precision.recipes import FP32, Recipe
 from .job import Job, use_recipe
 from .snapshot import Snapshot, preserved
 from .step import Outcome, attempt
@@ -40,7 +40,7 @@ class Replay:
         self.before.restore()
         if (recipe := recipe or self.recipe) != self.before.recipe:
             use_recipe(self.job, recipe)
-            return attempt(self.job, self.batch, update=update, **options)
+            return attempt(self.job, self.batch, update=update, no_autocast=recipe == FP32, **options)
         return attempt(self.job, self.batch, self.before, update=update, **options)
 
 

@@ -87,6 +87,16 @@ def _jump(origin: RngState, target: RngState, *_: object) -> None:
 
 
 @contextlib.contextmanager
+def _autocast_refused() -> Iterator[None]:
+    switch: Any = torch.set_autocast_enabled  # every `autocast` block goes through it
+    try:
+        vars(torch)["set_autocast_enabled"] = lambda *device_and_state: switch(*device_and_state[:-1], False)
+        yield
+    finally:
+        torch.set_autocast_enabled = switch
+
+
+@contextlib.contextmanager
 def _ambient_state(job: Job, modules: Iterable[nn.Module]) -> Iterator[None]:
     device = job.device
     numerics = cuda_numerics(device, job.recipe.dtype) if job.like_cuda else contextlib.nullcontext()
@@ -204,11 +214,12 @@ def attempt(
     probe: Probe | None = None,
     histograms: bool = False,
     forward_only: bool = False,
+    no_autocast: bool = False,
 ) -> Outcome:
     """Train on one batch. The update is skipped if a gradient is not finite, and the scaler moves on.
 
     `before` is the job as it is now. `forward_only` saves a replay the backward pass, unless the loss function may go
-    on to read the gradients.
+    on to read the gradients. `no_autocast` overrules the user's own `autocast` blocks, for an fp32 run that is one.
     """
     scale, update = job.scale if scale is None else scale, update and job.optimizer is not None
     undo = (
@@ -224,7 +235,7 @@ def attempt(
     given = fresh_copy(batch, job.device, job.recipe.model_dtype, keep_fp32=job.recorded)
     earlier = _earlier_ranges(modules, before)
     observer, versions = Observer(modules, job.meter, histograms), versions_of(trained)
-    with _ambient_state(job, modules.values()):
+    with _ambient_state(job, modules.values()), _autocast_refused() if no_autocast else contextlib.nullcontext():
         probe.saw_inputs(batch, given)
         with observer.attached(), probe.watching("forward"):
             losses = _backpropagate(job, given, scale, probe, forward_only, parameters + trained)

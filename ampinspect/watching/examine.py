@@ -108,7 +108,7 @@ def _unexplained(done: Pass, step: int, trouble: Exception | None) -> Diagnosis:
     outputs = [extent for call in done.calls for extent in call.output_ranges()]
     arriving = [g for call in done.calls for g in call.recorded.gradients.values() if g is not None]
     phase: Phase = "forward" if done.alarm == 2 else "backward"
-    use_inspector = "Give Inspector your loss_fn and a recent checkpoint: it replays the loss code too."
+    use_inspector = "To replay the loss code too, give your loss_fn to from_capture, or to Inspector with a checkpoint."
     if done.loss_failed and all(extent.high < math.inf for extent in outputs):
         state = "are finite" if all(extent.finite for extent in outputs) else "hold -inf, which may be a mask"
         finding = f"the loss code or its targets made the loss NaN or inf, and the model's outputs {state}"

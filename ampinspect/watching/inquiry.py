@@ -95,7 +95,13 @@ class Inquiry:
         scaler = with_torch_state(LossScaler(), self.scaler.state_dict() if self.scaler else {})
         scale = (done.scale or 1.0) if recipe.scales_loss or self.scaler else 1.0
         scaler = replace(scaler, scale=scale, floor=scale if applied else 0.0)
-        return examine(self.model, done, recording_of(unwrapped(self.model), done, recipe, scaler), step, whole)
+        found = examine(self.model, done, recording_of(unwrapped(self.model), done, recipe, scaler), step, whole)
+        if found and applied and self.scaler and done.alarm == 1:
+            advice = (
+                "The optimizer was stepped on these gradients. Call scaler.step(optimizer), which skips such steps."
+            )
+            return found._replace(diagnosis=replace(found.diagnosis, advice=advice, _evidence=()))
+        return found
 
     def _write(self, finding: Finding) -> Path | None:
         diagnosis = finding.diagnosis

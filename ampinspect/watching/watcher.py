@@ -47,7 +47,7 @@ class Watcher(Readable):
         self._taps.enter_context(tapped_backward(follower.backward))
         if inquiry.scaler:
             self._taps.enter_context(tapped_method(inquiry.scaler, "step", follower.scaler_step))
-        elif optimizer:
+        if optimizer:  # with a scaler too, since a loop may go round it
             self._taps.enter_context(optimizer.register_step_pre_hook(follower.before_update))
             self._taps.enter_context(optimizer.register_step_post_hook(follower.after_update))
         _OPEN[self._key] = self

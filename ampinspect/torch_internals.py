@@ -215,11 +215,14 @@ def eager() -> contextlib.AbstractContextManager[object]:
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     if hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")
+        stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+        return stance
     from unittest import mock  # torch 2.5 has no stances
 
-    set_frame_hook = torch._C._dynamo.eval_frame.set_eval_frame
-    return mock.patch("torch._dynamo.eval_frame._maybe_set_eval_frame", lambda _: set_frame_hook(None))
+    def no_frame_hook(_: object) -> object:
+        return torch._C._dynamo.eval_frame.set_eval_frame(None)
+
+    return mock.patch("torch._dynamo.eval_frame._maybe_set_eval_frame", no_frame_hook)
 
 
 # %% ../nbs/03_torch_internals.ipynb #call-facts

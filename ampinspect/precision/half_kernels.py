@@ -43,7 +43,7 @@ def _through_fp32(name: str, dtypes: tuple[torch.dtype, ...], above: int) -> Cal
 
 @functools.cache
 def half_kernels(dtype: torch.dtype) -> dict[str, Callable[..., Any]]:
-    """Kernels for the `BackendSelect` key, for a step in `dtype`. Each takes the dispatch keys as its first argument."""
+    """Kernels for the `BackendSelect` key, for a step in `dtype`. Each takes the dispatch keys first."""
     slow = (torch.float16,) if cpu_multiplies_bf16() else HALF_DTYPES
     kernels = {name: _through_fp32(name, HALF_DTYPES, above=-1) for name in _MISSING}
     return kernels | {name: _through_fp32(name, slow, above=_SMALL) for name in _SLOW if dtype in slow}

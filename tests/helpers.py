@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from pathlib import Path
 
 import plain_loop
@@ -24,6 +25,13 @@ def need(condition, reason):
     """Skip on a user's machine, and fail in CI."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def scripted(module):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(module)
 
 
 def global_state():

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from helpers import Apply, assert_same
+from helpers import Apply, assert_same, scripted
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
@@ -111,7 +111,7 @@ SMALL = {
     "reentrant checkpoint": checkpointed(True),
     "compiled": lambda: silently(lambda: torch.compile(Net(lambda net, x: net.fault(x)), backend="eager")),
     "scripted": lambda: Net(
-        lambda net, x: net.fault(net.part(x)), part=silently(lambda: torch.jit.script(nn.Sequential(nn.Linear(4, 4))))
+        lambda net, x: net.fault(net.part(x)), part=lambda: scripted(nn.Sequential(nn.Linear(4, 4)))
     ),
 }
 

@@ -14,7 +14,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from helpers import TESTS, assert_same, healthy_job, state_of
+from helpers import TESTS, assert_same, healthy_job, scripted, state_of
 from safetensors.torch import save_file
 from torch import nn
 
@@ -422,8 +422,6 @@ def test_files_that_are_something_else(tmp_path):
         archive.write(SAMPLES / "lightning.ckpt", "lightning.ckpt")
     (tmp_path / "last.pt.gz").write_bytes(gzip.compress((SAMPLES / "lightning.ckpt").read_bytes()))
     torch.save([1, 2], tmp_path / "list.pt")
-    with warnings.catch_warnings(action="ignore"):
-        torch.jit.script(nn.Linear(1, 1)).save(tmp_path / "script.pt")
     (tmp_path / "empty").mkdir()
     messages = {
         "upload.zip": "Unpack it",
@@ -431,9 +429,16 @@ def test_files_that_are_something_else(tmp_path):
         "list.pt": "holds a list",
         "empty": "no checkpoint",
     }
-    for name, message in (messages | {"script.pt": "TorchScript", "": "several checkpoints"}).items():
+    for name, message in (messages | {"": "several checkpoints"}).items():
         with pytest.raises(ampinspect.Error, match=message):
             read_checkpoint(tmp_path / name)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_archive_is_refused(tmp_path):
+    scripted(nn.Linear(1, 1)).save(tmp_path / "script.pt")
+    with pytest.raises(ampinspect.Error, match="TorchScript"):
+        read_checkpoint(tmp_path / "script.pt")
 
 
 @pytest.mark.parametrize("zipped", [True, False])

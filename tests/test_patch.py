@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
-from helpers import CPU_FSDP2, TESTS, Apply, assert_same
+from helpers import CPU_FSDP2, TESTS, Apply, assert_same, scripted
 from patched_models import KEPT, Net, run
 from torch import nn
 
@@ -223,13 +223,14 @@ def test_a_kept_module_may_write_to_its_containers():
     assert (state.note, state.hidden.dtype, cache) == ("seen", torch.float16, {"square": 90_000})
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_limits_get_clear_errors():
-    model = nn.Sequential(torch.jit.script(nn.Linear(1, 1)), nn.Linear(1, 1))
+def test_torchscript_gets_a_clear_error():
+    model = nn.Sequential(scripted(nn.Linear(1, 1)), nn.Linear(1, 1))
     with pytest.raises(ampinspect.Error, match="TorchScript"):
         keep(model, "1", "0")
     assert fp32_set(model) == {}
 
+
+def test_data_parallel_gets_a_clear_error():
     parallel = nn.DataParallel(nn.Sequential(nn.Linear(1, 1)))
     parallel.device_ids = [0, 1]
     with pytest.raises(ampinspect.Error, match="DistributedDataParallel"):

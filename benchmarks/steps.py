@@ -16,7 +16,7 @@ from ampinspect.precision.cuda_on_cpu import cuda_numerics
 from ampinspect.precision.patch import set_fp32
 from ampinspect.session.findings import SURVEY_EVERY
 
-SIZES = {"wide": (4, 384, (8, 128), 50), "deep": (24, 64, (2, 32), 200)}  # layers, width, batch, steps timed
+SIZES = {"wide": (4, 384, (8, 128), 50), "deep": (24, 64, (2, 32), 100)}  # layers, width, batch, steps timed
 WARM_UP = 3
 
 
@@ -33,10 +33,15 @@ def bf16_step(job):
     return functools.partial(bare_step, job, torch.bfloat16)
 
 
-def mean_seconds(contenders, steps):
-    """The contenders take turns, so that each meets the same machine."""
-    rounds = [[seconds(work) for work in contenders.values()] for _ in range(WARM_UP + steps)][WARM_UP:]
-    return dict(zip(contenders, map(statistics.mean, zip(*rounds, strict=True)), strict=True))
+def mean_seconds(contenders, steps, brief):
+    """The contenders take turns, so that each meets the same machine. The `brief` ones run every fifth round."""
+    times = {name: [] for name in contenders}
+    for turn in range(-WARM_UP, steps):
+        for name, work in contenders.items():
+            if name not in brief or turn % 5 == 4:
+                spent = seconds(work)
+                times[name] += [spent] * (turn >= 0)
+    return {name: statistics.mean(spent) for name, spent in times.items()}
 
 
 def peak_bytes(work):
@@ -75,7 +80,7 @@ def observing(size, steps):
         tempfile.TemporaryDirectory() as out,
         ampinspect.watch(watched["model"], watched["optimizer"], out=out),
     ):
-        times = mean_seconds(contenders, steps)
+        times = mean_seconds(contenders, steps, brief=list(contenders)[3:])
         times["Inspector.step"] += seconds(inspector.headroom) / SURVEY_EVERY
         peaks = {name: peak_bytes(contenders[name]) for name in ("bare", "watch", "Inspector.step")}
     print(f"  bare bf16 step: {times['bare'] * 1e3:.0f} ms, peak {peaks['bare'] / 2**20:.0f} MiB")
@@ -93,12 +98,13 @@ def in_fp16(size, steps):
         with cuda_numerics(DEVICE):
             bare_step(half, torch.float16)
 
-    times = mean_seconds({"fp32": lambda: bare_step(bare), "fp16": bare_fp16, "ours": inspector.step}, steps)
+    contenders = {"fp32": lambda: bare_step(bare), "fp16": bare_fp16, "ours": inspector.step}
+    times = mean_seconds(contenders, steps, brief=["fp16"])
     print(f"  Inspector.step in fp16: {times['ours'] / times['fp32']:.2f}x a bare fp32 step")
     block = job["model"].transformer.h[size[0] // 2].mlp
     block.c_fc.weight.data *= 100
     block.c_proj.weight.data *= 2e5
-    spent = statistics.mean(seconds(lambda: inspector.run(1)) for _ in range(3))
+    spent = statistics.mean(seconds(lambda: inspector.run(1)) for _ in range(2))
     assert inspector.diagnosis.cause == "overflow"
     print(f"  a failed step and its diagnosis: {spent / times['fp16']:.1f} bare fp16 steps")
 
@@ -122,7 +128,7 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     print(f"torch {torch.__version__} on {MACHINE}")
     bare = {}
-    for name, (*size, steps) in SIZES.items():
+    for name, (*size, steps) in reversed(SIZES.items()):
         print(name)
         bare[name] = observing(size, steps)
         in_fp16(size, 50)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import statistics
 import tempfile
+import warnings
 
 import torch
 import transformers
@@ -120,7 +121,7 @@ def with_torchlens(size):
         with torch.autocast(DEVICE.type, torch.bfloat16):
             torchlens.trace(job["model"], tokens)
 
-    with cuda_numerics(DEVICE, torch.bfloat16):
+    with cuda_numerics(DEVICE, torch.bfloat16), warnings.catch_warnings(action="ignore"):
         return statistics.mean([seconds(trace) for _ in range(4)][1:])
 
 

@@ -1,5 +1,6 @@
 """The dashboard on 2,001 modules, as a user sees it: from the key press or click until the page has changed."""
 
+import functools
 import statistics
 import tempfile
 from pathlib import Path
@@ -24,8 +25,10 @@ if __name__ == "__main__":
             return seconds(lambda: (action(), page.wait_for_function(SHOWS, arg=[index, text])))
 
         run_next_cell(page)
-        cold, warm = (until("gradient norm", lambda: run_next_cell(page), index) for index in (0, 1))
-        print(f"dashboard, 2,001 modules: appears in {warm:.2f} s; a kernel's first, with its imports, in {cold:.2f} s")
+        for index, which in enumerate(("a kernel's first dashboard", "its second")):
+            shown = until("1 to 12", lambda: run_next_cell(page), index)
+            plots = seconds(functools.partial(page.wait_for_function, SHOWS, arg=[index, "gradient norm"]))
+            print(f"2,001 modules, {which}: appears in {shown:.2f} s, and its plots {plots:.2f} s later")
         turn = live.get_by_role("button", name="Next").element_handle()
         print(f"  next page {until('13 to 24', lambda: turn.dispatch_event('click')):.2f} s")
         print(f"  filter {until('of 4', lambda: live.get_by_placeholder('Filter').fill('499')):.2f} s")

@@ -2,6 +2,7 @@
 
 import json
 from html.parser import HTMLParser
+from unittest import mock
 
 import ipywidgets as widgets
 import pytest
@@ -195,3 +196,15 @@ def test_what_a_checkpoint_did_not_restore_is_shown():
     job = healthy_job()
     inspector = Inspector(**job, checkpoint={"model": job["model"].state_dict(), "step": 7})
     assert "Not the optimizer" in Page(inspector).html and "Not the optimizer" in inspector._repr_html_()
+
+
+def test_a_large_models_plots_follow_the_cell(monkeypatch):
+    shell = mock.Mock()
+    monkeypatch.setattr("ampinspect.ui.saved_view._kernel_shell", lambda: shell)
+    model = nn.Sequential(nn.Linear(1, 1), *(nn.Identity() for _ in range(600)))
+    inspector = Inspector(model, [torch.ones(1)], lambda model, x: model(x).sum(), init_scale=1)
+    inspector.step()
+    page = Page(inspector)
+    assert "1 to 12" in page.html and "gradient norm" not in page.html
+    shell.events.register.call_args.args[1]()
+    assert "gradient norm" in page.html and "<img" in shell.display_pub.publish.call_args.args[0]["text/html"]

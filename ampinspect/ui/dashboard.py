@@ -19,12 +19,12 @@ from ..errors import Error
 from ..precision.export import export_config
 from ..precision.recipes import RECIPES
 from ..progress import Tick
-from ..session.session import Session
+from ..session.session import MOST_SURVEYED_UNASKED, Session
 from ..session.toggles import with_modules, without_modules
 from ..text import count, module_label
 from . import panels
 from .module_list import ModuleList, button, html_widget
-from .saved_view import SavedView
+from .saved_view import SavedView, after_this_cell
 
 
 # %% ../../nbs/ui/08_dashboard.ipynb #replayed
@@ -128,6 +128,8 @@ class Dashboard:
                 *(self._detail, self._history),
             ]
         ).add_class("amp")
+        is_large = len(session.run.history.modules) > MOST_SURVEYED_UNASKED
+        self._plots_follow = is_large and after_this_cell(self._add_plots)
         session.listeners.add(self)
         self()
 
@@ -139,8 +141,14 @@ class Dashboard:
 
     def mimebundle(self) -> dict[str, Any]:
         """The live widget, and the static view for where there is no kernel."""
+        static = self._saved.displayed(plots=not self._plots_follow)
         view = {"version_major": 2, "version_minor": 0, "model_id": self.box.model_id}
-        return {"application/vnd.jupyter.widget-view+json": view, "text/html": self._saved.displayed()}
+        return {"application/vnd.jupyter.widget-view+json": view, "text/html": static}
+
+    def _add_plots(self) -> None:
+        self._plots_follow = False
+        self._redraw()
+        self._saved.update()
 
     def _redraw(self) -> None:
         session = self._session
@@ -159,7 +167,7 @@ class Dashboard:
             self._findings.value = panels.first_nan_panel(session) + panels.warnings_panel(session)
             self._glance_note.value = panels.glance_note(session)
             self._look.layout.display = None if self._glance_note.value and not session.closed else "none"
-            self._history.value = panels.history_panel(session)
+            self._history.value = "" if self._plots_follow else panels.history_panel(session)
             self._show_selected()
         except Exception as error:  # a fault in a view must not stop the training that called us
             self._message.value = self._message.value or panels.banner("failed", _error_html(error))

@@ -14,7 +14,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from numpy.typing import NDArray
 
 from ..logs.outline import Point
-from .pictures import BLUE, INK, ORANGE, RED, Plot, drawing
+from .colours import BLUE, INK, ORANGE, RED
+from .pictures import Plot, drawing
 
 # %% ../../nbs/ui/09_log_plot.ipynb #positions-function
 _Floats = NDArray[np.float64]

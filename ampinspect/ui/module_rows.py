@@ -17,7 +17,7 @@ from ..numerics.formats import FP16
 from ..numerics.histograms import Histogram
 from ..session.session import Session
 from ..text import number, percent
-from .pictures import BLUE, ORANGE, RED
+from .colours import BLUE, ORANGE, RED
 
 
 # %% ../../nbs/ui/03_module_rows.ipynb #module-lines

@@ -17,7 +17,7 @@ import torch
 
 from ..diagnose.diagnosis import GraphOp
 from ..text import number
-from .pictures import INK, RED, png_card, themed_svg
+from .colours import INK, RED, png_card, themed_svg
 
 
 # %% ../../nbs/ui/02_op_graph.ipynb #stand-in

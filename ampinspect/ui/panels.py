@@ -24,8 +24,6 @@ from ..session.session import Session
 from ..session.summary import health, status_line, verdict
 from ..text import module_label, number
 from .op_graph import graph_html
-from .pictures import picture
-from .plots import history_figures, module_figure
 
 # %% ../../nbs/ui/04_panels.ipynb #banners
 _SIGNS = {"new": "○", "failed": "✖", "warning": "▲", "healthy": "✔"}
@@ -89,6 +87,9 @@ def history_panel(session: Session, portable: bool = False) -> str:
     """The loss scale beside the drift map."""
     if not session.run.history.records:
         return ""
+    from ampinspect.ui.pictures import picture  # matplotlib takes a second to import, which the rest need not wait for
+    from ampinspect.ui.plots import history_figures
+
     *figures, usable = history_figures(session)
     scale = picture(figures[0], "Loss scale, loss and gradient norm by step", portable)
     drift = picture(figures[1], "Headroom of the tightest modules by step", portable)
@@ -108,6 +109,9 @@ def module_panel(session: Session, module: str | None, portable: bool = False) -
     """One module's histogram and history."""
     if module is None or (survey := session.overview()) is None:
         return ""
+    from ampinspect.ui.pictures import picture
+    from ampinspect.ui.plots import module_figure
+
     plot = picture(
         module_figure(survey, session.run.history, module), f"Values and history of {module_label(module)}", portable
     )

@@ -21,7 +21,8 @@ from ..observe.history import History, StepRecord
 from ..observe.hooks import Kind
 from ..session.session import Session
 from ..text import module_label
-from .pictures import BLUE, GREEN, INK, ORANGE, RED, Plot, drawing
+from .colours import BLUE, GREEN, INK, ORANGE, RED
+from .pictures import Plot, drawing
 
 # %% ../../nbs/ui/01_plots.ipynb #axes-helpers
 _POWERS = FuncFormatter(lambda exponent, _: f"2^{exponent:g}")

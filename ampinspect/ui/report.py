@@ -30,7 +30,7 @@ def _table(lines: list[ModuleLine]) -> str:
     return "".join(rows)
 
 
-def _body(session: Session, portable: bool) -> str:
+def _body(session: Session, portable: bool, plots: bool = True) -> str:
     lines = module_lines(session)
     shown = lines[: _ROWS_IN_VIEW if portable else _ROWS_IN_REPORT]
     modules = f"<h3>Headroom <small>the tightest {len(shown)} of {len(lines):,} modules</small></h3>{_table(shown)}"
@@ -44,14 +44,14 @@ def _body(session: Session, portable: bool) -> str:
         panels.verdict_panel(session)
         + findings
         + (modules if session.overview() else "")
-        + panels.history_panel(session, portable)
+        + (panels.history_panel(session, portable) if plots else "")
     )
 
 
 # %% ../../nbs/ui/05_report.ipynb #pages
-def static_view(session: Session) -> str:
+def static_view(session: Session, plots: bool = True) -> str:
     """The dashboard as HTML that any notebook viewer shows."""
-    return f'{panels.style_sheet()}<div class="amp">{_body(session, portable=True)}</div>'
+    return f'{panels.style_sheet()}<div class="amp">{_body(session, portable=True, plots=plots)}</div>'
 
 
 def report_page(session: Session) -> str:

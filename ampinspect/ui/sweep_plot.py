@@ -16,7 +16,8 @@ from matplotlib.ticker import MaxNLocator
 from ..diagnose.forecast import Forecast
 from ..session.sweep import HEADER, SweepResult, cells, findings, last_healthy_row
 from ..text import html_table, module_label
-from .pictures import BLUE, GREEN, INK, ORANGE, RED, Plot, drawing, picture
+from .colours import BLUE, GREEN, INK, ORANGE, RED
+from .pictures import Plot, drawing, picture
 
 # %% ../../nbs/ui/10_sweep_plot.ipynb #tight-lines
 _STYLES = [(BLUE, "o"), (ORANGE, "s"), ("#9467bd", "^"), ("#17a2b8", "D"), ("#8c8c8c", "v")]

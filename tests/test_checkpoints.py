@@ -422,6 +422,7 @@ def test_files_that_are_something_else(tmp_path):
         archive.write(SAMPLES / "lightning.ckpt", "lightning.ckpt")
     (tmp_path / "last.pt.gz").write_bytes(gzip.compress((SAMPLES / "lightning.ckpt").read_bytes()))
     torch.save([1, 2], tmp_path / "list.pt")
+    torch.save([3], tmp_path / "other.pt")
     (tmp_path / "empty").mkdir()
     messages = {
         "upload.zip": "Unpack it",

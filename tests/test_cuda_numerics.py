@@ -16,6 +16,7 @@ from ampinspect.torch_internals import aten_op, ops_with_kernel, override_kernel
 CPU = torch.device("cpu")
 # CUDA builds also list cuDNN's own RNN op, which a CPU never reaches.
 LISTED = sorted((ops_with_kernel("AutocastCPU") | ops_with_kernel("AutocastCUDA")) - {"_cudnn_rnn"})
+LISTED = [name for name in LISTED if "name" not in name.lower()]  # an older torch's overloads for named tensors
 
 
 class Reached(Exception):

@@ -110,9 +110,7 @@ SMALL = {
     "checkpoint": checkpointed(False),
     "reentrant checkpoint": checkpointed(True),
     "compiled": lambda: silently(lambda: torch.compile(Net(lambda net, x: net.fault(x)), backend="eager")),
-    "scripted": lambda: Net(
-        lambda net, x: net.fault(net.part(x)), part=lambda: scripted(nn.Sequential(nn.Linear(4, 4)))
-    ),
+    "scripted": lambda: Net(lambda net, x: net.fault(net.part(x)), part=scripted(nn.Sequential(nn.Linear(4, 4)))),
 }
 
 SIZES = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)

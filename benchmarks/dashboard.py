@@ -12,7 +12,7 @@ SETUP = f"""import sys
 sys.path.append({str(Path(__file__).parent)!r})
 from common import stepped_stack
 first, second = stepped_stack(500), stepped_stack(500)"""
-CELLS = [SETUP, "import ipywidgets; ipywidgets.Button(description='a plain button')", "first", "second"]
+CELLS = [SETUP, "first", "second"]
 SHOWS = "([index, text]) => document.querySelectorAll('.amp.widget-vbox')[index]?.textContent.includes(text)"
 
 if __name__ == "__main__":
@@ -25,10 +25,6 @@ if __name__ == "__main__":
             return seconds(lambda: (action(), page.wait_for_function(SHOWS, arg=[index, text])))
 
         run_next_cell(page)
-        page.wait_for_timeout(2000)
-        page.wait_for_function(KERNEL_IDLE)
-        button = page.get_by_role("button", name="a plain button")
-        print(f"a page's first widget, any at all: {seconds(lambda: (run_next_cell(page), button.wait_for())):.2f} s")
         for index, which in enumerate(("a kernel's first dashboard", "its second")):
             shown = until("1 to 12", lambda: run_next_cell(page), index)
             plots = seconds(functools.partial(page.wait_for_function, SHOWS, arg=[index, "gradient norm"]))

@@ -134,8 +134,7 @@ class Inspector:
         job.scaler = replace(job.scaler, scale=init_scale or job.scaler.scale)
         use_recipe(job, job.recipe)
         run = Run(job, stream, (saved.step or 0) if saved else 0, rewind)
-        self._adopt(Session(run, loan, scaler if isinstance(scaler, torch.amp.GradScaler) else None))
-        self._session.restored = restored
+        self._adopt(Session(run, loan, scaler if isinstance(scaler, torch.amp.GradScaler) else None, restored))
 
     @classmethod
     def from_capture(

@@ -39,7 +39,7 @@ def photograph(theme: str) -> None:
         press(page, "Run")
         dashboard.get_by_text("Healthy through step").wait_for()
         dashboard.get_by_role("button", name="plot").nth(3).click()
-        shoot("healthy", "Inside ")
+        shoot("healthy", "finite values at step")
 
 
 if __name__ == "__main__":

@@ -315,7 +315,9 @@ def test_a_diverging_run_is_told_so():
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=100)
     inspector = Inspector(model, [torch.ones(1)], lambda m, x: m(x).square().sum(), optimizer, precision="fp32")
-    assert "lower the learning rate" in inspector.run(50).advice
+    first = inspector.run(50)
+    inspector.replay()
+    assert "lower the learning rate" in first.advice and str(inspector.diagnosis) == str(first)
 
 
 def test_nan_in_the_optimizers_state_is_named():
@@ -325,6 +327,7 @@ def test_nan_in_the_optimizers_state_is_named():
     assert "NaN or inf in the optimizer's state" in str(inspector.run(1))
 
 
-def test_a_mask_constant_that_fp16_refuses_gets_a_hint():
+@pytest.mark.parametrize("action", ["run", "suggest_fix"])
+def test_a_mask_constant_that_fp16_refuses_gets_a_hint(action):
     with pytest.raises(RuntimeError, match="finfo"):
-        around(lambda x: x.masked_fill(x > 1.5, -1e9).softmax(-1)).run(1)
+        getattr(around(lambda x: x.masked_fill(x > 1.5, -1e9).softmax(-1)), action)(1)

@@ -345,3 +345,15 @@ def test_the_capture_of_a_failure_in_loss_code_gets_no_all_clear(tmp_path):
         (job["model"](job["batches"][0][0]).sum() * torch.nan).backward()
     fix = Inspector.from_capture(watcher.capture, healthy_job()["model"]).suggest_fix()
     assert (fix.modules, fix.verified_steps) == ((), 0) and "loss_fn" in fix.advice
+
+
+def test_a_diverging_run_is_told_so(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=100)
+    with ampinspect.watch(model, optimizer, out=tmp_path) as watcher:
+        for _ in range(30):
+            optimizer.zero_grad()
+            model(torch.ones(1)).square().sum().backward()
+            optimizer.step()
+    assert "The loss had risen" in str(watcher.diagnosis)

@@ -28,11 +28,12 @@ class Findings:
         self._warnings: dict[tuple[str, str | None], NumericWarning] = {}
         self._looked_into: set[tuple[str, bool]] = set()
         self._window_step: int | None = None
+        self._trend: list[NumericWarning] | None = None
         self.latest: Survey | None = None
 
     def after_step(self, result: Result) -> None:
         """Note a new step, and survey it if that is due."""
-        self.latest = None
+        self.latest = self._trend = None
         overflowed = {module for kind, module in result.outcome.stats.non_finite if kind == "activation"}
         signs = {(module, module in overflowed) for module in tight_modules(result.outcome.stats)}
         due = signs - self._looked_into or (result.record.step + 1) % SURVEY_EVERY == 0
@@ -65,7 +66,9 @@ class Findings:
         """Those found so far, the gravest kind first. One that an earlier one already covers is left out."""
         shown: list[NumericWarning] = []
         model = self._run.job.model
-        trend = [w for w in shrinking(self._run.history) if not runs_in_fp32(model.get_submodule(w.module or ""))]
+        if self._trend is None:  # the views ask several times a step, and a fit over every module is not cheap
+            self._trend = shrinking(self._run.history)
+        trend = [w for w in self._trend if not runs_in_fp32(model.get_submodule(w.module or ""))]
         for warning in sorted([*self._warnings.values(), *trend], key=lambda warning: _GRAVITY.index(warning.kind)):
             if not any(other.kind == warning.kind and warning.module in other.modules for other in shown):
                 shown.append(warning)

@@ -92,8 +92,7 @@ def reopen(capture: Capture, model: nn.Module, loss_fn: LossFn | None, device: t
         run = Run(job, Batches([batch], device), stored.step)
         if len(capture.history.modules) == len(run.history.modules):
             run.history.records, run.history.headroom = capture.history.records, capture.history.headroom
-        session = Session(run, loan)
-        session.one_step_only = True
+        session = Session(run, loan, one_step_only=True)
         session.run_until_failure(1)
     except BaseException:
         loan.give_back()

@@ -7,18 +7,16 @@ __all__ = ["Result", "examined", "Run"]
 
 # %% ../../nbs/session/01_run.ipynb #imports
 import contextlib
-import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..diagnose.diagnosis import Diagnosis
+from ..diagnose.divergence import with_divergence
 from ..diagnose.explain import beyond_recall, explain
 from ..errors import UsageError
 from ..fix.trials import Trials
 from ..observe.history import History, StepRecord
-from ..text import number
 from ..training.batches import Batches
 from ..training.job import Job, use_recipe
 from ..training.replay import Replay, Verdict, judge, record_of
@@ -38,7 +36,7 @@ class Result:
     diagnosis: Diagnosis | None
 
 
-def examined(replay: Replay, outcome: Outcome) -> Result:
+def examined(replay: Replay, outcome: Outcome, history: History) -> Result:
     """Judge an outcome. The job is left as the outcome left it."""
     verdict, diagnosis = judge(replay, outcome), None
     if verdict.failure and replay.before.light and outcome.updated:
@@ -47,27 +45,11 @@ def examined(replay: Replay, outcome: Outcome) -> Result:
         replay.before.complete()
         with preserved(replay.job, similar=replay.before):
             diagnosis = explain(replay, outcome, verdict)
+    diagnosis = diagnosis and with_divergence(diagnosis, history.records)
     return Result(record_of(replay, outcome, verdict), outcome, verdict, diagnosis)
 
 
 # %% ../../nbs/session/01_run.ipynb #run-class
-_RECENT_STEPS, _DIVERGED = 50, 100
-_CONSTANT_TOO_LARGE = (
-    "ampinspect: a constant on that line, such as a mask of -1e9, does not fit in fp16. "
-    "Use torch.finfo(x.dtype).min, or keep_fp32() that module."
-)
-
-
-def _with_trend(diagnosis: Diagnosis, records: list[StepRecord]) -> Diagnosis:
-    """One step's replay cannot show that the run was already diverging. Its history can."""
-    losses = [record.loss for record in records[-_RECENT_STEPS:] if math.isfinite(record.loss)]
-    if len(losses) < 2 or not 0 < _DIVERGED * losses[0] < losses[-1]:
-        return diagnosis
-    rise = f"The loss had risen from {number(losses[0])} to {number(losses[-1])} in the steps before."
-    advice = f"If the run was diverging, first lower the learning rate or clip the gradients. {diagnosis.advice}"
-    return replace(diagnosis, advice=advice, _evidence=(*diagnosis._evidence, rise))
-
-
 class Run:
     """A job, its batches and how far it has got."""
 
@@ -88,14 +70,10 @@ class Run:
         self.last, self.pending = Replay(before, batch, self.next_step), True
         try:
             outcome = attempt(self.job, batch, before)
-            result = examined(self.last, outcome)
-        except BaseException as error:
+            result = examined(self.last, outcome, self.history)
+        except BaseException:
             before.restore(attributes=False)
-            if re.search(r"cannot be converted to type \S*Half without overflow", str(error)):
-                error.add_note(_CONSTANT_TOO_LARGE)
             raise
-        if result.diagnosis:
-            result = replace(result, diagnosis=_with_trend(result.diagnosis, self.history.records))
         if result.diagnosis and hold_failure:
             before.restore()
         else:

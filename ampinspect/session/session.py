@@ -17,6 +17,7 @@ import torch
 
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.headroom import ScaleWindow, Survey, glance
+from ..diagnose.wording import add_hint
 from ..errors import UsageError
 from ..files.restoring import Restored
 from ..fix.compare import Comparison, compare
@@ -62,7 +63,14 @@ MOST_SURVEYED_UNASKED = 600  # modules
 class Session:
     """The state behind an `Inspector`."""
 
-    def __init__(self, run: Run, loan: Loan, grad_scaler: torch.amp.GradScaler | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        loan: Loan,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        restored: Restored | None = None,
+        one_step_only: bool = False,
+    ) -> None:
         self.run, self.job, self.findings = run, run.job, Findings(run)
         self.result: Result | None = None  # of the latest step or replay
         self.fix: Fix | None = None
@@ -70,8 +78,8 @@ class Session:
         self.progress: Progress = progress_bar
         self.listeners: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
         self.closed = False
-        self.one_step_only = False  # a capture has no later batches or weights, so more steps would prove nothing
-        self.restored = Restored()
+        self.restored = Restored() if restored is None else restored
+        self._one_step_only = one_step_only  # a capture has no later batches, so more steps would prove nothing
         self._loan, self._grad_scaler = loan, grad_scaler
         self._glance: Survey | None = None
         self._kept_at_close: dict[str, str] = {}
@@ -97,6 +105,9 @@ class Session:
         try:
             with cuda_policy(self.job.device) if self.job.like_cuda else contextlib.nullcontext():
                 yield
+        except RuntimeError as error:
+            add_hint(error)
+            raise
         finally:
             self._rest()
 
@@ -144,7 +155,7 @@ class Session:
         if self.run.last is None:
             raise UsageError("There is no step to replay yet. Call step() or run(steps) first.")
         with self.run.trials(from_last=True) as trials:
-            self.result, self.stale = examined(trials.first, trials.first.run(update=True)), False
+            self.result, self.stale = examined(trials.first, trials.first.run(update=True), self.run.history), False
         self.findings.latest = None
         return self.result.record
 
@@ -163,7 +174,7 @@ class Session:
     @_action
     def suggest_fix(self, steps: int) -> Fix:
         with self.progress("Trying patches", None) as tick, self.run.trials(bool(self.diagnosis)) as trials:
-            self.fix = suggest_fix(trials, 1 if self.one_step_only else steps, tick, self.run.start)
+            self.fix = suggest_fix(trials, 1 if self._one_step_only else steps, tick, self.run.start)
         if self.fix.verified_steps and not self.fix.modules:
             self.fix = self._with_what_is_left(self.fix)
         return self.fix
@@ -171,7 +182,7 @@ class Session:
     @_action
     def compare(self, steps: int, kept: dict[str, str]) -> Comparison:
         with self.progress("Comparing", None) as tick, self.run.trials(bool(self.diagnosis)) as trials:
-            return compare(trials, 1 if self.one_step_only else steps, kept, tick)
+            return compare(trials, 1 if self._one_step_only else steps, kept, tick)
 
     @_action
     def reset(self) -> None:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ..diagnose.diagnosis import Diagnosis
+from ..diagnose.divergence import with_divergence
 from ..numerics.formats import HALF_DTYPES
 from ..observe.history import History
 from ..precision.names import unwrapped
@@ -101,7 +102,7 @@ class Inquiry:
                 "The optimizer was stepped on these gradients. Call scaler.step(optimizer), which skips such steps."
             )
             return found._replace(diagnosis=replace(found.diagnosis, advice=advice, _evidence=()))
-        return found
+        return found and found._replace(diagnosis=with_divergence(found.diagnosis, self.trends.history.records))
 
     def _write(self, finding: Finding) -> Path | None:
         diagnosis = finding.diagnosis

@@ -200,6 +200,7 @@ def test_the_loss_code_is_traced_in_the_following_steps(watch):
     watcher, state = train(healthy_job(loss_fn=loss_fn), watch)
     assert_same(state, train(healthy_job(loss_fn=loss_fn))[1])
     assert (watcher.diagnosis.cause, watcher.diagnosis.op, watcher.diagnosis.file) == ("overflow", "mul", __file__)
+    assert watcher.diagnosis.advice.startswith("Upcast")
 
     reopened = Inspector.from_capture(watcher.capture, healthy_job()["model"])
     assert "watcher's diagnosis" in str(reopened.diagnosis)
@@ -356,4 +357,4 @@ def test_a_diverging_run_is_told_so(tmp_path):
             optimizer.zero_grad()
             model(torch.ones(1)).square().sum().backward()
             optimizer.step()
-    assert "The loss had risen" in str(watcher.diagnosis)
+    assert "The loss had risen" in str(watcher.diagnosis) and "Upcast" not in watcher.diagnosis.advice

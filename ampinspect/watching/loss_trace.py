@@ -13,12 +13,22 @@ import torch
 from torch import nn
 
 from ..diagnose.diagnosis import Diagnosis
+from ..diagnose.graph import Origin
 from ..diagnose.trace import Tracer
 from ..numerics.formats import FORMATS
 from ..text import number
 
 # %% ../../nbs/watching/06_loss_trace.ipynb #trace-class
 MOST_TRACED_PASSES = 50
+
+
+def _overflow_advice(origin: Origin) -> str:
+    if origin.node.dtype.to_real() == torch.float16 and (origin.magnitude or 0) <= torch.finfo(torch.float32).max:
+        return "Upcast with .float() before this line, and keep the result in fp32."
+    return (
+        f"An upcast to fp32 will not help. Bound the input of {origin.node.place.op}, or rewrite it in a stable form. "
+        "If the run was diverging, first lower the learning rate or clip the gradients."
+    )
 
 
 class LossTrace:
@@ -49,13 +59,12 @@ class LossTrace:
         place, overflow = origin.node.place, origin.kind == "overflow"
         size = f" The true value is {number(origin.magnitude)}." if origin.magnitude else ""
         what = f"{FORMATS[origin.node.dtype.to_real()].name} overflow" if overflow else "NaN or inf made"
-        upcast = "Upcast with .float() before this line, and keep the result in fp32."
         return replace(
             self._diagnosis,
             **dict(op=place.op, file=place.file, line=place.line, _excerpt=place.excerpt()),  # type: ignore[arg-type]
             cause="overflow" if overflow else None,
             magnitude=origin.magnitude,
-            advice=upcast if overflow else self._diagnosis.advice,
+            advice=_overflow_advice(origin) if overflow else self._diagnosis.advice,
             _finding=f"{what} in the loss code",
-            _evidence=(f"Traced at step {step:,}, where the loss failed again.{size}",),
+            _evidence=(f"Traced at step {step:,}, where the loss failed again.{size}", *self._diagnosis._evidence),
         )

@@ -1,6 +1,6 @@
 """Drive the dashboard on flan-t5-small in JupyterLab and photograph it. Run it as `make screenshot`.
 
-It writes the README's picture, and every state in both themes under ampinspect-out/screenshots for review.
+It writes the README's picture, and every state and the report in both themes under ampinspect-out/screenshots.
 """
 
 import shutil
@@ -16,10 +16,11 @@ from real.flan_t5_small import build
 torch.manual_seed(0)
 inspector = ampinspect.Inspector(**build())
 inspector"""
+CELLS = [CELL, "inspector.report('report.html')"]
 
 
 def photograph(theme: str) -> None:
-    with tempfile.TemporaryDirectory() as folder, notebook_page(Path(folder), [CELL], theme, width=1190) as page:
+    with tempfile.TemporaryDirectory() as folder, notebook_page(Path(folder), CELLS, theme, width=1190) as page:
         dashboard = page.locator(".amp.widget-vbox")
 
         def shoot(state: str, wait_for: str) -> None:
@@ -33,13 +34,18 @@ def photograph(theme: str) -> None:
         shoot("failed", "First NaN or inf")
         press(page, "Find fix")
         shoot("fix", "Suggested fix")
+        run_next_cell(page)
         press(page, "Keep these in fp32")
         shoot("replayed", "healthy in the replay")
         dashboard.locator("input[type=number]").fill("12")
         press(page, "Run")
         dashboard.get_by_text("Healthy through step").wait_for()
         dashboard.get_by_role("button", name="plot").nth(3).click()
-        shoot("healthy", "finite values at step")
+        shoot("healthy", "share of the values")
+
+        page.emulate_media(color_scheme=theme.lower())
+        page.set_content(Path(folder, "report.html").read_text(encoding="utf-8"))
+        page.locator("body").screenshot(path=OUT / f"{theme.lower()}-report.png")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ __all__ = ["Result", "examined", "Run"]
 
 # %% ../../nbs/session/01_run.ipynb #imports
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,8 +36,8 @@ class Result:
     diagnosis: Diagnosis | None
 
 
-def examined(replay: Replay, outcome: Outcome, history: History) -> Result:
-    """Judge an outcome. The job is left as the outcome left it."""
+def examined(replay: Replay, outcome: Outcome, earlier: Sequence[StepRecord] = ()) -> Result:
+    """Judge an outcome, in the light of the `earlier` steps. The job is left as the outcome left it."""
     verdict, diagnosis = judge(replay, outcome), None
     if verdict.failure and replay.before.light and outcome.updated:
         diagnosis = beyond_recall(replay.step, outcome)
@@ -45,7 +45,7 @@ def examined(replay: Replay, outcome: Outcome, history: History) -> Result:
         replay.before.complete()
         with preserved(replay.job, similar=replay.before):
             diagnosis = explain(replay, outcome, verdict)
-    diagnosis = diagnosis and with_divergence(diagnosis, history.records)
+    diagnosis = diagnosis and with_divergence(diagnosis, earlier)
     return Result(record_of(replay, outcome, verdict), outcome, verdict, diagnosis)
 
 
@@ -70,7 +70,7 @@ class Run:
         self.last, self.pending = Replay(before, batch, self.next_step), True
         try:
             outcome = attempt(self.job, batch, before)
-            result = examined(self.last, outcome, self.history)
+            result = examined(self.last, outcome, self.history.records)
         except BaseException:
             before.restore(attributes=False)
             raise

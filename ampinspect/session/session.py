@@ -155,7 +155,8 @@ class Session:
         if self.run.last is None:
             raise UsageError("There is no step to replay yet. Call step() or run(steps) first.")
         with self.run.trials(from_last=True) as trials:
-            self.result, self.stale = examined(trials.first, trials.first.run(update=True), self.run.history), False
+            outcome = trials.first.run(update=True)
+            self.result, self.stale = examined(trials.first, outcome, self.run.history.records), False
         self.findings.latest = None
         return self.result.record
 

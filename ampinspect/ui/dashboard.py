@@ -6,24 +6,23 @@
 __all__ = ["Dashboard"]
 
 # %% ../../nbs/ui/10_dashboard.ipynb #imports
-import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from html import escape
 from typing import Any
 
 import ipywidgets as widgets
 
-from ..errors import Error
+from ..errors import Error, UsageError
 from ..precision.export import export_config
 from ..precision.recipes import RECIPES
-from ..progress import Tick
 from ..session.session import MOST_SURVEYED_UNASKED, Session
 from ..session.toggles import with_modules, without_modules
 from ..text import count, module_label
 from . import panels
-from .module_list import ModuleList, button, html_widget
+from .controls import KEEP_FIX, ProgressBar, button, html_widget, next_move
+from .module_list import ModuleList
 from .saved_view import SavedView, after_this_cell
 
 
@@ -40,6 +39,8 @@ def _changed(session: Session, what: str, change: Callable[[], None]) -> str:
 
 
 def _exported(session: Session, path: str) -> str:
+    if not session.kept:  # one stray click would replace a good config with an empty one
+        raise UsageError("No module is kept in fp32, so there is nothing to export. Tick one, or press Find fix.")
     written = export_config(session.config, path.strip())
     use = f"ampinspect.apply(model, {str(written)!r})" if written.suffix.lower() == ".json" else "its apply(model)"
     return escape(f"Wrote {written}, with {count(len(session.kept), 'module')} in fp32. In training, call {use}.")
@@ -55,48 +56,23 @@ def _error_html(error: BaseException) -> str:
     return f"<b>{escape(type(error).__name__)}:</b> {escape(str(error))}{details}"
 
 
-# %% ../../nbs/ui/10_dashboard.ipynb #progress-widget
-class _ProgressBar:
-    def __init__(self) -> None:
-        self._bar, self._note = widgets.IntProgress(layout=dict(width="200px", flex="none")), html_widget()
-        self.box = widgets.HBox([self._bar, self._note], layout=dict(display="none", align_items="center"))
-
-    @contextlib.contextmanager
-    def __call__(self, label: str, total: int | None) -> Iterator[Tick]:
-        done, shown_before = 0, self.box.layout.display
-
-        def tick(note: str) -> None:
-            nonlocal done
-            done += 1
-            self._bar.value = done if total else done % 20  # a search does not know how long it will take
-            self._note.value = escape(f"{label}: {done:,}{f' of {total:,}' if total else ' steps'}, {note}")
-
-        self._bar.value, self._bar.max, self._note.value = 0, total or 20, escape(f"{label}…")
-        self.box.layout.display = None
-        try:
-            yield tick
-        finally:
-            self.box.layout.display = shown_before
-
-
 # %% ../../nbs/ui/10_dashboard.ipynb #dashboard-class
 class Dashboard:
     """The widget is `box`. An inspector makes one dashboard, however often it is displayed."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._busy, self._saved = session, False, SavedView(session)
-        self._progress, self._message, self._change_note = _ProgressBar(), html_widget(), html_widget()
+        self._progress, self._message, self._change_note = ProgressBar(), html_widget(), html_widget()
+        self._hint = html_widget()
         self._verdict, self._findings, self._fix, self._detail, self._history = (html_widget() for _ in range(5))
         self.modules = ModuleList(session, self._toggle, self._select)
-        self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 10px 2px 0"))
-        self._path = widgets.Text("precision.json", layout=dict(width="130px", margin="2px 10px 2px 0"))
+        self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 0"))
+        self._path = widgets.Text("precision.json", layout=dict(width="130px", margin="2px 16px 2px 0"))
         self._precision = widgets.Dropdown(
             options=list(RECIPES), value=session.job.recipe.name, layout=dict(width="120px")
         )
         self._precision.observe(lambda change: self._use(change.new), "value")
-        self._keep_fix = self._button(
-            "Keep these in fp32", "Apply the suggested fix and replay the step", self._apply_fix
-        )
+        self._keep_fix = self._button(KEEP_FIX, "Apply the suggested fix and replay the step", self._apply_fix)
         self._glance_note = html_widget()
         self._look = self._button("Look inside", "Replay the last step op by op", session.survey)
         self._controls = [
@@ -107,6 +83,7 @@ class Dashboard:
                 lambda: session.run_until_failure(self._steps.value),
             ),
             self._steps,
+            html_widget("steps", margin="0 16px 0 5px"),
             self._button("Replay", "Run the last step again, without training", session.replay),
             self._button(
                 "Find fix", "Search for a small set of modules to keep in fp32", lambda: session.suggest_fix(20)
@@ -116,14 +93,16 @@ class Dashboard:
             ),
             self._path,
             self._button("Reset", "Go back to the starting weights and the first batch", session.reset),
+            html_widget("precision", margin="0 3px 0 16px"),
             self._precision,
         ]
         self.box = widgets.VBox(
             [
                 html_widget(panels.style_sheet() + self._saved.hiding_style, display="none"),
                 self._verdict,
-                widgets.HBox(self._controls, layout=dict(flex_flow="row wrap", margin="4px 0")),
-                *(self._progress.box, self._message, self._fix, widgets.HBox([self._keep_fix]), self._findings),
+                widgets.HBox(self._controls, layout=dict(flex_flow="row wrap", align_items="center", margin="6px 0")),
+                *(self._progress.box, self._message, self._hint),
+                *(self._fix, widgets.HBox([self._keep_fix]), self._findings),
                 *(self._change_note, self.modules.box, widgets.HBox([self._glance_note, self._look])),
                 *(self._detail, self._history),
             ]
@@ -153,18 +132,14 @@ class Dashboard:
     def _redraw(self) -> None:
         session = self._session
         try:
-            self._precision.value = session.job.recipe.name
-            for control in self._controls:
-                control.disabled = session.closed
-            unapplied = session.fix and not session.closed and set(session.fix.modules) - set(session.kept)
-            self._keep_fix.layout.display = None if unapplied else "none"
+            unapplied = self._redraw_controls() == KEEP_FIX
             self._verdict.value = panels.verdict_panel(session)  # at once, since the survey below takes two replays
             self.modules.refresh()
             self._verdict.value = panels.verdict_panel(session)
             self._fix.value = (
-                panels.fix_panel(session) if unapplied or (session.fix and not session.fix.modules) else ""
+                panels.fix_panel(session, live=True) if unapplied or (session.fix and not session.fix.modules) else ""
             )
-            self._findings.value = panels.first_nan_panel(session) + panels.warnings_panel(session)
+            self._findings.value = panels.first_nan_panel(session, live=True) + panels.warnings_panel(session)
             self._glance_note.value = panels.glance_note(session)
             self._look.layout.display = None if self._glance_note.value and not session.closed else "none"
             self._history.value = "" if self._plots_follow else panels.history_panel(session)
@@ -172,11 +147,22 @@ class Dashboard:
         except Exception as error:  # a fault in a view must not stop the training that called us
             self._message.value = self._message.value or panels.banner("failed", _error_html(error))
 
+    def _redraw_controls(self) -> str | None:
+        """Returns the label of the button to press next."""
+        move, self._precision.value = next_move(self._session), self._session.job.recipe.name
+        for control in (*self._controls, self._keep_fix):
+            control.disabled = self._session.closed
+            if isinstance(control, widgets.Button):
+                control.button_style = "primary" if control.description == move.button else ""
+        self._keep_fix.layout.display = None if move.button == KEEP_FIX else "none"
+        self._hint.value = move.hint and f'<div class="amp-quiet amp-hint">{move.hint}</div>'
+        return move.button
+
     def _act(self, label: str, action: Callable[[], object], note: Any = None) -> None:
         """Run an action, and show the HTML that it returns or the error that it raises in `note`."""
         session, usual, note = self._session, self._session.progress, note or self._message
         self._busy, session.progress = True, self._progress
-        self._message.value = self._change_note.value = ""
+        self._message.value = self._change_note.value = self._hint.value = ""
         try:
             with self._progress(label, None):
                 try:

@@ -16,10 +16,13 @@ __all__ = [
 ]
 
 # %% ../../nbs/ui/05_panels.ipynb #imports
+from dataclasses import replace
 from html import escape
 from importlib.resources import files
 
 from ..diagnose.diagnosis import details_html
+from ..diagnose.wording import TRY_A_PATCH
+from ..fix.suggest import KEEP_AND_EXPORT
 from ..session.session import Session
 from ..session.summary import health, status_line, verdict
 from ..text import module_label, number
@@ -47,18 +50,19 @@ def verdict_panel(session: Session) -> str:
 
 
 # %% ../../nbs/ui/05_panels.ipynb #finding-panels
-def first_nan_panel(session: Session, portable: bool = False) -> str:
+_PRESS_FIND_FIX = "Press Find fix to search for the modules to keep in fp32."
+
+
+def first_nan_panel(session: Session, portable: bool = False, live: bool = False) -> str:
     """The origin's source line, the evidence and the advice, beside the graph of the ops around it."""
     if not (diagnosis := session.diagnosis):
         return ""
-    ranges = "; ".join(
-        f"{name} from {number(extent.low)} to {number(extent.high)}" for name, extent in diagnosis._inputs
-    )
-    inputs = f'<div class="amp-quiet">Inputs of the op: {escape(ranges)}.</div>' if ranges else ""
+    ranges = [f"{number(extent.low)} to {number(extent.high)} ({name})" for name, extent in diagnosis._inputs]
+    inputs = [f"The op's {'inputs span' if len(ranges) > 1 else 'input spans'} {', and '.join(ranges)}."] * bool(ranges)
+    advice = diagnosis.advice.replace(TRY_A_PATCH, _PRESS_FIND_FIX) if live else diagnosis.advice
+    details = details_html(replace(diagnosis, advice=advice, _evidence=(*diagnosis._evidence, *inputs)))
     graph = f'<div class="amp-side">{graph_html(diagnosis._graph, portable)}</div>' if diagnosis._graph else ""
-    return (
-        f'<h3>First NaN or inf</h3><div class="amp-columns"><div>{details_html(diagnosis)}{inputs}</div>{graph}</div>'
-    )
+    return f'<h3>First NaN or inf</h3><div class="amp-columns"><div>{details}</div>{graph}</div>'
 
 
 def warnings_panel(session: Session) -> str:
@@ -67,9 +71,12 @@ def warnings_panel(session: Session) -> str:
     return f"<h3>Warnings</h3><ul>{items}</ul>" if items else ""
 
 
-def fix_panel(session: Session) -> str:
+def fix_panel(session: Session, live: bool = False) -> str:
     """The result of the latest search."""
-    return f"<h3>Suggested fix</h3>{session.fix._repr_html_()}" if session.fix else ""
+    if not (fix := session.fix):
+        return ""
+    shown = replace(fix, advice=fix.advice.removesuffix(KEEP_AND_EXPORT)) if live else fix
+    return f"<h3>Suggested fix</h3>{shown._repr_html_()}"
 
 
 # %% ../../nbs/ui/05_panels.ipynb #plot-panels
@@ -94,6 +101,8 @@ def history_panel(session: Session, portable: bool = False) -> str:
     scale = picture(figures[0], "Loss scale, loss and gradient norm by step", portable)
     drift = picture(figures[1], "Headroom of the tightest modules by step", portable)
     window = escape(str(usable or ""))
+    if session.result and session.result.record is not session.run.history.records[-1]:
+        window += " The plots show the steps as they were trained, and no replay."
     title = (
         "Loss scale"
         if session.job.recipe.scales_loss
@@ -107,12 +116,15 @@ def history_panel(session: Session, portable: bool = False) -> str:
 
 def module_panel(session: Session, module: str | None, portable: bool = False) -> str:
     """One module's histogram and history."""
-    if module is None or (survey := session.overview()) is None:
+    if module is None:
         return ""
+    title = f"<h3>Inside {escape(module_label(module))}</h3>"
+    if (survey := session.overview()) is None:
+        return f'{title}<div class="amp-quiet">Nothing has been measured yet.</div>'
     from ampinspect.ui.pictures import picture
     from ampinspect.ui.plots import module_figure
 
     plot = picture(
         module_figure(survey, session.run.history, module), f"Values and history of {module_label(module)}", portable
     )
-    return f"<h3>Inside {escape(module_label(module))}</h3>{plot}"
+    return title + plot

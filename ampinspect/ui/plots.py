@@ -11,7 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from numpy.typing import NDArray
 
 from ..diagnose.headroom import ScaleWindow, Survey
 from ..errors import UsageError, did_you_mean
@@ -19,8 +21,9 @@ from ..numerics.formats import FP16
 from ..numerics.histograms import EXPONENTS
 from ..observe.history import History, StepRecord
 from ..observe.hooks import Kind
+from ..precision.names import is_within
 from ..session.session import Session
-from ..text import module_label
+from ..text import module_label, number
 from .colours import BLUE, GREEN, INK, ORANGE, RED
 from .pictures import Plot, drawing
 
@@ -92,14 +95,27 @@ def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window
 
 # %% ../../nbs/ui/02_plots.ipynb #drift-figure
 _DRIFT_ROWS, _DRIFT_BITS = 16, 16
+_HEAT = LinearSegmentedColormap.from_list(  # it pales steadily, and fastest over the last few bits
+    "headroom", [(0, "#8c0d12"), (0.12, RED), (0.28, "#f7b267"), (0.5, "#ece3c8"), (1, "#e3eef8")]
+).with_extremes(bad="#777777")
+
+
+def _tightest_distinct(modules: Sequence[str], bits: NDArray[np.float64]) -> list[int]:
+    lowest, chosen = np.fmin.reduce(bits, axis=1, initial=np.inf), list[int]()
+    for row in np.lexsort(([-len(name) for name in modules], lowest)):  # among equals, the inner module first
+        if lowest[row] == np.inf or len(chosen) == _DRIFT_ROWS:
+            break
+        inside = (other for other in chosen if is_within(modules[other], modules[row]))
+        if not any(np.array_equal(bits[row], bits[other], equal_nan=True) for other in inside):
+            chosen.append(int(row))
+    return chosen
 
 
 def drift_figure(history: History, order: Sequence[str]) -> Plot:
     """The headroom of module outputs over the steps."""
     steps, position = [step for step, _ in history.headroom], {name: i for i, name in enumerate(order)}
     bits = np.array([row for _, row in history.headroom], float).reshape(len(steps), len(history.modules)).T
-    lowest = np.where(np.isnan(bits), np.inf, bits).min(1, initial=np.inf)
-    chosen = [i for i in np.argsort(lowest, kind="stable")[:_DRIFT_ROWS] if lowest[i] < np.inf]
+    chosen = _tightest_distinct(history.modules, bits)
     chosen.sort(key=lambda i: position.get(history.modules[i], len(order)))
     with drawing():
         figure = Plot(figsize=(5.7, 3.5))
@@ -112,12 +128,12 @@ def drift_figure(history: History, order: Sequence[str]) -> Plot:
         shown = bits[chosen].clip(0, _DRIFT_BITS)
         if shown.size:
             mesh = axes.pcolormesh(
-                edges, np.arange(len(chosen) + 1) - 0.5, shown, cmap="magma", vmin=-3, vmax=_DRIFT_BITS, rasterized=True
+                edges, np.arange(len(chosen) + 1) - 0.5, shown, cmap=_HEAT, vmin=0, vmax=_DRIFT_BITS, rasterized=True
             )
             figure.colorbar(mesh, cax=legend, ticks=[0, 4, 8, 12, 16]).set_label("bits left", labelpad=1)
-            legend.set_ylim(0, _DRIFT_BITS)
+        legend.set_visible(bool(shown.size))
         rows, columns = np.nonzero(np.isnan(bits[chosen]) | (bits[chosen] < 0))
-        axes.plot(np.array(steps)[columns], rows, "x", color=RED, ms=4)
+        axes.plot(np.array(steps)[columns], rows, "x", color="white", ms=4)
         axes.set_yticks(range(len(chosen)), labels, fontsize=7.5)
         axes.set_ylim(len(chosen) - 0.5 if chosen else 1, -0.5)
         axes.set_title("darker is tighter" + ("   (x: NaN, inf or not run)" if len(rows) else ""), loc="right")
@@ -126,51 +142,48 @@ def drift_figure(history: History, order: Sequence[str]) -> Plot:
 
 
 # %% ../../nbs/ui/02_plots.ipynb #module-figures
+_LIMITS = {"smallest subnormal": FP16.smallest_subnormal, "smallest normal": FP16.smallest_normal, "65,504": FP16.max}
+_KINDS: list[tuple[Kind, str, str, str]] = [
+    ("activation", "outputs", BLUE, "-"),
+    ("gradient", "scaled gradients", ORANGE, "--"),
+]
+_LOWEST_EXPONENT, _HIGHEST_EXPONENT, _RAREST = -40, 24, -5.5
+
+
+def _histogram_axes(axes: Axes, survey: Survey, module: str) -> None:
+    stats = survey.outcome.stats
+    for kind, label, colour, style in _KINDS:
+        if (histogram := stats.histograms[kind].get(module)) and histogram.counts.any():
+            shares = np.log10(np.maximum(histogram.counts / histogram.counts.sum(), 1e-9))
+            axes.stairs(shares, [*EXPONENTS, EXPONENTS[-1] + 1], baseline=None, color=colour, ls=style, label=label)
+    if (peak := stats.peaks["activation"].get(module)) and 0 < peak.max_abs < math.inf:
+        at = min(max(math.log2(peak.max_abs), _LOWEST_EXPONENT), _HIGHEST_EXPONENT)
+        axes.plot(at, _RAREST + 0.3, "v", color=BLUE, ms=6, label=f"largest: {number(peak.max_abs)}")
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(ncols=3, loc="lower right", bbox_to_anchor=(1.02, 0.95), handlelength=1.6, columnspacing=1)
+    for name, limit in _LIMITS.items():
+        axes.axvline(math.log2(limit), color=INK, lw=0.8, ls=":")
+        axes.text(math.log2(limit) - 0.3, -0.1, name, rotation=90, ha="right", va="top", size=7.5)
+    axes.set(xlim=(_LOWEST_EXPONENT, _HIGHEST_EXPONENT), ylim=(_RAREST, 0.1), title="share of the values")
+    axes.set_xlabel(f"magnitude at step {survey.step:,}, against fp16's limits")
+    axes.xaxis.set_major_formatter(_POWERS)
+    axes.set_yticks([-4, -2, 0], ["0.01%", "1%", "100%"])
+
+
 def module_figure(survey: Survey, history: History, module: str) -> Plot:
     """One module's exponent histogram and history."""
+    steps, column = [step for step, _ in history.headroom], history.modules.index(module)
+    bits = np.array([row[column] for _, row in history.headroom], float)
     with drawing():
         figure = Plot(figsize=(10.2, 2.1))
         spread, course = figure.subplots(1, 2, width_ratios=[3, 2])
         figure.subplots_adjust(left=0.05, right=0.98, top=0.86, bottom=0.2, wspace=0.16)
-        kinds: list[tuple[Kind, str, str, str]] = [
-            ("activation", "outputs", BLUE, "-"),
-            ("gradient", "scaled gradients", ORANGE, "--"),
-        ]
-        for kind, label, colour, style in kinds:
-            if (histogram := survey.outcome.stats.histograms[kind].get(module)) and histogram.counts.any():
-                shares = histogram.counts / histogram.counts.sum()
-                spread.stairs(shares, [*EXPONENTS, EXPONENTS[-1] + 1], color=colour, ls=style, lw=1.4, label=label)
-                spread.legend(ncols=2, loc="lower right", bbox_to_anchor=(1.02, 0.95))
-        for limit, name in (
-            (FP16.smallest_subnormal, "smallest subnormal"),
-            (FP16.smallest_normal, "smallest normal"),
-            (FP16.max, "65,504"),
-        ):
-            spread.axvline(math.log2(limit), color=INK, lw=0.8, ls=":")
-            spread.text(
-                math.log2(limit) - 0.3,
-                0.98,
-                name,
-                rotation=90,
-                ha="right",
-                va="top",
-                size=7.5,
-                transform=spread.get_xaxis_transform(),
-            )
-        spread.set(
-            xlim=(-40, 24),
-            ylim=(0, None),
-            xlabel="magnitude, against fp16's limits",
-            title=f"finite values at step {survey.step:,}",
-        )
-        spread.xaxis.set_major_formatter(_POWERS)
-        spread.yaxis.set_major_formatter("{x:.0%}")
-
-        steps, column = [step for step, _ in history.headroom], history.modules.index(module)
-        bits = np.array([row[column] for _, row in history.headroom], float)
+        _histogram_axes(spread, survey, module)
         course.plot(steps, np.where(np.isfinite(bits), bits, np.nan), color=BLUE, marker=".", ms=3, lw=1.2)
         course.axhline(0, color=RED, lw=0.8, ls="--")
-        course.set_title("bits left in its output (0 is overflow)")
+        broken = np.array(steps)[~(bits >= 0)]
+        course.plot(broken, np.zeros(len(broken)), "x", color=RED, ms=6)
+        course.set_title("bits left in its output" + ("   (x: NaN, inf or not run)" if len(broken) else ""))
         _step_axis(course, steps)
     return figure
 

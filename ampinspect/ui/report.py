@@ -16,7 +16,7 @@ from ..session.session import Session
 from ..session.summary import verdict
 from ..text import module_label
 from . import panels
-from .module_rows import LEGEND, ModuleLine, header_cells, module_lines, row_cells
+from .module_rows import ModuleLine, header_cells, legend, module_lines, row_cells
 
 # %% ../../nbs/ui/06_report.ipynb #module-table
 _ROWS_IN_VIEW, _ROWS_IN_REPORT = 8, 15
@@ -34,7 +34,7 @@ def _body(session: Session, portable: bool, plots: bool = True) -> str:
     lines = module_lines(session)
     shown = lines[: _ROWS_IN_VIEW if portable else _ROWS_IN_REPORT]
     modules = f"<h3>Headroom <small>the tightest {len(shown)} of {len(lines):,} modules</small></h3>{_table(shown)}"
-    modules += f'<div class="amp-quiet">{escape(LEGEND)}</div>{panels.glance_note(session)}'
+    modules += legend(shown if portable else lines, pinned=True) + panels.glance_note(session)
     if not portable:
         everything = _table(module_lines(session, tightest_first=False))
         modules += f"<details><summary>All modules, in execution order</summary>{everything}</details>"

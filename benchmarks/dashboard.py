@@ -1,39 +1,78 @@
 """The dashboard on 2,001 modules, as a user sees it: from the key press or click until the page has changed."""
 
-import functools
 import statistics
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from common import seconds, stepped_stack
 from lab import KERNEL_IDLE, notebook_page, run_next_cell
 
-SETUP = f"""import sys
-sys.path.append({str(Path(__file__).parent)!r})
-from common import stepped_stack
-first, second = stepped_stack(500), stepped_stack(500)"""
-CELLS = [SETUP, "first", "second"]
-SHOWS = "([index, text]) => document.querySelectorAll('.amp.widget-vbox')[index]?.textContent.includes(text)"
+from ampinspect.observe.history import MAX_HEADROOM_STEPS, MAX_RECORDS
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, notebook_page(Path(folder), CELLS) as page:
-        live = page.locator(".amp.widget-vbox").last
+PAGES, REDRAWS = 3, 5
+SHOWS = "text => document.querySelector('.amp.widget-vbox')?.textContent.includes(text)"
+PLOTS = "() => [...document.querySelectorAll('.amp.widget-vbox [role=img]')].at(-1)?.innerHTML"
 
-        def until(text, action, index=1):
+
+def fresh():
+    return stepped_stack(500)
+
+
+def long_run():
+    """The fullest history that an inspector keeps, made up of noise. Every module is tight enough to get a forecast."""
+    inspector, random = fresh(), np.random.default_rng(0)
+    history = inspector._session.run.history
+    history.records = [
+        replace(history.records[0], step=step, loss=random.random(), grad_norm=random.random(), skipped=not step % 50)
+        for step in range(MAX_RECORDS)
+    ]
+    steps = range(0, MAX_RECORDS, MAX_RECORDS // MAX_HEADROOM_STEPS + 1)
+    history.headroom = [(step, 5 + random.random(len(history.modules), np.float32)) for step in steps]
+    return inspector
+
+
+def redraw(inspector):
+    """Everything that follows a step, without the step's own time."""
+    session = inspector._session
+    step, bits = session.run.history.headroom[-1]
+    session.run.history.headroom.append((step + 1, bits))
+    session.findings.after_step(session.result)
+    session._glance = None
+    session.notify()
+
+
+def timings(job):
+    """Each is on a new page with a new kernel, which have yet to load ipywidgets and matplotlib."""
+    setup = f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\nfrom dashboard import *\ninspector = {job}()"
+    cells = [setup, "inspector", *["redraw(inspector)"] * REDRAWS]
+    with tempfile.TemporaryDirectory() as folder, notebook_page(Path(folder), cells) as page:
+
+        def until(condition, argument, action):
             page.wait_for_function(KERNEL_IDLE)
-            page.wait_for_timeout(2000)  # let the page settle
-            return seconds(lambda: (action(), page.wait_for_function(SHOWS, arg=[index, text])))
+            page.wait_for_timeout(1500)  # let the page settle
+            return seconds(lambda: (action(), page.wait_for_function(condition, arg=argument)))
+
+        def start_cell():  # awaiting the command would wait for the cell's end, and not for its output
+            page.evaluate("() => { jupyterapp.commands.execute('notebook:run-cell-and-select-next') }")
 
         run_next_cell(page)
-        for index, which in enumerate(("a kernel's first dashboard", "its second")):
-            shown = until("1 to 12", lambda: run_next_cell(page), index)
-            plots = seconds(functools.partial(page.wait_for_function, SHOWS, arg=[index, "gradient norm"]))
-            print(f"2,001 modules, {which}: appears in {shown:.2f} s, and its plots {plots:.2f} s later")
+        found = {"appears": until(SHOWS, "1 to 12", start_cell)}
+        found["with its plots"] = found["appears"] + seconds(lambda: page.wait_for_function(SHOWS, arg="gradient norm"))
+        changed = f"before => ({PLOTS})() !== before"
+        found["redraw"] = statistics.median(until(changed, page.evaluate(PLOTS), start_cell) for _ in range(REDRAWS))
+        live = page.locator(".amp.widget-vbox")
         turn = live.get_by_role("button", name="Next").element_handle()
-        print(f"  next page {until('13 to 24', lambda: turn.dispatch_event('click')):.2f} s")
-        print(f"  filter {until('of 4', lambda: live.get_by_placeholder('Filter').fill('499')):.2f} s")
-    inspector = stepped_stack(500)
-    inspector._repr_mimebundle_()
-    redraw = statistics.median(seconds(inspector._dashboard) for _ in range(5))
-    print(f"  redraw of every panel, in the kernel {redraw:.2f} s")
-    print(f"  a step and its redraw {statistics.median(seconds(inspector.step) for _ in range(5)):.2f} s")
+        found["next page"] = until(SHOWS, "13 to 24", lambda: turn.dispatch_event("click"))
+        found["filter"] = until(SHOWS, "of 4", lambda: live.get_by_placeholder("Filter").fill("499"))
+    return found
+
+
+if __name__ == "__main__":
+    for job in (fresh, long_run):
+        runs = [timings(job.__name__) for _ in range(PAGES)]
+        print(f"2,001 modules, {job.__name__}: median (slowest) of {PAGES} pages")
+        for name in runs[0]:
+            times = [run[name] for run in runs]
+            print(f"  {name}: {statistics.median(times):.2f} s ({max(times):.2f})")

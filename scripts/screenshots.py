@@ -34,6 +34,7 @@ def photograph(theme: str) -> None:
         shoot("failed", "First NaN or inf")
         press(page, "Find fix")
         shoot("fix", "Suggested fix")
+        page.locator(".jp-InputArea-editor").nth(1).click()
         run_next_cell(page)
         press(page, "Keep these in fp32")
         shoot("replayed", "healthy in the replay")
@@ -41,7 +42,7 @@ def photograph(theme: str) -> None:
         press(page, "Run")
         dashboard.get_by_text("Healthy through step").wait_for()
         dashboard.get_by_role("button", name="plot").nth(3).click()
-        shoot("healthy", "share of the values")
+        shoot("healthy", "values at step")
 
         page.emulate_media(color_scheme=theme.lower())
         page.set_content(Path(folder, "report.html").read_text(encoding="utf-8"))

@@ -17,6 +17,8 @@ model, batches, optimizer = job["model"], job["batches"], job["optimizer"]
 %amp_inspect model batches case.loss_fn optimizer device=cpu"""
 TRAIN = """outcome = plain_loop.train(case, patch=lambda model: ampinspect.apply(model, "precision.json"))
 print("trained", len(outcome.losses), "steps, failure:", outcome.failure)"""
+CLIPPED = """box => [box, ...box.querySelectorAll('.widget-box, .widget-html-content, .amp-cells')]
+    .filter(part => part.clientWidth && part.scrollWidth > part.clientWidth + 1).map(part => part.textContent)"""
 
 
 @pytest.mark.browser
@@ -24,7 +26,7 @@ print("trained", len(outcome.losses), "steps, failure:", outcome.failure)"""
 def test_from_nan_to_an_applied_fix(stack, tmp_path):
     overlay = COLAB_STACK if stack == "colab" else None
     need(not overlay or overlay.is_dir(), "needs Colab's packages, which `make test` installs")
-    with notebook_page(tmp_path, [START, TRAIN, "%amp_fp32 --off blocks.*"], overlay=overlay) as page:
+    with notebook_page(tmp_path, [START, TRAIN, "%amp_fp32 --off blocks.*"], overlay=overlay, width=1000) as page:
         dashboard = page.locator(".amp.widget-vbox")
         verdict = dashboard.locator(".amp-banner").first
         expect.set_options(timeout=120_000)
@@ -38,6 +40,7 @@ def test_from_nan_to_an_applied_fix(stack, tmp_path):
         press(page, "Run")
         expect(verdict).to_contain_text("Step 13: fp16 overflow in blocks.2.ffn.down")
         expect(dashboard.locator("mark")).to_contain_text("return self.down(hidden)")
+        assert dashboard.evaluate(CLIPPED) == []
 
         checkbox = dashboard.get_by_role("checkbox", name="blocks.2.ffn.down")
         checkbox.click()
@@ -59,3 +62,10 @@ def test_from_nan_to_an_applied_fix(stack, tmp_path):
 
         run_next_cell(page)
         expect(checkbox).not_to_be_checked()
+
+        dashboard.get_by_role("combobox").first.select_option("fp32")
+        dashboard.get_by_role("spinbutton").fill("1000000")
+        press(page, "Run")
+        expect(dashboard).to_contain_text("of 1,000,000")
+        command(page, "notebook:interrupt-kernel")
+        expect(dashboard).to_contain_text("Interrupted.")

@@ -126,7 +126,7 @@ def test_every_module_can_be_reached_and_no_widget_leaks():
     page.all(widgets.Text)[1].value = "2?"
     assert len(page.all(widgets.Checkbox)) == 10
     page.press("plot")
-    assert "smallest subnormal" in page.html
+    assert "min subnormal" in page.html
     assert Page(inspector).root is page.root and len(widgets.widget._instances) == alive
 
 
@@ -208,3 +208,34 @@ def test_a_large_models_plots_follow_the_cell(monkeypatch):
     assert "1 to 12" in page.html and "gradient norm" not in page.html
     shell.events.register.call_args.args[1]()
     assert "gradient norm" in page.html and "<img" in shell.display_pub.publish.call_args.args[0]["text/html"]
+
+
+def test_the_next_button_is_highlighted_and_named():
+    page, path = Page(Inspector(**overflowing_job())), []
+    for _ in range(4):
+        (label,) = [button.description for button in page.all(widgets.Button) if button.button_style]
+        path.append(label)
+        assert "suggest_fix()" not in page.html and "keep_fp32(" not in page.html
+        if label != "Export":
+            page.press(label)
+    assert path == ["Run", "Find fix", "Keep these in fp32", "Export"]
+
+
+def test_export_does_not_replace_a_config_with_an_empty_one(tmp_path):
+    page, path = Page(Inspector(**overflowing_job())), tmp_path / "precision.json"
+    path.write_text("mine")
+    page.all(widgets.Text)[0].value = str(path)
+    page.press("Export")
+    assert "nothing to export" in page.html and path.read_text() == "mine"
+
+
+@pytest.mark.parametrize("size", [2.0**-50, 3.0, 2.0**25])
+def test_a_histogram_shows_every_value_and_marks_the_largest(size):
+    model = nn.Sequential(nn.Linear(1, 1, bias=False))
+    nn.init.constant_(model[0].weight, size)
+    inspector = Inspector(model, [torch.ones(1)], lambda model, x: model(x).sum(), precision="fp32")
+    inspector.step()
+    axes = inspector.plot("0").axes[0]
+    shares, edges, _ = axes.patches[0].get_data()
+    assert (10**shares).sum() == pytest.approx(1) and (edges[0], edges[-1]) == axes.get_xlim()
+    assert edges[shares.argmax()] <= axes.lines[0].get_xdata()[0] <= edges[shares.argmax() + 1]

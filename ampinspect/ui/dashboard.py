@@ -69,10 +69,11 @@ class Dashboard:
         self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 0"))
         self._path = widgets.Text("precision.json", layout=dict(width="130px", margin="2px 16px 2px 0"))
         self._precision = widgets.Dropdown(
-            options=list(RECIPES), value=session.job.recipe.name, layout=dict(width="120px")
+            options=list(RECIPES), value=session.job.recipe.name, layout=dict(width="120px", margin="2px 0 2px 16px")
         )
         self._precision.observe(lambda change: self._use(change.new), "value")
         self._keep_fix = self._button(KEEP_FIX, "Apply the suggested fix and replay the step", self._apply_fix)
+        self._keep_fix.layout.margin = "8px 0 0"
         self._glance_note = html_widget()
         self._look = self._button("Look inside", "Replay the last step op by op", session.survey)
         self._controls = [
@@ -93,7 +94,6 @@ class Dashboard:
             ),
             self._path,
             self._button("Reset", "Go back to the starting weights and the first batch", session.reset),
-            html_widget("precision", margin="0 3px 0 16px"),
             self._precision,
         ]
         self.box = widgets.VBox(

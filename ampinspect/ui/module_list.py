@@ -29,7 +29,9 @@ def _like(model: Any, **state: Any) -> Any:
 
 
 def _row_parts() -> list[tuple[Any, Any, Any]]:
-    checkbox = widgets.Checkbox(indent=False, layout=dict(width="320px", flex="none", margin="0", height="24px"))
+    checkbox = widgets.Checkbox(
+        indent=False, layout=dict(width="var(--amp-name)", flex="none", margin="0", height="24px")
+    )
     cells = html_widget(flex="1", min_width="0")
     label = dict(description="plot", tooltip="Show this module's histogram and history")
     plot = widgets.Button(**label, layout=dict(width="34px", height="20px", margin="0 0 0 6px", flex="none"))
@@ -83,16 +85,14 @@ class ModuleList:
         self._position, self._legend = html_widget(margin="0 8px 0 auto"), html_widget()
         self._back = button("Previous", "Previous page", lambda: self._turn(-1))
         self._on = button("Next", "Next page", lambda: self._turn(1))
-        names = '<div class="amp-name amp-head" style="flex-basis:320px">module (tick to replay it in fp32)</div>'
+        names = '<div class="amp-name amp-head">module (tick to replay it in fp32)</div>'
         self.box = widgets.VBox(
             [
                 html_widget("<h3>Headroom <small>how close each module comes to overflowing</small></h3>"),
                 widgets.HBox(
                     [self.filter, self.order, self._position, self._back, self._on], layout=dict(align_items="center")
                 ),
-                html_widget(
-                    f'<div class="amp-row" style="padding-right:40px;align-items:end">{names}{header_cells()}</div>'
-                ),
+                html_widget(f'<div class="amp-row">{names}{header_cells()}<div style="flex:0 0 40px"></div></div>'),
                 *(row.box for row in self.rows),
                 self._legend,
             ]

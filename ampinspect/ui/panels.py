@@ -20,7 +20,7 @@ from dataclasses import replace
 from html import escape
 from importlib.resources import files
 
-from ..diagnose.diagnosis import details_html
+from ..diagnose.diagnosis import Diagnosis, details_html
 from ..diagnose.wording import TRY_A_PATCH
 from ..fix.suggest import KEEP_AND_EXPORT
 from ..session.session import Session
@@ -50,17 +50,24 @@ def verdict_panel(session: Session) -> str:
 
 
 # %% ../../nbs/ui/05_panels.ipynb #finding-panels
-_PRESS_FIND_FIX = "Press Find fix to search for the modules to keep in fp32."
+def _input_ranges(diagnosis: Diagnosis) -> list[str]:
+    ranges = [f"{number(extent.low)} to {number(extent.high)} ({name})" for name, extent in diagnosis._inputs]
+    op = next((op.label for op in diagnosis._graph if op.state == "origin"), "the op")  # in backward, the derivative's
+    subject = f"The inputs of {op} span" if len(ranges) > 1 else f"The input of {op} spans"
+    return [f"{subject} {', and '.join(ranges)}."] * bool(ranges)
 
 
 def first_nan_panel(session: Session, portable: bool = False, live: bool = False) -> str:
     """The origin's source line, the evidence and the advice, beside the graph of the ops around it."""
     if not (diagnosis := session.diagnosis):
         return ""
-    ranges = [f"{number(extent.low)} to {number(extent.high)} ({name})" for name, extent in diagnosis._inputs]
-    inputs = [f"The op's {'inputs span' if len(ranges) > 1 else 'input spans'} {', and '.join(ranges)}."] * bool(ranges)
-    advice = diagnosis.advice.replace(TRY_A_PATCH, _PRESS_FIND_FIX) if live else diagnosis.advice
-    details = details_html(replace(diagnosis, advice=advice, _evidence=(*diagnosis._evidence, *inputs)))
+    press = "Press Find fix to search for the modules to keep in fp32."
+    if session.fix and not (session.fix.modules and set(session.fix.modules) <= set(session.kept)):
+        press = "See the suggested fix above."
+    advice = diagnosis.advice.replace(TRY_A_PATCH, press) if live else diagnosis.advice
+    details = details_html(
+        replace(diagnosis, advice=advice, _evidence=(*diagnosis._evidence, *_input_ranges(diagnosis)))
+    )
     graph = f'<div class="amp-side">{graph_html(diagnosis._graph, portable)}</div>' if diagnosis._graph else ""
     return f'<h3>First NaN or inf</h3><div class="amp-columns"><div>{details}</div>{graph}</div>'
 
@@ -127,4 +134,5 @@ def module_panel(session: Session, module: str | None, portable: bool = False) -
     plot = picture(
         module_figure(survey, session.run.history, module), f"Values and history of {module_label(module)}", portable
     )
-    return title + plot
+    note = "The curves show what the module returns. Its largest value, here and in the list, may be from an op inside."
+    return f'{title}{plot}<div class="amp-quiet">{note}</div>'

@@ -95,8 +95,8 @@ def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window
 
 # %% ../../nbs/ui/02_plots.ipynb #drift-figure
 _DRIFT_ROWS, _DRIFT_BITS = 16, 16
-_HEAT = LinearSegmentedColormap.from_list(  # it pales steadily, and fastest over the last few bits
-    "headroom", [(0, "#8c0d12"), (0.12, RED), (0.28, "#f7b267"), (0.5, "#ece3c8"), (1, "#e3eef8")]
+_HEAT = LinearSegmentedColormap.from_list(  # it fades into a page of any colour, and fastest over the last few bits
+    "headroom", [(0, "#b5121b"), (0.12, "#e8602ce6"), (0.28, "#f0a23c99"), (0.55, "#a9b0a04d"), (1, "#3d8bd91a")]
 ).with_extremes(bad="#777777")
 
 
@@ -136,37 +136,44 @@ def drift_figure(history: History, order: Sequence[str]) -> Plot:
         axes.plot(np.array(steps)[columns], rows, "x", color="white", ms=4)
         axes.set_yticks(range(len(chosen)), labels, fontsize=7.5)
         axes.set_ylim(len(chosen) - 0.5 if chosen else 1, -0.5)
-        axes.set_title("darker is tighter" + ("   (x: NaN, inf or not run)" if len(rows) else ""), loc="right")
+        axes.set_title("stronger is tighter" + ("   (x: NaN, inf or not run)" if len(rows) else ""), loc="right")
         _step_axis(axes, steps)
     return figure
 
 
 # %% ../../nbs/ui/02_plots.ipynb #module-figures
-_LIMITS = {"smallest subnormal": FP16.smallest_subnormal, "smallest normal": FP16.smallest_normal, "65,504": FP16.max}
+_LIMITS = {
+    "6e-8\nmin subnormal": FP16.smallest_subnormal,
+    "6e-5\nmin normal": FP16.smallest_normal,
+    "65,504\nfp16's max": FP16.max,
+}
 _KINDS: list[tuple[Kind, str, str, str]] = [
     ("activation", "outputs", BLUE, "-"),
     ("gradient", "scaled gradients", ORANGE, "--"),
 ]
-_LOWEST_EXPONENT, _HIGHEST_EXPONENT, _RAREST = -40, 24, -5.5
+_LOWEST_EXPONENT, _HIGHEST_EXPONENT, _RAREST = -30, 22, -5.5
 
 
 def _histogram_axes(axes: Axes, survey: Survey, module: str) -> None:
-    stats = survey.outcome.stats
+    stats, edges = survey.outcome.stats, np.arange(_LOWEST_EXPONENT, _HIGHEST_EXPONENT + 1)
+    bins = EXPONENTS.clip(edges[0], edges[-2]) - edges[0]  # the outermost bins take whatever lies beyond them
     for kind, label, colour, style in _KINDS:
         if (histogram := stats.histograms[kind].get(module)) and histogram.counts.any():
-            shares = np.log10(np.maximum(histogram.counts / histogram.counts.sum(), 1e-9))
-            axes.stairs(shares, [*EXPONENTS, EXPONENTS[-1] + 1], baseline=None, color=colour, ls=style, label=label)
-    if (peak := stats.peaks["activation"].get(module)) and 0 < peak.max_abs < math.inf:
-        at = min(max(math.log2(peak.max_abs), _LOWEST_EXPONENT), _HIGHEST_EXPONENT)
-        axes.plot(at, _RAREST + 0.3, "v", color=BLUE, ms=6, label=f"largest: {number(peak.max_abs)}")
+            counts = np.bincount(bins, histogram.counts)
+            shares = np.log10(np.maximum(counts / counts.sum(), 1e-9))
+            axes.stairs(shares, edges, baseline=None, color=colour, ls=style, label=label)
+    row = next((row for row in survey.rows if row.module == module), None)
+    if row and 0 < row.max_abs < math.inf:
+        at = min(max(math.log2(row.max_abs), _LOWEST_EXPONENT), _HIGHEST_EXPONENT)
+        colour = RED if row.bits < 0 else BLUE
+        axes.plot(at, _RAREST + 0.3, "v", color=colour, ms=6, clip_on=False, label=f"largest: {number(row.max_abs)}")
     if axes.get_legend_handles_labels()[0]:
         axes.legend(ncols=3, loc="lower right", bbox_to_anchor=(1.02, 0.95), handlelength=1.6, columnspacing=1)
-    for name, limit in _LIMITS.items():
+    for limit in _LIMITS.values():
         axes.axvline(math.log2(limit), color=INK, lw=0.8, ls=":")
-        axes.text(math.log2(limit) - 0.3, -0.1, name, rotation=90, ha="right", va="top", size=7.5)
-    axes.set(xlim=(_LOWEST_EXPONENT, _HIGHEST_EXPONENT), ylim=(_RAREST, 0.1), title="share of the values")
-    axes.set_xlabel(f"magnitude at step {survey.step:,}, against fp16's limits")
-    axes.xaxis.set_major_formatter(_POWERS)
+    axes.set(xlim=(_LOWEST_EXPONENT, _HIGHEST_EXPONENT), ylim=(_RAREST, 0.1))
+    axes.set_title(f"values at step {survey.step:,}")
+    axes.set_xticks([0, *map(math.log2, _LIMITS.values())], ["1", *_LIMITS])
     axes.set_yticks([-4, -2, 0], ["0.01%", "1%", "100%"])
 
 

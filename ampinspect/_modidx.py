@@ -1746,6 +1746,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'ampinspect.ui.pictures.drawing': ('ui/pictures.html#drawing', 'ampinspect/ui/pictures.py'),
                                         'ampinspect.ui.pictures.picture': ('ui/pictures.html#picture', 'ampinspect/ui/pictures.py')},
             'ampinspect.ui.plots': { 'ampinspect.ui.plots._histogram_axes': ('ui/plots.html#_histogram_axes', 'ampinspect/ui/plots.py'),
+                                     'ampinspect.ui.plots._outline': ('ui/plots.html#_outline', 'ampinspect/ui/plots.py'),
                                      'ampinspect.ui.plots._scale_axes': ('ui/plots.html#_scale_axes', 'ampinspect/ui/plots.py'),
                                      'ampinspect.ui.plots._series': ('ui/plots.html#_series', 'ampinspect/ui/plots.py'),
                                      'ampinspect.ui.plots._short': ('ui/plots.html#_short', 'ampinspect/ui/plots.py'),

@@ -13,7 +13,7 @@ from ampinspect.observe.history import MAX_HEADROOM_STEPS, MAX_RECORDS
 
 PAGES, REDRAWS = 3, 5
 SHOWS = "text => document.querySelector('.amp.widget-vbox')?.textContent.includes(text)"
-PLOTS = "() => [...document.querySelectorAll('.amp.widget-vbox [role=img]')].at(-1)?.innerHTML"
+REPLACED = "element => !element.isConnected"
 
 
 def fresh():
@@ -60,9 +60,10 @@ def timings(job):
         run_next_cell(page)
         found = {"appears": until(SHOWS, "1 to 12", start_cell)}
         found["with its plots"] = found["appears"] + seconds(lambda: page.wait_for_function(SHOWS, arg="gradient norm"))
-        changed = f"before => ({PLOTS})() !== before"
-        found["redraw"] = statistics.median(until(changed, page.evaluate(PLOTS), start_cell) for _ in range(REDRAWS))
         live = page.locator(".amp.widget-vbox")
+        drawn_last = live.locator("[role=img]").last
+        redraws = (until(REPLACED, drawn_last.element_handle(), start_cell) for _ in range(REDRAWS))
+        found["redraw"] = statistics.median(redraws)
         turn = live.get_by_role("button", name="Next").element_handle()
         found["next page"] = until(SHOWS, "13 to 24", lambda: turn.dispatch_event("click"))
         found["filter"] = until(SHOWS, "of 4", lambda: live.get_by_placeholder("Filter").fill("499"))

@@ -134,7 +134,8 @@ def _outlook(steps: Floats, bits: Floats, few_bits: float) -> _Outlook:
     latest = np.maximum(np.where(plausible, late, 0).max(0), likely * 3)
 
     sure = lost > _ERRORS * (1 + 1 / (np.isfinite(bits).sum(0) - 2)) * fits.lost_error[chosen]
-    speaks = sure & (left <= few_bits) & (likely <= _REACH) & ~_has_stalled(clocks, bits, lost, best)
+    speaks = sure & (left <= few_bits) & (likely <= _REACH)
+    speaks[speaks] = ~_has_stalled(clocks, bits[:, speaks], lost[speaks], best[speaks])
     ahead = [np.where(speaks, likely, np.nan), earliest, np.where(latest > 5 * _REACH, np.inf, latest)]
     step, earliest, latest = (steps[-1] + np.maximum(time * span, 1) for time in ahead)
     return _Outlook(step, earliest, latest, left, lost, np.full_like(step, steps[0]), noise)
@@ -181,6 +182,7 @@ def _source_of(column: int, bits: Floats, modules: Sequence[str]) -> str:
 
 
 # %% ../../nbs/diagnose/12_forecast.ipynb #soonest-forecast
+_COLUMNS_AT_ONCE = 512  # so that a fit's working arrays stay in the processor's cache
 _NOT_HALF_PRECISION = 64  # this many bits are those of fp32 or bf16, and say nothing about a trend in fp16
 
 
@@ -201,7 +203,8 @@ def soonest_forecast(
         return None
     table = table[:, columns].astype(float)
     table[~(np.abs(table) < _NOT_HALF_PRECISION)] = np.nan
-    outlook = _latest_outlook(at, table, few_bits)
+    blocks = np.array_split(table, math.ceil(len(columns) / _COLUMNS_AT_ONCE), axis=1)
+    outlook = _Outlook(*np.hstack([_latest_outlook(at, block.copy(), few_bits) for block in blocks]))
     if np.isnan(outlook.step).all():
         return None
 

@@ -26,6 +26,7 @@ _STYLE: Any = {
     "font.size": 8.5,
     "axes.titlesize": 8.5,
     "axes.titlelocation": "left",
+    "axes.titley": 1.0,  # or matplotlib lays out every tick label once more, to find the title a place
     "axes.facecolor": "none",
     "figure.facecolor": "white",
     "svg.fonttype": "none",

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..diagnose.headroom import ScaleWindow, Survey
 from ..errors import UsageError, did_you_mean
@@ -45,11 +45,28 @@ def _short(name: str, limit: int = 44) -> str:
     return label if len(label) <= limit else f"{label[: limit // 2]}…{label[-limit // 2 + 1 :]}"
 
 
+# %% ../../nbs/ui/02_plots.ipynb #outline-points
+_COLUMNS = 150
+
+
+def _outline(steps: ArrayLike, values: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The extremes of each column, and both ends. Points that are not finite become NaN, and some always stay."""
+    at, points = np.asarray(steps, float), np.asarray(values, float)
+    points = np.where(np.isfinite(points), points, np.nan)
+    if len(at) <= 2 * _COLUMNS:
+        return at, points
+    groups = 2 * ((at - at[0]) * _COLUMNS // (at[-1] - at[0] + 1)) + np.isnan(points)
+    order = np.lexsort((points, groups))
+    starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
+    kept = np.unique([0, len(at) - 1, *order[starts], *order[starts - 1]])
+    return at[kept], points[kept]
+
+
 # %% ../../nbs/ui/02_plots.ipynb #loss-scale-figure
 def _series(axes: Axes, records: Sequence[StepRecord], values: Sequence[float], label: str) -> None:
-    steps, points = np.array([record.step for record in records]), np.array(values, float)
+    steps, points = _outline([record.step for record in records], values)
     finite = np.isfinite(points)
-    axes.plot(steps, np.where(finite, points, np.nan), color=BLUE, lw=1.2, marker="." if len(steps) < 60 else "", ms=4)
+    axes.plot(steps, points, color=BLUE, lw=1.2, marker="." if len(steps) < 60 else "", ms=4)
     if not finite.all():
         top = axes.get_xaxis_transform()
         axes.plot(steps[~finite], [0.9] * (~finite).sum(), "x", color=RED, ms=5, transform=top)
@@ -59,8 +76,8 @@ def _series(axes: Axes, records: Sequence[StepRecord], values: Sequence[float], 
 
 
 def _scale_axes(axes: Axes, records: Sequence[StepRecord], floor: float, window: ScaleWindow | None) -> None:
-    def points(chosen: Sequence[StepRecord]) -> tuple[list[int], list[float]]:
-        return [r.step for r in chosen], [math.log2(r.scale) if r.scale else math.nan for r in chosen]
+    def points(chosen: Sequence[StepRecord]) -> tuple[ArrayLike, ArrayLike]:
+        return _outline([r.step for r in chosen], [math.log2(r.scale) if r.scale else math.nan for r in chosen])
 
     axes.plot(*points(records), color=BLUE, lw=1.4, drawstyle="steps-post", marker="." if len(records) == 1 else "")
     if skipped := [record for record in records if record.skipped and not record.failed]:
@@ -94,7 +111,7 @@ def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window
 
 
 # %% ../../nbs/ui/02_plots.ipynb #drift-figure
-_DRIFT_ROWS, _DRIFT_BITS = 16, 16
+_DRIFT_ROWS, _DRIFT_BITS, _MARKS_IN_A_ROW = 16, 16, 50
 _HEAT = LinearSegmentedColormap.from_list(  # it fades into a page of any colour, and fastest over the last few bits
     "headroom", [(0, "#b5121b"), (0.12, "#e8602ce6"), (0.28, "#f0a23c99"), (0.55, "#a9b0a04d"), (1, "#3d8bd91a")]
 ).with_extremes(bad="#777777")
@@ -132,9 +149,14 @@ def drift_figure(history: History, order: Sequence[str]) -> Plot:
             )
             figure.colorbar(mesh, cax=legend, ticks=[0, 4, 8, 12, 16]).set_label("bits left", labelpad=1)
         legend.set_visible(bool(shown.size))
-        rows, columns = np.nonzero(np.isnan(bits[chosen]) | (bits[chosen] < 0))
+        rows, columns = np.nonzero(~(bits[chosen] >= 0))
+        spot = (edges[columns] - edges[0]) * _MARKS_IN_A_ROW // (edges[-1] - edges[0] + 1)
+        _, apart = np.unique(rows * _MARKS_IN_A_ROW + spot, return_index=True)  # marks that overlap say no more
+        rows, columns = rows[apart], columns[apart]
         axes.plot(np.array(steps)[columns], rows, "x", color="white", ms=4)
-        axes.set_yticks(range(len(chosen)), labels, fontsize=7.5)
+        axes.yaxis.set_visible(False)  # ticks take far longer to draw than plain text
+        for row, label in enumerate(labels):
+            axes.text(-0.015, row, label, ha="right", va="center", size=7.5, transform=axes.get_yaxis_transform())
         axes.set_ylim(len(chosen) - 0.5 if chosen else 1, -0.5)
         axes.set_title("stronger is tighter" + ("   (x: NaN, inf or not run)" if len(rows) else ""), loc="right")
         _step_axis(axes, steps)

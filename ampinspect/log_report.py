@@ -97,7 +97,7 @@ def _facts(tally: Tally) -> str:
 
 def _log(tally: Tally, name: str, damaged: bool = False) -> Log:
     if not _is_a_log(tally):
-        trainers = ", ".join(dict.fromkeys(format.trainer for format in (*NOTICES, *PROGRESS)))
+        trainers = ", ".join(dict.fromkeys(format.trainer for format in (*NOTICES, *PROGRESS) if format.trainer))
         raise FileError(
             f"{name} is a damaged archive. Copy or compress the log again."
             if damaged

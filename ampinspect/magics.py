@@ -16,6 +16,7 @@ from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, 
 from IPython.display import display
 
 from .errors import Error, did_you_mean
+from .kernel import finish_cell
 from .text import count, module_label
 
 if TYPE_CHECKING:
@@ -134,6 +135,7 @@ class AmpMagics(Magics):
             shell.events.unregister("post_run_cell", show_unless_shown)
             if getattr(result, "result", None) is not inspector:
                 display(inspector)
+                finish_cell()  # the kernel has already done so, before this display
 
         shell.events.register("post_run_cell", show_unless_shown)
         return inspector
@@ -144,9 +146,12 @@ class AmpMagics(Magics):
 
         %amp_step [N]
         """
+        from ampinspect.diagnose.wording import offering
+
         steps = _steps(_words(line), 1, "%amp_step [N]")
         with _current() as inspector:
-            display(inspector.run(steps) or inspector.history[-1])
+            diagnosis = inspector.run(steps)
+            display(offering(diagnosis, "%amp_fix") if diagnosis else inspector.history[-1])
 
     @line_magic
     def amp_fp32(self, line: str) -> None:
@@ -168,13 +173,15 @@ class AmpMagics(Magics):
 
         %amp_fix [--apply] [N]
         """
+        from ampinspect.fix.suggest import without_next_call
+
         words = _words(line)
         steps = _steps([word for word in words if word != "--apply"], 20, "%amp_fix [--apply] [N]")
         with _current() as inspector:
-            display(fix := inspector.suggest_fix(steps))
+            display(without_next_call(fix := inspector.suggest_fix(steps)))
             if fix.modules and "--apply" in words:
                 inspector.keep_fp32(*fix.modules)
-                print("They are now kept in fp32.")
+                print("They are now kept in fp32. To use them in training: %amp_export precision.json")
             elif fix.modules:
                 print(f"To keep them: %amp_fp32 {' '.join(map(shlex.quote, fix.modules))}")
 

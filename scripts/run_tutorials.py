@@ -10,14 +10,13 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def worth_saving(output):
-    """A widget is only an id, which means nothing without its kernel. The static view beside it stays."""
+    """A widget is only an id, which means nothing without its kernel. A dashboard's static view is another output."""
     data = output.get("data")
     if data is None:
         return True
-    was_widget = data.pop(WIDGET, None)
     if "text/html" in data:
         data["text/plain"] = data.get("text/plain", "").partition("\n")[0]
-    return bool(data.get("text/html")) if was_widget else any(data.values())
+    return WIDGET not in data and any(data.values())
 
 
 if __name__ == "__main__":

@@ -69,3 +69,23 @@ def test_from_nan_to_an_applied_fix(stack, tmp_path):
         expect(dashboard).to_contain_text("of 1,000,000")
         command(page, "notebook:interrupt-kernel")
         expect(dashboard).to_contain_text("Interrupted.")
+
+
+@pytest.mark.browser
+def test_a_saved_notebook_tells_the_story_without_its_kernel(tmp_path):
+    with notebook_page(tmp_path, [START + "\n%amp_step 20"]) as page:
+        verdict = page.locator(".amp-banner:visible", has_text="Step 13: fp16 overflow")
+        expect.set_options(timeout=120_000)
+        run_next_cell(page)
+        expect(page.locator(".amp.widget-vbox")).to_contain_text("gradient norm")
+        expect(page.locator(".amp-saved")).to_be_attached()
+        expect(verdict).to_have_count(1)
+
+        command(page, "docmanager:save")
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        page.reload()
+        page.wait_for_function(KERNEL_IDLE)
+        expect(page.locator(".amp-saved")).to_be_visible()
+        expect(verdict).to_have_count(1)
+        expect(page.get_by_text("Error displaying widget")).to_be_attached()
+        expect(page.get_by_text("Error displaying widget")).to_be_hidden()

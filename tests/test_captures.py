@@ -82,3 +82,10 @@ def test_another_model_is_refused_and_unchanged(make):
     with pytest.raises(ampinspect.Error, match="of another model"):
         Inspector.from_capture(V1, model)
     assert_same(model.state_dict(), before)
+
+
+def test_steps_on_a_capture_are_not_passed_off_as_training():
+    inspector = Inspector.from_capture(V1, overflowing_job()["model"])
+    inspector.keep_fp32("0")
+    inspector.run(3)
+    assert repr(inspector).startswith("The captured step is healthy when repeated")

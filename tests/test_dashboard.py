@@ -8,6 +8,7 @@ import ipywidgets as widgets
 import pytest
 import torch
 from helpers import Apply, classify, healthy_job, inspect_case, overflowing_job
+from IPython.core.events import EventManager, available_events
 from matplotlib.figure import Figure
 from torch import nn
 
@@ -198,16 +199,53 @@ def test_what_a_checkpoint_did_not_restore_is_shown():
     assert "Not the optimizer" in Page(inspector).html and "Not the optimizer" in inspector._repr_html_()
 
 
-def test_a_large_models_plots_follow_the_cell(monkeypatch):
-    shell = mock.Mock()
-    monkeypatch.setattr("ampinspect.ui.saved_view._kernel_shell", lambda: shell)
+@pytest.fixture
+def saved_outputs():
+    """A stand-in for a kernel. Calling the result ends the cell, and gives the HTML that a notebook would save."""
+    shell, outputs = mock.Mock(events=EventManager(None, available_events)), {}
+    shell.display_pub.publish = lambda data, transient, update: outputs.update({transient["display_id"]: data})
+
+    def end_cell():
+        shell.events.trigger("post_execute")
+        return [data["text/html"] for data in outputs.values() if "text/html" in data]
+
+    with mock.patch("IPython.get_ipython", return_value=shell):
+        yield end_cell
+        end_cell()
+
+
+def test_the_saved_view_follows_python_calls_up_to_a_failure_and_every_click(saved_outputs):
+    inspector = Inspector(**overflowing_job())
+    page = Page(inspector)
+    assert "No step has run yet" in saved_outputs()[0]
+    inspector.run(5)
+    (failed,) = saved_outputs()
+    assert "Step 2: fp16 overflow in 0" in failed
+    inspector.keep_fp32("0")
+    inspector.replay()
+    assert saved_outputs() == [failed]
+    page.press("Replay")
+    (cured,) = saved_outputs()
+    assert "healthy in the replay" in cured and "Earlier failure" in cured and "Step 2: fp16 overflow in 0" in cured
+
+
+def test_a_loop_of_steps_is_drawn_now_and_then_and_at_its_end(saved_outputs, monkeypatch):
+    monkeypatch.setattr("ampinspect.ui.dashboard._REST_PER_REDRAW", 1e9)
+    inspector = Inspector(**healthy_job())
+    page = Page(inspector)
+    for _ in range(5):
+        inspector.step()
+    assert "through step 4" not in page.html
+    assert "through step 4" in saved_outputs()[0] and "through step 4" in page.html
+
+
+def test_a_large_models_plots_follow_the_cell(saved_outputs):
     model = nn.Sequential(nn.Linear(1, 1), *(nn.Identity() for _ in range(600)))
     inspector = Inspector(model, [torch.ones(1)], lambda model, x: model(x).sum(), init_scale=1)
     inspector.step()
     page = Page(inspector)
     assert "1 to 12" in page.html and "gradient norm" not in page.html
-    shell.events.register.call_args.args[1]()
-    assert "gradient norm" in page.html and "<img" in shell.display_pub.publish.call_args.args[0]["text/html"]
+    assert "<img" in saved_outputs()[0] and "gradient norm" in page.html
 
 
 def test_the_next_button_is_highlighted_and_named():
@@ -239,3 +277,40 @@ def test_a_histogram_shows_every_value_and_marks_the_largest(size):
     shares, edges, _ = axes.patches[0].get_data()
     assert (10**shares).sum() == pytest.approx(1) and (edges[0], edges[-1]) == axes.get_xlim()
     assert edges[shares.argmax()] <= axes.lines[0].get_xdata()[0] <= edges[shares.argmax() + 1]
+
+
+def test_export_keeps_the_users_own_files_and_says_when_the_set_fails(tmp_path):
+    inspector, script = Inspector(**overflowing_job()), tmp_path / "train.py"
+    page = Page(inspector)
+    script.write_text("mine")
+    page.press("Run")
+    page.control("3").value = True
+    page.all(widgets.Text)[0].value = str(script)
+    page.press("Export")
+    assert "not an earlier export" in page.html and script.read_text() == "mine"
+
+    inspector.export(script)
+    page.press("Export")
+    assert "step 2 still fails" in page.html and "FP32_MODULES" in script.read_text()
+    assert [(path.name, path.read_text()) for path in tmp_path.glob("*.bak*")] == [("train.py.bak", "mine")]
+
+
+def test_a_row_that_is_ticked_on_a_later_page_stays_there():
+    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(30)))
+    page = Page(inspector := Inspector(model, [torch.ones(1)], lambda model, x: model(x).sum(), init_scale=1))
+    page.press("Step"), page.press("Next")
+    names = [box.description for box in page.all(widgets.Checkbox)]
+    page.control(names[3]).value = True
+    assert [box.description for box in page.all(widgets.Checkbox)] == names and page.control(names[3]).value
+    page.press("Previous")
+    assert [page.all(widgets.Checkbox)[0].description] == inspector.fp32_modules
+
+
+def test_the_verdict_claims_no_more_than_happened():
+    page = Page(Inspector(**overflowing_job(optimizer=None)))
+    for _ in range(4):
+        page.press("Step")
+    assert "▲ Step 3 is healthy, but step 2 failed" in page.html and "no weight changes" in page.html
+    page.all(widgets.Dropdown)[0].value = "bf16-mixed"
+    page.press("Step")
+    assert "From step 4 on: bf16-mixed." in page.html

@@ -9,9 +9,9 @@ from helpers import ROOT, TESTS
 import ampinspect
 
 LAYERS = [
-    *("errors", "text", "disk", "torch_internals", "progress", "numerics", "precision", "observe", "training"),
-    *("diagnose", "fix", "files", "logs", "recording", "watching", "integrations", "session", "ui", "log_report"),
-    *("inspector", "magics", "demo", "cli"),
+    *("errors", "text", "disk", "torch_internals", "kernel", "progress", "numerics", "precision", "observe"),
+    *("training", "diagnose", "fix", "files", "logs", "recording", "watching", "integrations", "session", "ui"),
+    *("log_report", "inspector", "magics", "demo", "cli"),
 ]
 
 

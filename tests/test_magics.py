@@ -51,7 +51,7 @@ def test_a_log_in_a_file_or_in_the_cell(shell, capsys, tmp_path):
         assert shell.user_ns.pop("log").first_nan_step == 40
     pasted = shell.run_cell("%%amp_log\n" + (TESTS / "data/logs/hf_trainer_v4.log").read_text())
     assert pasted.result.kind == "nan_loss" and "NaN loss from record 23" in capsys.readouterr().out
-    for line, cell, message in [("", "Hello", "format is unknown"), ("a.log", "step 1 loss 2", "Usage")]:
+    for line, cell, message in [("", "Hello", "format is unknown(?!.*, ,)"), ("a.log", "step 1 loss 2", "Usage")]:
         with pytest.raises(UsageError, match=message):
             shell.run_cell_magic("amp_log", line, cell)
 

@@ -11,7 +11,7 @@ from html import escape
 from typing import Literal, NamedTuple
 
 from ..numerics.ranges import Range
-from ..text import Readable, module_label
+from ..text import Readable, module_label, prose_html
 from .places import Phase, Place
 
 # %% ../../nbs/diagnose/07_diagnosis.ipynb #diagnosis-class
@@ -85,8 +85,8 @@ def details_html(diagnosis: Diagnosis) -> str:
         for n, text in diagnosis._excerpt
     ]
     code = "\n".join(f"<mark>{line}</mark>" if guilty else line for guilty, line in lines)
-    source = (
-        f"<div><small>{escape(place_of(diagnosis).location)}</small></div><pre>{code}</pre>" if diagnosis.file else ""
-    )
+    location = f"<div><small>{escape(place_of(diagnosis).location)}</small></div>"
+    source = f'{location}<pre style="font-family:monospace">{code}</pre>' if diagnosis.file else ""
+    advice = f"<div><b>Next:</b> {prose_html(diagnosis.advice)}</div>" if diagnosis.advice else ""
     evidence = "".join(f"<li>{escape(sentence)}</li>" for sentence in diagnosis._evidence)
-    return f"{source}<ul>{evidence}</ul><div><b>Next:</b> {escape(diagnosis.advice)}</div>"
+    return f"{source}<ul>{evidence}</ul>{advice}"

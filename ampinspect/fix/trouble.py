@@ -58,13 +58,13 @@ def reason_for(module: str, guilty: list[Node], step: int) -> str:
     subject = op if node.place.module == module else f"it feeds or holds {node.place}, which"
     name = FORMATS[guilty[0].dtype.to_real()].name
     if node.origin is None:
-        return f"margin: {subject} reached {number(node.peak)} at step {step}, close to the largest {name} number"
+        return f"margin: {subject} reached {number(node.peak)} at step {step:,}, close to the largest {name} number"
     if node.origin.kind != "overflow":
-        return f"{subject} failed at step {step} on a value that was rounded to half precision"
+        return f"{subject} failed at step {step:,} on a value that was rounded to half precision"
     size = (
         f" (about {number(float(f'{node.origin.magnitude:.3g}'))})" if node.origin.magnitude and not node.scaled else ""
     )
-    return f"{subject} overflowed {name} at step {step}{size}"
+    return f"{subject} overflowed {name} at step {step:,}{size}"
 
 
 # %% ../../nbs/fix/02_trouble.ipynb #lookout-class

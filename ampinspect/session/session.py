@@ -73,13 +73,15 @@ class Session:
     ) -> None:
         self.run, self.job, self.findings = run, run.job, Findings(run)
         self.result: Result | None = None  # of the latest step or replay
+        self.last_failure: Diagnosis | None = None  # it outlives its cure, for the static views
+        self.switches: dict[int, str] = {}  # the step from which on each new precision was trained with
         self.fix: Fix | None = None
         self.stale = False  # whether the precision or the fp32 set has changed since `result`
         self.progress: Progress = progress_bar
         self.listeners: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
         self.closed = False
         self.restored = Restored() if restored is None else restored
-        self._one_step_only = one_step_only  # a capture has no later batches, so more steps would prove nothing
+        self.one_step_only = one_step_only  # a capture has no later batches, so more steps would prove nothing
         self._loan, self._grad_scaler = loan, grad_scaler
         self._glance: Survey | None = None
         self._kept_at_close: dict[str, str] = {}
@@ -156,9 +158,9 @@ class Session:
             raise UsageError("There is no step to replay yet. Call step() or run(steps) first.")
         with self.run.trials(from_last=True) as trials:
             outcome = trials.first.run(update=True)
-            self.result, self.stale = examined(trials.first, outcome, self.run.history.records), False
+            result = self._adopt(examined(trials.first, outcome, self.run.history.records))
         self.findings.latest = None
-        return self.result.record
+        return result.record
 
     @_action
     def keep(self, reasons: dict[str, str]) -> None:
@@ -170,12 +172,13 @@ class Session:
     def use(self, recipe: Recipe) -> None:
         if recipe != self.job.recipe:
             use_recipe(self.job, recipe)
+            self.switches[self.run.next_step] = recipe.name
             self.findings, self.fix, self.stale = Findings(self.run), None, True
 
     @_action
     def suggest_fix(self, steps: int) -> Fix:
         with self.progress("Trying patches", None) as tick, self.run.trials(bool(self.diagnosis)) as trials:
-            self.fix = suggest_fix(trials, 1 if self._one_step_only else steps, tick, self.run.start)
+            self.fix = suggest_fix(trials, 1 if self.one_step_only else steps, tick, self.run.start)
         if self.fix.verified_steps and not self.fix.modules:
             self.fix = self._with_what_is_left(self.fix)
         return self.fix
@@ -183,12 +186,13 @@ class Session:
     @_action
     def compare(self, steps: int, kept: dict[str, str]) -> Comparison:
         with self.progress("Comparing", None) as tick, self.run.trials(bool(self.diagnosis)) as trials:
-            return compare(trials, 1 if self._one_step_only else steps, kept, tick)
+            return compare(trials, 1 if self.one_step_only else steps, kept, tick)
 
     @_action
     def reset(self) -> None:
         self.run.reset()
         self.findings, self.result, self.stale = Findings(self.run), None, False
+        self.last_failure, self.switches = None, {}
 
     def close(self) -> None:
         if not self.closed:
@@ -209,9 +213,13 @@ class Session:
 
     def _step(self, hold_failure: bool) -> Result:
         self.findings.latest = None
-        self.result, self.stale = self.run.step(hold_failure), False
-        self.findings.after_step(self.result)
-        return self.result
+        result = self._adopt(self.run.step(hold_failure))
+        self.findings.after_step(result)
+        return result
+
+    def _adopt(self, result: Result) -> Result:
+        self.result, self.stale, self.last_failure = result, False, result.diagnosis or self.last_failure
+        return result
 
     def _rest(self) -> None:
         cast_model(self.job.model, self.job.recipe.model_dtype)

@@ -18,7 +18,10 @@ def health(session: Session) -> Literal["new", "failed", "warning", "healthy"]:
     """How things stand, by what has been measured so far."""
     if session.result is None:
         return "new"
-    return "failed" if session.diagnosis else "warning" if session.findings.warnings else "healthy"
+    if session.diagnosis:
+        return "failed"
+    passed_a_failure = any(record.failed for record in session.run.history.records[:-1])
+    return "warning" if passed_a_failure or session.findings.warnings else "healthy"
 
 
 def verdict(session: Session) -> str:
@@ -31,6 +34,8 @@ def verdict(session: Session) -> str:
     warnings = f", with {count(len(found), 'warning')}" if (found := session.findings.warnings) else ""
     if not records or result.record is not records[-1]:
         return f"Step {result.record.step:,} is healthy in the replay: loss {result.record.loss:.4g}{warnings}."
+    if session.one_step_only:
+        return f"The captured step is healthy when repeated: loss {result.record.loss:.4g}{warnings}."
     if failures := [record.step for record in records if record.failed]:
         return f"Step {result.record.step:,} is healthy, but step {failures[-1]:,} failed{warnings}."
     return f"Healthy through step {result.record.step:,}: loss {result.record.loss:.4g}{warnings}."
@@ -41,7 +46,8 @@ def status_line(session: Session) -> str:
     job = session.job
     parts = [type(job.model).__name__, job.recipe.name]
     parts.append("CPU with CUDA's numerics" if job.device.type == "cpu" and job.like_cuda else str(job.device))
-    parts += ["from a capture, with a stand-in loss"] * job.recorded
+    parts += ["from a capture" + ", with a stand-in loss" * job.recorded] * session.one_step_only
+    parts += ["no optimizer, so no weight changes"] * (job.optimizer is None)
     parts += [f"loss scale {scale_text(job.scale)}"] * job.recipe.scales_loss
     parts.append(f"{count(len(session.kept), 'module')} in fp32")
     return " · ".join([*parts, "closed" if session.closed else f"next step {session.run.next_step:,}"])

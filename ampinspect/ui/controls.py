@@ -41,6 +41,8 @@ def next_move(session: Session) -> Move:
         return Move("Replay", "Press Replay to try the last step with the latest change.")
     if diagnosis:
         return Move("Find fix" if diagnosis.fp32_fixes and diagnosis.module is not None and not fix else None)
+    if session.one_step_only:
+        return Move("Export" if session.kept else None, "A capture holds one step. Step and Run only repeat it.")
     if session.kept:
         return Move("Export", "Press Run to try the fp32 set on more steps, or Export to use it in training.")
     return Move("Run")

@@ -7,15 +7,18 @@ __all__ = ["Dashboard"]
 
 # %% ../../nbs/ui/10_dashboard.ipynb #imports
 import functools
+import time
 import traceback
 from collections.abc import Callable
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
 from ..errors import Error, UsageError
-from ..precision.export import export_config
+from ..kernel import after_this_cell
+from ..precision.export import export_config, is_someone_elses
 from ..precision.recipes import RECIPES
 from ..session.session import MOST_SURVEYED_UNASKED, Session
 from ..session.toggles import with_modules, without_modules
@@ -23,7 +26,7 @@ from ..text import count, module_label
 from . import panels
 from .controls import KEEP_FIX, ProgressBar, button, html_widget, next_move
 from .module_list import ModuleList
-from .saved_view import SavedView, after_this_cell
+from .saved_view import SavedView
 
 
 # %% ../../nbs/ui/10_dashboard.ipynb #replayed
@@ -41,9 +44,23 @@ def _changed(session: Session, what: str, change: Callable[[], None]) -> str:
 def _exported(session: Session, path: str) -> str:
     if not session.kept:  # one stray click would replace a good config with an empty one
         raise UsageError("No module is kept in fp32, so there is nothing to export. Tick one, or press Find fix.")
-    written = export_config(session.config, path.strip())
+    if is_someone_elses(Path(path := path.strip()).expanduser()):
+        raise UsageError(f"{path} exists and is not an earlier export. Choose a name for a new file.")
+    written = export_config(session.config, path)
     use = f"ampinspect.apply(model, {str(written)!r})" if written.suffix.lower() == ".json" else "its apply(model)"
-    return escape(f"Wrote {written}, with {count(len(session.kept), 'module')} in fp32. In training, call {use}.")
+    verdict = f"In training, call {use}."
+    if session.stale or session.result is None:
+        verdict = f"This set has not been tried yet. {verdict}"
+    elif session.diagnosis:
+        verdict = f"But step {session.diagnosis.step:,} still fails with this set."
+    return escape(f"Wrote {written}, with {count(len(session.kept), 'module')} in fp32. {verdict}")
+
+
+def _reset(session: Session) -> str:
+    session.reset()
+    return "Back at the starting weights and the first batch." + " The ticked modules stay in fp32." * bool(
+        session.kept
+    )
 
 
 def _error_html(error: BaseException) -> str:
@@ -57,13 +74,22 @@ def _error_html(error: BaseException) -> str:
 
 
 # %% ../../nbs/ui/10_dashboard.ipynb #dashboard-class
+_REST_PER_REDRAW = 10
+
+
+def _trains_on(session: Session) -> bool:
+    trained = session.result and session.result.record is session.run.history.records[-1]
+    return bool(trained) and not (session.diagnosis or session.stale or session.closed)
+
+
 class Dashboard:
     """The widget is `box`. An inspector makes one dashboard, however often it is displayed."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._busy, self._saved = session, False, SavedView(session)
-        self._progress, self._message, self._change_note = ProgressBar(), html_widget(), html_widget()
-        self._hint = html_widget()
+        self._progress, self._message = ProgressBar(), html_widget()
+        self._change_note, self._hint = html_widget(), html_widget()
+
         self._verdict, self._findings, self._fix, self._detail, self._history = (html_widget() for _ in range(5))
         self.modules = ModuleList(session, self._toggle, self._select)
         self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 0"))
@@ -77,10 +103,10 @@ class Dashboard:
         self._glance_note = html_widget()
         self._look = self._button("Look inside", "Replay the last step op by op", session.survey)
         self._controls = [
-            self._button("Step", "Train on one batch", session.step),
+            self._button("Step", "Train on one batch. If it fails, go past it as a trainer would", session.step),
             self._button(
                 "Run",
-                "Train this many steps, or until the first failure",
+                "Train this many steps, or stop just before the first failure",
                 lambda: session.run_until_failure(self._steps.value),
             ),
             self._steps,
@@ -93,7 +119,7 @@ class Dashboard:
                 "Export", "Write the fp32 set to this .json or .py file", lambda: _exported(session, self._path.value)
             ),
             self._path,
-            self._button("Reset", "Go back to the starting weights and the first batch", session.reset),
+            self._button("Reset", "Go back to the starting weights and the first batch", lambda: _reset(session)),
             self._precision,
         ]
         self.box = widgets.VBox(
@@ -108,26 +134,31 @@ class Dashboard:
             ]
         ).add_class("amp")
         is_large = len(session.run.history.modules) > MOST_SURVEYED_UNASKED
-        self._plots_follow = is_large and after_this_cell(self._add_plots)
+        self._plots_follow = is_large and after_this_cell(self._catch_up)
+        self._rests_until = 0.0
         session.listeners.add(self)
         self()
 
     def __call__(self) -> None:
         """The session has changed."""
-        if not self._busy:
-            self._message.value = self._change_note.value = ""
+        if self._busy:
+            return
+        self._message.value = self._change_note.value = ""
+        start = time.monotonic()
+        if not (start < self._rests_until and _trains_on(self._session) and after_this_cell(self._catch_up)):
             self._redraw()
+            self._rests_until = time.monotonic() + _REST_PER_REDRAW * (time.monotonic() - start)
+        self._saved.follow(click=False)
 
     def mimebundle(self) -> dict[str, Any]:
         """The live widget, and the static view for where there is no kernel."""
-        static = self._saved.displayed(plots=not self._plots_follow)
+        static = self._saved.displayed()
         view = {"version_major": 2, "version_minor": 0, "model_id": self.box.model_id}
         return {"application/vnd.jupyter.widget-view+json": view, "text/html": static}
 
-    def _add_plots(self) -> None:
+    def _catch_up(self) -> None:
         self._plots_follow = False
         self._redraw()
-        self._saved.update()
 
     def _redraw(self) -> None:
         session = self._session
@@ -167,11 +198,12 @@ class Dashboard:
             with self._progress(label, None):
                 try:
                     said = action()
-                    note.value = panels.banner("new", said) if isinstance(said, str) else ""
+                    note.value = panels.banner("note", said) if isinstance(said, str) else ""
                 except (Exception, KeyboardInterrupt) as error:
                     note.value = panels.banner("failed", _error_html(error))
                 self._redraw()
-            self._saved.update()
+            self._saved.follow(click=True)
+            self._saved.write()
         finally:
             self._busy, session.progress = False, usual
 

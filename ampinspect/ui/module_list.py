@@ -77,7 +77,8 @@ class ModuleList:
     def __init__(self, session: Session, on_toggle: Callable[[str, bool], None], on_select: Callable[[], None]) -> None:
         self._session, self._on_select, self._page = session, on_select, 0
         self.selected: str | None = None
-        self.rows = [_Row(parts, on_toggle, self._select) for parts in _row_parts()]
+        self._on_toggle, self._places, self._frozen_at = on_toggle, dict[str, int](), -1
+        self.rows = [_Row(parts, self._toggle, self._select) for parts in _row_parts()]
         self.filter = widgets.Text(placeholder="Filter by name or glob", layout=dict(width="240px"))
         self.order = widgets.Dropdown(options=["Tightest first", "Execution order"], layout=dict(width="140px"))
         for control in (self.filter, self.order):
@@ -100,6 +101,9 @@ class ModuleList:
 
     def refresh(self) -> None:
         lines = module_lines(self._session, self.order.index == 0, self.filter.value)
+        if self._frozen_at == self._session.run.next_step:
+            lines.sort(key=lambda line: self._places.get(line.name, len(lines)))
+        self._places = {line.name: place for place, line in enumerate(lines)}
         pages = max(1, math.ceil(len(lines) / ROWS_PER_PAGE))
         self._page = min(max(self._page, 0), pages - 1)
         first = self._page * ROWS_PER_PAGE
@@ -115,7 +119,14 @@ class ModuleList:
 
     def _turn(self, pages: int) -> None:
         self._page += pages
+        if self._page == 0:
+            self._frozen_at = -1
         self.refresh()
+
+    def _toggle(self, module: str, keep: bool) -> None:
+        if self._page:  # sorted anew, the row would leave for the first page
+            self._frozen_at = self._session.run.next_step
+        self._on_toggle(module, keep)
 
     def _select(self, module: str) -> None:
         self.selected = None if module == self.selected else module

@@ -130,9 +130,9 @@ def legend(lines: list[ModuleLine], pinned: bool) -> str:
     rows = [line.row for line in lines if line.row]
     entries = {
         f"{_swatch(_SOLID + BLUE)} activations": rows,
-        f"{_swatch(_DOTTED)} scaled gradients": rows,
+        f"{_swatch(_DOTTED)} gradients, times any loss scale": rows,
         "│ fp16's smallest subnormal, smallest normal and largest number": rows,
-        "<b>bits</b>: doublings left before overflow (▲ under one, ✖ overflows)": rows,
+        "<b>bits</b>: doublings left before a value, gradient or weight overflows (▲ under one, ✖ none)": rows,
         "<b>grad lost</b>: entries that underflow to zero": rows,
         "- none, or not finite": rows,
         "* size from an fp32 replay, as NaN or inf passed through": any(row.from_fp32 for row in rows),

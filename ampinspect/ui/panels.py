@@ -8,6 +8,7 @@ __all__ = [
     "banner",
     "verdict_panel",
     "first_nan_panel",
+    "earlier_failure_panel",
     "warnings_panel",
     "fix_panel",
     "glance_note",
@@ -20,9 +21,9 @@ from dataclasses import replace
 from html import escape
 from importlib.resources import files
 
-from ..diagnose.diagnosis import Diagnosis, details_html
-from ..diagnose.wording import TRY_A_PATCH
-from ..fix.suggest import KEEP_AND_EXPORT
+from ..diagnose.diagnosis import Diagnosis, details_html, headline
+from ..diagnose.wording import TRY_A_PATCH, offering
+from ..fix.suggest import without_next_call
 from ..session.session import Session
 from ..session.summary import health, status_line, verdict
 from ..text import module_label, number
@@ -53,23 +54,33 @@ def verdict_panel(session: Session) -> str:
 def _input_ranges(diagnosis: Diagnosis) -> list[str]:
     ranges = [f"{number(extent.low)} to {number(extent.high)} ({name})" for name, extent in diagnosis._inputs]
     op = next((op.label for op in diagnosis._graph if op.state == "origin"), "the op")  # in backward, the derivative's
+    if any(f"[{number(extent.low)}, " in said for _, extent in diagnosis._inputs for said in diagnosis._evidence):
+        return []  # the evidence has them already
     subject = f"The inputs of {op} span" if len(ranges) > 1 else f"The input of {op} spans"
     return [f"{subject} {', and '.join(ranges)}."] * bool(ranges)
+
+
+def _origin(diagnosis: Diagnosis, portable: bool) -> str:
+    details = details_html(replace(diagnosis, _evidence=(*diagnosis._evidence, *_input_ranges(diagnosis))))
+    graph = f'<div class="amp-side">{graph_html(diagnosis._graph, portable)}</div>' if diagnosis._graph else ""
+    return f'<div class="amp-columns"><div>{details}</div>{graph}</div>'
 
 
 def first_nan_panel(session: Session, portable: bool = False, live: bool = False) -> str:
     """The origin's source line, the evidence and the advice, beside the graph of the ops around it."""
     if not (diagnosis := session.diagnosis):
         return ""
-    press = "Press Find fix to search for the modules to keep in fp32."
     if session.fix and not (session.fix.modules and set(session.fix.modules) <= set(session.kept)):
-        press = "See the suggested fix above."
-    advice = diagnosis.advice.replace(TRY_A_PATCH, press) if live else diagnosis.advice
-    details = details_html(
-        replace(diagnosis, advice=advice, _evidence=(*diagnosis._evidence, *_input_ranges(diagnosis)))
-    )
-    graph = f'<div class="amp-side">{graph_html(diagnosis._graph, portable)}</div>' if diagnosis._graph else ""
-    return f'<h3>First NaN or inf</h3><div class="amp-columns"><div>{details}</div>{graph}</div>'
+        diagnosis = replace(diagnosis, advice=diagnosis.advice.replace(TRY_A_PATCH, "See the suggested fix."))
+    shown = offering(diagnosis, "The Find fix button") if live else diagnosis
+    return f"<h3>First NaN or inf</h3>{_origin(shown, portable)}"
+
+
+def earlier_failure_panel(session: Session, portable: bool) -> str:
+    """What went wrong before the step turned healthy. A reader who was not there needs that half of the story."""
+    if session.diagnosis or not (failure := session.last_failure):
+        return ""
+    return f"<h3>Earlier failure</h3><b>{escape(headline(failure))}</b>{_origin(replace(failure, advice=''), portable)}"
 
 
 def warnings_panel(session: Session) -> str:
@@ -82,7 +93,7 @@ def fix_panel(session: Session, live: bool = False) -> str:
     """The result of the latest search."""
     if not (fix := session.fix):
         return ""
-    shown = replace(fix, advice=fix.advice.removesuffix(KEEP_AND_EXPORT)) if live else fix
+    shown = without_next_call(fix) if live or set(fix.modules) <= set(session.kept) else fix
     return f"<h3>Suggested fix</h3>{shown._repr_html_()}"
 
 
@@ -97,6 +108,15 @@ def glance_note(session: Session) -> str:
     )
 
 
+def _history_notes(session: Session) -> list[str]:
+    first, last = session.run.history.records[0], session.run.history.records[-1]
+    notes = ["The floor is the lowest scale that is tried."] * session.job.recipe.scales_loss
+    notes += [f"From step {at:,} on: {name}." for at, name in session.switches.items() if first.step < at <= last.step]
+    if session.result and session.result.record is not last:
+        notes.append("The plots show the steps as they were trained, and no replay.")
+    return notes
+
+
 def history_panel(session: Session, portable: bool = False) -> str:
     """The loss scale beside the drift map."""
     if not session.run.history.records:
@@ -107,16 +127,14 @@ def history_panel(session: Session, portable: bool = False) -> str:
     *figures, usable = history_figures(session)
     scale = picture(figures[0], "Loss scale, loss and gradient norm by step", portable)
     drift = picture(figures[1], "Headroom of the tightest modules by step", portable)
-    window = escape(str(usable or ""))
-    if session.result and session.result.record is not session.run.history.records[-1]:
-        window += " The plots show the steps as they were trained, and no replay."
+    notes = escape(" ".join([str(usable or ""), *_history_notes(session)]))
     title = (
         "Loss scale"
         if session.job.recipe.scales_loss
         else f"Loss <small>{session.job.recipe.name} has no loss scale</small>"
     )
     return (
-        f'<div class="amp-columns"><div><h3>{title}</h3>{scale}<div class="amp-quiet">{window}</div></div>'
+        f'<div class="amp-columns"><div><h3>{title}</h3>{scale}<div class="amp-quiet">{notes}</div></div>'
         f'<div class="amp-wide"><h3>Drift <small>headroom of the tightest outputs</small></h3>{drift}</div></div>'
     )
 

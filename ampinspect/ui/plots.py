@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import ArrayLike, NDArray
 
 from ..diagnose.headroom import ScaleWindow, Survey
@@ -63,6 +63,9 @@ def _outline(steps: ArrayLike, values: ArrayLike) -> tuple[NDArray[np.float64], 
 
 
 # %% ../../nbs/ui/02_plots.ipynb #loss-scale-figure
+_WIDE_SPAN = 1000  # a curve that spans more gets a log axis
+
+
 def _series(axes: Axes, records: Sequence[StepRecord], values: Sequence[float], label: str) -> None:
     steps, points = _outline([record.step for record in records], values)
     finite = np.isfinite(points)
@@ -71,8 +74,12 @@ def _series(axes: Axes, records: Sequence[StepRecord], values: Sequence[float], 
         top = axes.get_xaxis_transform()
         axes.plot(steps[~finite], [0.9] * (~finite).sum(), "x", color=RED, ms=5, transform=top)
     axes.set_title(label + ("   (x: NaN or inf)" if not finite.all() else ""), pad=4)
-    axes.yaxis.set_major_formatter("{x:.3g}")
     axes.yaxis.set_major_locator(MaxNLocator(2) if finite.any() else NullLocator())
+    positive = points[points > 0]
+    if len(positive) and not (points < 0).any() and positive.max() > _WIDE_SPAN * positive.min():
+        axes.set_yscale("log")
+        axes.yaxis.set(major_locator=LogLocator(numticks=3), minor_locator=NullLocator())
+    axes.yaxis.set_major_formatter("{x:.3g}")
 
 
 def _scale_axes(axes: Axes, records: Sequence[StepRecord], floor: float, window: ScaleWindow | None) -> None:
@@ -135,11 +142,15 @@ def drift_figure(history: History, order: Sequence[str]) -> Plot:
     chosen = _tightest_distinct(history.modules, bits)
     chosen.sort(key=lambda i: position.get(history.modules[i], len(order)))
     with drawing():
-        figure = Plot(figsize=(5.7, 3.5))
+        figure = Plot(figsize=(5.7, height := max(1.8, 0.7 + 0.175 * len(chosen))))
         axes, legend = figure.subplots(1, 2, width_ratios=[24, 1])
         labels = [_short(history.modules[i]) for i in chosen]
         figure.subplots_adjust(
-            left=0.05 + 0.0098 * max(map(len, labels), default=0), right=0.92, top=0.92, bottom=0.12, wspace=0.08
+            left=0.05 + 0.0098 * max(map(len, labels), default=0),
+            right=0.92,
+            top=1 - 0.28 / height,
+            bottom=0.42 / height,
+            wspace=0.08,
         )
         edges = np.array([*steps, steps[-1] + 1] if steps else [0]) - 0.5
         shown = bits[chosen].clip(0, _DRIFT_BITS)
@@ -153,12 +164,12 @@ def drift_figure(history: History, order: Sequence[str]) -> Plot:
         spot = (edges[columns] - edges[0]) * _MARKS_IN_A_ROW // (edges[-1] - edges[0] + 1)
         _, apart = np.unique(rows * _MARKS_IN_A_ROW + spot, return_index=True)  # marks that overlap say no more
         rows, columns = rows[apart], columns[apart]
-        axes.plot(np.array(steps)[columns], rows, "x", color="white", ms=4)
+        axes.plot(np.array(steps)[columns], rows, "X", color="white", mec="#444444", mew=0.5, ms=6, clip_on=False)
         axes.yaxis.set_visible(False)  # ticks take far longer to draw than plain text
         for row, label in enumerate(labels):
             axes.text(-0.015, row, label, ha="right", va="center", size=7.5, transform=axes.get_yaxis_transform())
         axes.set_ylim(len(chosen) - 0.5 if chosen else 1, -0.5)
-        axes.set_title("stronger is tighter" + ("   (x: NaN, inf or not run)" if len(rows) else ""), loc="right")
+        axes.set_title("red is close to overflow" + ("   (x: NaN, inf or not run)" if len(rows) else ""), loc="right")
         _step_axis(axes, steps)
     return figure
 
@@ -171,9 +182,10 @@ _LIMITS = {
 }
 _KINDS: list[tuple[Kind, str, str, str]] = [
     ("activation", "outputs", BLUE, "-"),
-    ("gradient", "scaled gradients", ORANGE, "--"),
+    ("gradient", "gradients", ORANGE, "--"),
 ]
 _LOWEST_EXPONENT, _HIGHEST_EXPONENT, _RAREST = -30, 22, -5.5
+_MOST_NAMED = 30
 
 
 def _histogram_axes(axes: Axes, survey: Survey, module: str) -> None:
@@ -224,7 +236,7 @@ def headroom_figure(survey: Survey) -> Plot:
         axes = figure.subplots()
         for label, marker, colour, values in (
             ("activations", "o", BLUE, [row.max_abs for row in survey.rows]),
-            ("scaled gradients", "^", ORANGE, [row.grad_max_abs for row in survey.rows]),
+            ("gradients, times any loss scale", "^", ORANGE, [row.grad_max_abs for row in survey.rows]),
         ):
             exponents = [math.log2(value) if value and math.isfinite(value) else math.nan for value in values]
             axes.plot(exponents, marker, color=colour, ms=3, label=label)
@@ -233,6 +245,10 @@ def headroom_figure(survey: Survey) -> Plot:
         tightest = "".join(f", tightest: {module_label(row.module)}" for row in survey.headroom[:1])
         axes.set(xlabel="modules, in execution order", title=f"largest magnitude at step {survey.step:,}{tightest}")
         axes.yaxis.set_major_formatter(_POWERS)
+        if len(survey.rows) <= _MOST_NAMED:
+            axes.set_xticks(
+                range(len(survey.rows)), [_short(row.module, 24) for row in survey.rows], rotation=30, ha="right"
+            )
         figure.legend(ncols=4, loc="outside lower center")
     return figure
 

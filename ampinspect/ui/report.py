@@ -30,7 +30,7 @@ def _table(lines: list[ModuleLine]) -> str:
     return "".join(rows)
 
 
-def _body(session: Session, portable: bool, plots: bool = True) -> str:
+def _body(session: Session, portable: bool) -> str:
     lines = module_lines(session)
     shown = lines[: _ROWS_IN_VIEW if portable else _ROWS_IN_REPORT]
     modules = f"<h3>Headroom <small>the tightest {len(shown)} of {len(lines):,} modules</small></h3>{_table(shown)}"
@@ -39,19 +39,20 @@ def _body(session: Session, portable: bool, plots: bool = True) -> str:
         everything = _table(module_lines(session, tightest_first=False))
         modules += f"<details><summary>All modules, in execution order</summary>{everything}</details>"
         modules += panels.module_panel(session, lines[0].name)
-    findings = panels.first_nan_panel(session, portable) + panels.warnings_panel(session) + panels.fix_panel(session)
+    findings = panels.first_nan_panel(session, portable) + panels.earlier_failure_panel(session, portable)
+    findings += panels.warnings_panel(session) + panels.fix_panel(session)
     return (
         panels.verdict_panel(session)
         + findings
         + (modules if session.overview() else "")
-        + (panels.history_panel(session, portable) if plots else "")
+        + panels.history_panel(session, portable)
     )
 
 
 # %% ../../nbs/ui/06_report.ipynb #pages
-def static_view(session: Session, plots: bool = True) -> str:
+def static_view(session: Session) -> str:
     """The dashboard as HTML that any notebook viewer shows."""
-    return f'{panels.style_sheet()}<div class="amp">{_body(session, portable=True, plots=plots)}</div>'
+    return f'{panels.style_sheet()}<div class="amp">{_body(session, portable=True)}</div>'
 
 
 def report_page(session: Session) -> str:

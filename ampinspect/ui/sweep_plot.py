@@ -77,6 +77,8 @@ def sweep_figure(result: SweepResult) -> Plot:
             axes.plot(failing, [0.96] * len(failing), "X", color=RED, ms=6, transform=top, label="checkpoint fails")
             for step in (step for step, row in zip(steps, rows, strict=True) if row is good):
                 axes.axvline(step, color=GREEN, lw=1, label="last healthy")
+        axes.set_yscale("symlog", base=2, linthresh=1, linscale=1)  # the last bit matters most
+        axes.yaxis.set_major_formatter("{x:g}")
         axes.margins(y=0.12)
         axes.set(title="bits of headroom, tightest modules", xlabel="checkpoint" if rows[0].step is None else "step")
         axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
@@ -90,4 +92,4 @@ def sweep_view(result: SweepResult) -> str:
     verdict, *evidence = map(escape, findings(result))
     lines = "".join(f'<div style="margin-left:1.2em">{line}</div>' for line in evidence)
     plot = picture(sweep_figure(result), "Headroom of the tightest modules at each checkpoint", portable=True)
-    return f"<div><b>{verdict}</b>{lines}{plot}{html_table(HEADER, cells(result))}</div>"
+    return f"<div><b>{verdict}</b>{lines}<p>{plot}</p>{html_table(HEADER, cells(result))}</div>"

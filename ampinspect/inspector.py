@@ -279,7 +279,7 @@ class Inspector:
 
     def plot(self, view: str = "loss_scale") -> "Figure":
         """A matplotlib figure: `loss_scale`, `headroom`, `drift`, or a module's name for that module."""
-        from ampinspect.ui.plots import figure_named
+        from ampinspect.ui.module_plots import figure_named
 
         return figure_named(self._session, view)
 

@@ -151,7 +151,8 @@ class AmpMagics(Magics):
         steps = _steps(_words(line), 1, "%amp_step [N]")
         with _current() as inspector:
             diagnosis = inspector.run(steps)
-            display(offering(diagnosis, "%amp_fix") if diagnosis else inspector.history[-1])
+            next_magic = "%amp_fix finds the modules to keep in fp32."
+            display(offering(diagnosis, next_magic) if diagnosis else inspector.history[-1])
 
     @line_magic
     def amp_fp32(self, line: str) -> None:

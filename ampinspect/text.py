@@ -29,7 +29,7 @@ def number(value: float | None) -> str:
         return "-"
     if math.isnan(value):
         return "NaN"
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:z.3g}"
 
 
 def percent(share: float | None) -> str:

@@ -186,11 +186,9 @@ def advice(facts: Facts) -> str:
     return "Use the module unscripted, since TorchScript cannot be patched." if facts.scripted else TRY_A_PATCH
 
 
-def offering(diagnosis: Diagnosis, control: str) -> Diagnosis:
-    """The diagnosis, with a button or a magic in its advice in place of the Python call."""
-    return replace(
-        diagnosis, advice=diagnosis.advice.replace(TRY_A_PATCH, TRY_A_PATCH.replace("suggest_fix()", control))
-    )
+def offering(diagnosis: Diagnosis, instead: str) -> Diagnosis:
+    """The diagnosis with another sentence in place of `TRY_A_PATCH`, for a caller that has a button or a magic."""
+    return replace(diagnosis, advice=diagnosis.advice.replace(TRY_A_PATCH, instead))
 
 
 def upcast_advice(facts: Facts) -> str:

@@ -96,6 +96,10 @@ def _tightest_distinct(modules: Sequence[str], bits: NDArray[np.float64]) -> lis
     return chosen
 
 
+def _row_label(module: str, fewest_bits: float) -> str:
+    return f"{short_label(module)} ({'<0' if fewest_bits < 0 else f'{fewest_bits:.1f}'})"
+
+
 def drift_figure(history: History, order: Sequence[str]) -> Plot:
     """The headroom of module outputs over the steps."""
     steps, position = [step for step, _ in history.headroom], {name: i for i, name in enumerate(order)}
@@ -105,7 +109,7 @@ def drift_figure(history: History, order: Sequence[str]) -> Plot:
     with drawing():
         figure = Plot(figsize=(5.7, height := max(1.8, 0.7 + 0.175 * len(chosen))))
         axes, legend = figure.subplots(1, 2, width_ratios=[24, 1])
-        labels = [short_label(history.modules[i]) for i in chosen]
+        labels = [_row_label(history.modules[i], np.nanmin(bits[i])) for i in chosen]
         figure.subplots_adjust(
             left=0.05 + 0.0098 * max(map(len, labels), default=0),
             right=0.92,

@@ -72,6 +72,7 @@ def module_figure(survey: Survey, history: History, module: str) -> Plot:
         _histogram_axes(spread, survey, module)
         course.plot(steps, np.where(np.isfinite(bits), bits, np.nan), color=BLUE, marker=".", ms=3, lw=1.2)
         course.axhline(0, color=RED, lw=0.8, ls="--")
+        course.update_datalim([(0, 1)], updatex=False)  # one bit at least, where there is no finite value
         broken = np.array(steps)[~(bits >= 0)]
         course.plot(broken, np.zeros(len(broken)), "x", color=RED, ms=6)
         course.set_title("bits left in its output" + ("   (x: NaN, inf or not run)" if len(broken) else ""))

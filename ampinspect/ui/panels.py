@@ -22,7 +22,7 @@ from html import escape
 from importlib.resources import files
 
 from ..diagnose.diagnosis import Diagnosis, details_html, headline
-from ..diagnose.wording import TRY_A_PATCH, offering
+from ..diagnose.wording import offering
 from ..fix.suggest import without_next_call
 from ..session.session import Session
 from ..session.summary import health, status_line, verdict
@@ -71,9 +71,10 @@ def first_nan_panel(session: Session, portable: bool = False, live: bool = False
     if not (diagnosis := session.diagnosis):
         return ""
     if session.fix and not (session.fix.modules and set(session.fix.modules) <= set(session.kept)):
-        diagnosis = replace(diagnosis, advice=diagnosis.advice.replace(TRY_A_PATCH, "See the suggested fix."))
-    shown = offering(diagnosis, "The Find fix button") if live else diagnosis
-    return f"<h3>First NaN or inf</h3>{_origin(shown, portable)}"
+        diagnosis = offering(diagnosis, "See the suggested fix.")
+    elif live:
+        diagnosis = offering(diagnosis, "Press Find fix to search for the modules to keep in fp32.")
+    return f"<h3>First NaN or inf</h3>{_origin(diagnosis, portable)}"
 
 
 def earlier_failure_panel(session: Session, portable: bool) -> str:
@@ -110,7 +111,7 @@ def glance_note(session: Session) -> str:
 
 def _history_notes(session: Session) -> list[str]:
     first, last = session.run.history.records[0], session.run.history.records[-1]
-    notes = ["The floor is the lowest scale that is tried."] * session.job.recipe.scales_loss
+    notes = ["A step fails if it overflows even at the floor."] * session.job.recipe.scales_loss
     notes += [f"From step {at:,} on: {name}." for at, name in session.switches.items() if first.step < at <= last.step]
     if session.result and session.result.record is not last:
         notes.append("The plots show the steps as they were trained, and no replay.")
@@ -135,7 +136,7 @@ def history_panel(session: Session, portable: bool = False) -> str:
     )
     return (
         f'<div class="amp-columns"><div><h3>{title}</h3>{scale}<div class="amp-quiet">{notes}</div></div>'
-        f'<div class="amp-wide"><h3>Drift <small>headroom of the tightest outputs</small></h3>{drift}</div></div>'
+        f'<div class="amp-wide"><h3>Drift <small>the tightest outputs, each with its fewest bits</small></h3>{drift}</div></div>'
     )
 
 

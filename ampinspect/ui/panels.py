@@ -136,7 +136,8 @@ def history_panel(session: Session, portable: bool = False) -> str:
     )
     return (
         f'<div class="amp-columns"><div><h3>{title}</h3>{scale}<div class="amp-quiet">{notes}</div></div>'
-        f'<div class="amp-wide"><h3>Drift <small>the tightest outputs, each with its fewest bits</small></h3>{drift}</div></div>'
+        f'<div class="amp-wide"><h3>Drift <small>the tightest outputs, each with its fewest bits</small></h3>'
+        f"{drift}</div></div>"
     )
 
 

@@ -1306,6 +1306,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'ampinspect/session/session.py'),
                                             'ampinspect.session.session.Session.notify': ( 'session/session.html#session.notify',
                                                                                            'ampinspect/session/session.py'),
+                                            'ampinspect.session.session.Session.open_fix': ( 'session/session.html#session.open_fix',
+                                                                                             'ampinspect/session/session.py'),
                                             'ampinspect.session.session.Session.overview': ( 'session/session.html#session.overview',
                                                                                              'ampinspect/session/session.py'),
                                             'ampinspect.session.session.Session.replay': ( 'session/session.html#session.replay',

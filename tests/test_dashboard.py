@@ -314,3 +314,12 @@ def test_the_verdict_claims_no_more_than_happened():
     page.all(widgets.Dropdown)[0].value = "bf16-mixed"
     page.press("Step")
     assert "From step 4 on: bf16-mixed." in page.html
+
+
+def test_nothing_to_fix_is_not_said_of_a_later_failure():
+    inspector = Inspector(**overflowing_job())
+    page = Page(inspector)
+    inspector.suggest_fix(1)
+    assert "Nothing to fix" in page.html
+    page.press("Run")
+    assert "Nothing to fix" not in page.html and page.control("Find fix").button_style

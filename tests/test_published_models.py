@@ -9,7 +9,6 @@ import ampinspect
 from ampinspect import Inspector
 
 FLAN, T5 = "google/flan-t5-small", "google-t5/t5-small"
-FP32_LOSSES = [1.660, 1.793, 1.519, 1.773]  # plain_loop.train(case, "fp32")
 pytestmark = pytest.mark.filterwarnings("ignore:::(huggingface_hub|transformers)")
 
 
@@ -20,6 +19,7 @@ def case():
 
 @pytest.mark.download(FLAN)
 def test_flan_t5_small_end_to_end(case, tmp_path):
+    fp32_losses = plain_loop.train(case, "fp32", steps=4).losses  # the dropout masks differ between releases
     torch.manual_seed(0)
     with Inspector(**case.build()) as inspector:
         diagnosis = inspector.run(case.STEPS)
@@ -32,11 +32,11 @@ def test_flan_t5_small_end_to_end(case, tmp_path):
 
         inspector.keep_fp32(*fix.modules)
         assert inspector.run(4) is None
-        assert losses(inspector) == pytest.approx(FP32_LOSSES, abs=0.01)
+        assert losses(inspector) == pytest.approx(fp32_losses, abs=0.01)
         config = inspector.export(tmp_path / "precision.json")
 
     outcome = plain_loop.train(case, patch=lambda model: ampinspect.apply(model, config), steps=3)
-    assert outcome.failure is None and outcome.losses == pytest.approx(FP32_LOSSES[:3], abs=0.01)
+    assert outcome.failure is None and outcome.losses == pytest.approx(fp32_losses[:3], abs=0.01)
 
 
 def without_dropout(case, precision):

@@ -96,6 +96,11 @@ class Session:
         return self.result.diagnosis if self.result else None
 
     @property
+    def open_fix(self) -> Fix | None:
+        """The latest fix, unless its modules are all in fp32 by now."""
+        return None if self.fix and self.fix.modules and set(self.fix.modules) <= set(self.kept) else self.fix
+
+    @property
     def config(self) -> PrecisionConfig:
         return PrecisionConfig({bare_name(name): reason for name, reason in self.kept.items()}, self.job.recipe.name)
 
@@ -218,6 +223,9 @@ class Session:
         return result
 
     def _adopt(self, result: Result) -> Result:
+        is_new = result.diagnosis and not (self.diagnosis and self.diagnosis.step == result.diagnosis.step)
+        if is_new and self.fix and not self.fix.modules:
+            self.fix = None  # "nothing to fix" was said of other steps
         self.result, self.stale, self.last_failure = result, False, result.diagnosis or self.last_failure
         return result
 

@@ -30,10 +30,10 @@ class Move(NamedTuple):
 
 def next_move(session: Session) -> Move:
     """What a user most likely wants to do now."""
-    diagnosis, fix = session.diagnosis, session.fix
+    diagnosis, fix = session.diagnosis, session.open_fix
     if session.closed:
         return Move(None)
-    if fix and set(fix.modules) - set(session.kept):
+    if fix and fix.modules:
         return Move(KEEP_FIX)
     if session.result is None:
         return Move("Run", "Press Run to train until the first failure.")

@@ -115,13 +115,11 @@ class Dashboard:
     def _redraw(self) -> None:
         session = self._session
         try:
-            unapplied = self._redraw_controls() == KEEP_FIX
+            self._redraw_controls()
             self._verdict.value = panels.verdict_panel(session)  # at once, since the survey below takes two replays
             self.modules.refresh()
             self._verdict.value = panels.verdict_panel(session)
-            self._fix.value = (
-                panels.fix_panel(session, live=True) if unapplied or (session.fix and not session.fix.modules) else ""
-            )
+            self._fix.value = panels.fix_panel(session, live=True) if session.open_fix else ""
             self._findings.value = panels.first_nan_panel(session, live=True) + panels.warnings_panel(session)
             self._glance_note.value = panels.glance_note(session)
             self._look.layout.display = None if self._glance_note.value and not session.closed else "none"
@@ -130,8 +128,7 @@ class Dashboard:
         except Exception as error:  # a fault in a view must not stop the training that called us
             self._message.value = self._message.value or panels.banner("failed", actions.error_html(error))
 
-    def _redraw_controls(self) -> str | None:
-        """Returns the label of the button to press next."""
+    def _redraw_controls(self) -> None:
         move, self._precision.value = next_move(self._session), self._session.job.recipe.name
         for control in (*self._controls, self._keep_fix):
             control.disabled = self._session.closed
@@ -139,7 +136,6 @@ class Dashboard:
                 control.button_style = "primary" if control.description == move.button else ""
         self._keep_fix.layout.display = None if move.button == KEEP_FIX else "none"
         self._hint.value = move.hint and f'<div class="amp-quiet amp-hint">{move.hint}</div>'
-        return move.button
 
     def _act(self, label: str, action: Callable[[], object], note: Any = None) -> None:
         """Run an action, and show the HTML that it returns or the error that it raises in `note`."""

@@ -70,7 +70,7 @@ def first_nan_panel(session: Session, portable: bool = False, live: bool = False
     """The origin's source line, the evidence and the advice, beside the graph of the ops around it."""
     if not (diagnosis := session.diagnosis):
         return ""
-    if session.fix and not (session.fix.modules and set(session.fix.modules) <= set(session.kept)):
+    if session.open_fix:
         diagnosis = offering(diagnosis, "See the suggested fix.")
     elif live:
         diagnosis = offering(diagnosis, "Press Find fix to search for the modules to keep in fp32.")

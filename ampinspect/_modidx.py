@@ -1312,6 +1312,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'ampinspect/session/session.py'),
                                             'ampinspect.session.session.Session.replay': ( 'session/session.html#session.replay',
                                                                                            'ampinspect/session/session.py'),
+                                            'ampinspect.session.session.Session.replayed': ( 'session/session.html#session.replayed',
+                                                                                             'ampinspect/session/session.py'),
                                             'ampinspect.session.session.Session.reset': ( 'session/session.html#session.reset',
                                                                                           'ampinspect/session/session.py'),
                                             'ampinspect.session.session.Session.run_until_failure': ( 'session/session.html#session.run_until_failure',

@@ -96,6 +96,12 @@ class Session:
         return self.result.diagnosis if self.result else None
 
     @property
+    def replayed(self) -> bool:
+        """Whether `result` is that of a replay, and so not in the history."""
+        records = self.run.history.records
+        return self.result is not None and not (records and self.result.record is records[-1])
+
+    @property
     def open_fix(self) -> Fix | None:
         """The latest fix, unless its modules are all in fp32 by now."""
         return None if self.fix and self.fix.modules and set(self.fix.modules) <= set(self.kept) else self.fix

@@ -32,7 +32,7 @@ def verdict(session: Session) -> str:
     if result.diagnosis:
         return headline(result.diagnosis) + (", before the latest change." if session.stale else ".")
     warnings = f", with {count(len(found), 'warning')}" if (found := session.findings.warnings) else ""
-    if not records or result.record is not records[-1]:
+    if session.replayed:
         return f"Step {result.record.step:,} is healthy in the replay: loss {result.record.loss:.4g}{warnings}."
     if session.one_step_only:
         return f"The captured step is healthy when repeated: loss {result.record.loss:.4g}{warnings}."

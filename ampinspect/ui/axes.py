@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..text import module_label
 
 # %% ../../nbs/ui/02_axes.ipynb #axes-helpers
-POWERS = FuncFormatter(lambda exponent, _: f"2^{exponent:g}")
+POWERS = FuncFormatter(lambda exponent, _: f"2^{exponent:zg}")
 
 
 def step_axis(axes: Axes, steps: Sequence[int]) -> None:

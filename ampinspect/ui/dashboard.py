@@ -25,8 +25,7 @@ _REST_PER_REDRAW = 10
 
 
 def _trains_on(session: Session) -> bool:
-    trained = session.result and session.result.record is session.run.history.records[-1]
-    return bool(trained) and not (session.diagnosis or session.stale or session.closed)
+    return bool(session.result) and not (session.replayed or session.diagnosis or session.stale or session.closed)
 
 
 class Dashboard:

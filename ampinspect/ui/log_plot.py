@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from ..logs.outline import Point
+from .axes import POWERS
 from .colours import BLUE, INK, ORANGE, RED
 from .pictures import Plot, drawing
 
@@ -61,7 +62,7 @@ def _scale_axes(axes: Axes, x: _Floats, scales: _Floats, overflows: NDArray[np.b
         axes.plot(x[overflows], exponents[overflows], "v", color=ORANGE, ms=4, label="overflow")
     _off_the_axis(axes, x[scales == 0], 0.05, "logged as 0")
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1) if scales.any() else NullLocator())
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda exponent, _: f"2^{exponent + 0:g}"))
+    axes.yaxis.set_major_formatter(POWERS)
 
 
 def _value_axes(axes: Axes, x: _Floats, values: _Floats) -> None:

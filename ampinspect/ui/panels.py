@@ -94,7 +94,7 @@ def fix_panel(session: Session, live: bool = False) -> str:
     """The result of the latest search."""
     if not (fix := session.fix):
         return ""
-    shown = without_next_call(fix) if live or set(fix.modules) <= set(session.kept) else fix
+    shown = without_next_call(fix) if live or not session.open_fix else fix
     return f"<h3>Suggested fix</h3>{shown._repr_html_()}"
 
 
@@ -113,7 +113,7 @@ def _history_notes(session: Session) -> list[str]:
     first, last = session.run.history.records[0], session.run.history.records[-1]
     notes = ["A step fails if it overflows even at the floor."] * session.job.recipe.scales_loss
     notes += [f"From step {at:,} on: {name}." for at, name in session.switches.items() if first.step < at <= last.step]
-    if session.result and session.result.record is not last:
+    if session.replayed:
         notes.append("The plots show the steps as they were trained, and no replay.")
     return notes
 

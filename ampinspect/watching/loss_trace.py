@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..diagnose.diagnosis import Diagnosis
+from ..diagnose.divergence import IF_DIVERGING
 from ..diagnose.graph import Origin
 from ..diagnose.trace import Tracer
 from ..numerics.formats import FORMATS
@@ -25,10 +26,8 @@ MOST_TRACED_PASSES = 50
 def _overflow_advice(origin: Origin) -> str:
     if origin.node.dtype.to_real() == torch.float16 and (origin.magnitude or 0) <= torch.finfo(torch.float32).max:
         return "Upcast with .float() before this line, and keep the result in fp32."
-    return (
-        f"An upcast to fp32 will not help. Bound the input of {origin.node.place.op}, or rewrite it in a stable form. "
-        "If the run was diverging, first lower the learning rate or clip the gradients."
-    )
+    bound = f"Bound the input of {origin.node.place.op}, or rewrite it in a stable form."
+    return f"An upcast to fp32 will not help. {bound} {IF_DIVERGING}"
 
 
 class LossTrace:

@@ -15,7 +15,7 @@ from torch import nn
 import ampinspect
 from ampinspect import Inspector
 
-V1 = TESTS / "data/capture_v1.safetensors"  # `overflowing_job` under test_watch.train
+V1 = TESTS / "data/released/capture_v1.safetensors"  # `overflowing_job` under test_watch.train
 
 
 def test_version_1_opens_whole(tmp_path):

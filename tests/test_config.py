@@ -18,7 +18,7 @@ from ampinspect.precision.config import PrecisionConfig, parse_config
 from ampinspect.precision.export import snippet_of
 from ampinspect.precision.patch import fp32_set
 
-SAMPLE = TESTS / "data/precision_v1.json"
+SAMPLE = TESTS / "data/released/precision_v1.json"
 
 
 def applied(path):

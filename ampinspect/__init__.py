@@ -19,13 +19,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from .checkpoints.reading import read_checkpoint
     from .diagnose.diagnosis import Diagnosis
     from .errors import Error, TrainingFailure
-    from .files.checkpoints import read_checkpoint
     from .fix.suggest import Fix
     from .inspector import Inspector
     from .log_report import read_log
-    from .precision.config import apply
+    from .patch.config import apply
     from .watching.watcher import watch
 
 __version__ = "0.1.0"
@@ -38,8 +38,8 @@ _HOMES = {
     "Fix": ".fix.suggest",
     "Inspector": ".inspector",
     "TrainingFailure": ".errors",
-    "apply": ".precision.config",
-    "read_checkpoint": ".files.checkpoints",
+    "apply": ".patch.config",
+    "read_checkpoint": ".checkpoints.reading",
     "read_log": ".log_report",
     "watch": ".watching.watcher",
 }

@@ -17,32 +17,27 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 
+from .capture.files import read_capture
+from .checkpoints.reading import open_checkpoint
+from .checkpoints.restoring import Restored, restore_checkpoint
+from .checkpoints.series import find_series
 from .diagnose.diagnosis import Diagnosis
-from .diagnose.headroom import Headroom, ScaleWindow
-from .diagnose.warnings import NumericWarning
 from .disk import StrPath, write_atomically
 from .errors import UsageError
-from .files.checkpoints import open_checkpoint
-from .files.restoring import Restored, restore_checkpoint
 from .fix.compare import Comparison
 from .fix.suggest import Fix
-from .observe.history import StepRecord
-from .precision.export import export_config
-from .precision.recipes import recipe_named
-from .precision.scalers import make_scaler, positive_number
-from .recording.capture import read_capture
-from .session.loan import Loan
-from .session.reopen import reopen
+from .health.headroom import Headroom, ScaleWindow
+from .health.monitor import NumericWarning
+from .measure.history import StepRecord
+from .numerics.formats import recipe_named
+from .numerics.scalers import make_scaler, positive_number
+from .patch.export import export_config
+from .replay.batches import Batches
+from .replay.job import Job, LossFn, check_job, choose_device, models_own_loss, use_recipe
 from .session.run import Run
-from .session.series import find_series
-from .session.session import Session
-from .session.summary import status_line, verdict
+from .session.session import Loan, Session, status_line, verdict, with_modules, without_modules
+from .session.setup import lazy_modules, materialise, reopen
 from .session.sweep import SweepResult, sweep
-from .session.toggles import with_modules, without_modules
-from .training.batches import Batches
-from .training.job import Job, check_job, choose_device, use_recipe
-from .training.lazy import lazy_modules, materialise
-from .training.losses import LossFn, models_own_loss
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

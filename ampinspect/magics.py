@@ -16,8 +16,8 @@ from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, 
 from IPython.display import display
 
 from .errors import Error, did_you_mean
-from .kernel import finish_cell
 from .text import count, module_label
+from .ui.kernel import finish_cell
 
 if TYPE_CHECKING:
     from ampinspect.inspector import Inspector

@@ -9,7 +9,7 @@ import numpy as np
 from common import seconds, stepped_stack
 from lab import KERNEL_IDLE, notebook_page, run_next_cell
 
-from ampinspect.observe.history import MAX_HEADROOM_STEPS, MAX_RECORDS
+from ampinspect.measure.history import MAX_HEADROOM_STEPS, MAX_RECORDS
 
 PAGES, REDRAWS = 3, 5
 SHOWS = "text => document.querySelector('.amp.widget-vbox')?.textContent.includes(text)"

@@ -13,9 +13,9 @@ from transformers.debug_utils import DebugUnderflowOverflow
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.precision.cuda_on_cpu import cuda_numerics
-from ampinspect.precision.patch import set_fp32
-from ampinspect.session.findings import SURVEY_EVERY
+from ampinspect.numerics.cuda_on_cpu import cuda_numerics
+from ampinspect.patch.rules import set_fp32
+from ampinspect.session.run import SURVEY_EVERY
 
 SIZES = {"wide": (4, 384, (8, 128), 50), "deep": (24, 64, (2, 32), 100)}  # layers, width, batch, steps timed
 WARM_UP = 3

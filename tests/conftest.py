@@ -5,7 +5,7 @@ import torch
 from helpers import global_state, need
 from hypothesis import settings
 
-from ampinspect.training.job import choose_device
+from ampinspect.replay.job import choose_device
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("quick")

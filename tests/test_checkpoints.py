@@ -20,7 +20,7 @@ from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.files.checkpoints import non_finite_weights, read_checkpoint
+from ampinspect.checkpoints.reading import non_finite_weights, read_checkpoint
 
 SAMPLES = TESTS / "data" / "checkpoints"
 TRUE = json.loads((SAMPLES / "true_values.json").read_text())

@@ -14,9 +14,9 @@ from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.precision.config import PrecisionConfig, parse_config
-from ampinspect.precision.export import snippet_of
-from ampinspect.precision.patch import fp32_set
+from ampinspect.patch.config import PrecisionConfig, parse_config
+from ampinspect.patch.export import snippet_of
+from ampinspect.patch.rules import fp32_set
 
 SAMPLE = TESTS / "data/released/precision_v1.json"
 

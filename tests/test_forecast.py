@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from ampinspect.diagnose.forecast import forecast, soonest_forecast
+from ampinspect.health.forecast import forecast, soonest_forecast
 
 STEPS = np.arange(100)
 

@@ -19,8 +19,8 @@ from patched_models import KEPT, Net, run
 from torch import nn
 
 import ampinspect
-from ampinspect.precision import standalone
-from ampinspect.precision.patch import fp32_set, set_fp32
+from ampinspect.patch import standalone
+from ampinspect.patch.rules import fp32_set, set_fp32
 from ampinspect.torch_internals import COMPILES_FP32_REGIONS
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.precision.scalers import make_scaler
+from ampinspect.numerics.scalers import make_scaler
 
 TRACES = json.loads((TESTS / "data/scaler_traces.json").read_text())
 

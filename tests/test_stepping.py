@@ -215,7 +215,7 @@ def test_an_iterator_that_runs_out_says_so():
 
 
 def test_reset_refuses_an_iterator_that_is_too_long_to_remember(monkeypatch):
-    monkeypatch.setattr("ampinspect.training.batches.MAX_REMEMBERED_BYTES", 200)
+    monkeypatch.setattr("ampinspect.replay.batches.MAX_REMEMBERED_BYTES", 200)
     job = healthy_job()
     inspector = Inspector(**job | dict(batches=iter(job["batches"])))
     inspector.run(2)

@@ -234,7 +234,7 @@ def test_raise(watch):
 
 @pytest.mark.parametrize("name", ["wav2vec_conv_drift", "attention_logit_creep"])
 def test_it_warns_once_before_the_failure(name, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("ampinspect.watching.trends.has_compiled_anything", lambda: False)  # other tests have
+    monkeypatch.setattr("ampinspect.watching.sampling.has_compiled_anything", lambda: False)  # other tests have
     _, watcher = watched_case(name, tmp_path)
     kinds = [warning.kind for warning in watcher.warnings]
     assert "low_headroom" in kinds and all(warning.step < watcher.diagnosis.step for warning in watcher.warnings)
@@ -245,10 +245,10 @@ def test_it_warns_once_before_the_failure(name, tmp_path, caplog, monkeypatch):
 @pytest.mark.parametrize(
     "broken",
     [
-        "recording.capture.save_file",
-        "watching.examine.explain",
+        "capture.files.save_file",
+        "watching.replaying.explain",
         "watching.recorder.gradient_norm",
-        "watching.trends._without_masks",
+        "watching.sampling._without_masks",
     ],
 )
 def test_a_fault_of_ours_is_reported_and_alters_nothing(watch, broken, monkeypatch, caplog):

@@ -8,13 +8,13 @@ __all__ = ["run_demo"]
 # %% ../../nbs/demo/01_tour.ipynb #imports
 from pathlib import Path
 
+from ..check import build_job, loaded_job
 from ..disk import write_atomically
 from ..errors import Error
-from ..files.jobs import build_job, loaded_job
 from ..inspector import Inspector
-from ..precision.config import apply
-from ..precision.export import plain_source
-from ..training.rng import seed_everything
+from ..patch.config import apply
+from ..patch.export import plain_source
+from ..replay.rng import seed_everything
 from . import job as demo_job
 
 

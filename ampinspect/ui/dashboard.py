@@ -12,13 +12,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ..kernel import after_this_cell
-from ..precision.recipes import RECIPES
+from ..numerics.formats import RECIPES
 from ..session.session import MOST_SURVEYED_UNASKED, Session
-from . import actions, panels
+from . import controls, panels
 from .controls import KEEP_FIX, ProgressBar, button, html_widget, next_move
+from .kernel import after_this_cell
 from .module_list import ModuleList
-from .saved_view import SavedView
+from .report import SavedView
 
 # %% ../../nbs/ui/13_dashboard.ipynb #dashboard-class
 _REST_PER_REDRAW = 10
@@ -44,7 +44,7 @@ class Dashboard:
         )
         self._precision.observe(lambda change: self._use(change.new), "value")
         self._keep_fix = self._button(
-            KEEP_FIX, "Apply the suggested fix and replay the step", lambda: actions.keep_fix(session)
+            KEEP_FIX, "Apply the suggested fix and replay the step", lambda: controls.keep_fix(session)
         )
         self._keep_fix.layout.margin = "8px 0 0"
         self._glance_note = html_widget()
@@ -65,11 +65,11 @@ class Dashboard:
             self._button(
                 "Export",
                 "Write the fp32 set to this .json or .py file",
-                lambda: actions.export(session, self._path.value),
+                lambda: controls.export(session, self._path.value),
             ),
             self._path,
             self._button(
-                "Reset", "Go back to the starting weights and the first batch", lambda: actions.reset(session)
+                "Reset", "Go back to the starting weights and the first batch", lambda: controls.reset(session)
             ),
             self._precision,
         ]
@@ -125,7 +125,7 @@ class Dashboard:
             self._history.value = "" if self._plots_follow else panels.history_panel(session)
             self._show_selected()
         except Exception as error:  # a fault in a view must not stop the training that called us
-            self._message.value = self._message.value or panels.banner("failed", actions.error_html(error))
+            self._message.value = self._message.value or panels.banner("failed", controls.error_html(error))
 
     def _redraw_controls(self) -> None:
         move, self._precision.value = next_move(self._session), self._session.job.recipe.name
@@ -147,7 +147,7 @@ class Dashboard:
                     said = action()
                     note.value = panels.banner("note", said) if isinstance(said, str) else ""
                 except (Exception, KeyboardInterrupt) as error:
-                    note.value = panels.banner("failed", actions.error_html(error))
+                    note.value = panels.banner("failed", controls.error_html(error))
                 self._redraw()
             self._saved.follow(click=True)
             self._saved.write()
@@ -159,11 +159,11 @@ class Dashboard:
 
     def _toggle(self, module: str, keep: bool) -> None:
         # The answer goes beside the checkbox, where the user is looking.
-        self._act("Replay", lambda: actions.toggle(self._session, module, keep), self._change_note)
+        self._act("Replay", lambda: controls.toggle(self._session, module, keep), self._change_note)
 
     def _use(self, precision: str) -> None:
         if precision != self._session.job.recipe.name:
-            self._act("Replay", lambda: actions.switch(self._session, precision))
+            self._act("Replay", lambda: controls.switch(self._session, precision))
 
     def _select(self) -> None:
         self._act("Measure", self._session.survey) if self._glance_note.value else self._show_selected()

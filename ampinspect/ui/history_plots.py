@@ -15,13 +15,12 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from numpy.typing import ArrayLike, NDArray
 
-from ..diagnose.headroom import ScaleWindow
-from ..observe.history import History, StepRecord
-from ..precision.names import is_within
+from ..backends import is_within
+from ..health.headroom import ScaleWindow
+from ..measure.history import History, StepRecord
 from ..session.session import Session
-from .axes import POWERS, outline, short_label, step_axis
 from .colours import BLUE, GREEN, INK, ORANGE, RED
-from .pictures import Plot, drawing
+from .pictures import POWERS, Plot, drawing, outline, short_label, step_axis
 
 # %% ../../nbs/ui/03_history_plots.ipynb #loss-scale-figure
 _WIDE_SPAN = 1000  # a curve that spans more gets a log axis

@@ -14,9 +14,8 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from ..logs.outline import Point
-from .axes import POWERS
 from .colours import BLUE, INK, ORANGE, RED
-from .pictures import Plot, drawing
+from .pictures import POWERS, Plot, drawing
 
 # %% ../../nbs/ui/14_log_plot.ipynb #positions-function
 _Floats = NDArray[np.float64]

@@ -11,18 +11,17 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..diagnose.headroom import Survey
 from ..errors import UsageError, did_you_mean
+from ..health.headroom import Survey
+from ..measure.history import History
+from ..measure.hooks import Kind
+from ..measure.ranges import EXPONENTS
 from ..numerics.formats import FP16
-from ..numerics.histograms import EXPONENTS
-from ..observe.history import History
-from ..observe.hooks import Kind
 from ..session.session import Session
 from ..text import module_label, number
-from .axes import POWERS, short_label, step_axis
 from .colours import BLUE, INK, ORANGE, RED
 from .history_plots import history_figures
-from .pictures import Plot, drawing
+from .pictures import POWERS, Plot, drawing, short_label, step_axis
 
 # %% ../../nbs/ui/04_module_plots.ipynb #module-figures
 _LIMITS = {

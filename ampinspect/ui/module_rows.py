@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from html import escape
 
-from ..diagnose.headroom import HeadroomRow, bits_text
-from ..diagnose.warnings import LOW_HEADROOM_BITS
+from ..health.headroom import HeadroomRow, bits_text
+from ..health.monitor import LOW_HEADROOM_BITS
+from ..measure.ranges import Histogram
 from ..numerics.formats import FP16
-from ..numerics.histograms import Histogram
 from ..session.session import Session
 from ..text import number, percent
 from .colours import BLUE, ORANGE, RED

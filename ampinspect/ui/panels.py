@@ -24,8 +24,7 @@ from importlib.resources import files
 from ..diagnose.diagnosis import Diagnosis, details_html, headline
 from ..diagnose.wording import offering
 from ..fix.suggest import without_next_call
-from ..session.session import Session
-from ..session.summary import health, status_line, verdict
+from ..session.session import Session, health, status_line, verdict
 from ..text import module_label, number
 from .op_graph import graph_html
 

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ..diagnose.forecast import Forecast
+from ..health.forecast import Forecast
 from ..session.sweep import HEADER, SweepResult, cells, findings, last_healthy_row
 from ..text import html_table, module_label
 from .colours import BLUE, GREEN, INK, ORANGE, RED

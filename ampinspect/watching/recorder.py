@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..numerics.nested import map_tensors, named_tensors, tensors_in
-from ..numerics.ranges import Meter, Range, float_values, range_of, ranges_of
-from ..precision.names import plain_modules
-from ..recording.playback import RecordedCall
+from ..backends import plain_modules
+from ..capture.playback import RecordedCall
+from ..measure.ranges import Meter, Range, float_values, range_of, ranges_of
+from ..nested import map_tensors, named_tensors, tensors_in
+from ..replay.rng import RngState
+from ..replay.update import gradient_norm
 from ..torch_internals import own_buffers, untraced, view_base
-from ..training.rng import RngState
-from ..training.update import gradient_norm
 
 # %% ../../nbs/watching/01_recorder.ipynb #live-call
 LARGEST_COPIED_BUFFER = 2**20  # elements; a larger one is taken to be a constant, such as a mask

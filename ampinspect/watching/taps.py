@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..precision.names import plain_modules, unwrapped
+from ..backends import plain_modules, unwrapped
+from ..replay.step import stepping
 from ..torch_internals import CALL_SLOT, backward_pass_id, is_compiled, plain_call
-from ..training.step import stepping
 
 Proceed = Callable[..., Any]
 

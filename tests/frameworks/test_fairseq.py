@@ -8,7 +8,7 @@ import soundfile
 import torch
 from fairseq_cli import preprocess, train
 
-from ampinspect.files.checkpoints import read_checkpoint
+from ampinspect.checkpoints.reading import read_checkpoint
 
 COMMON = """--cpu --fp16 --optimizer adam --lr 1e-3 --clip-norm 1 --batch-size 8 --num-workers 0 --seed 1
     --valid-subset train --disable-validation --no-epoch-checkpoints --save-interval-updates 2 --log-format none"""

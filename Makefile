@@ -27,6 +27,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 check-export: export
 	@git diff --exit-code --stat -- ampinspect nbs && test -z "$$(git ls-files --others --exclude-standard ampinspect)" \

@@ -6,21 +6,22 @@
 __all__ = ["current_inspector", "Sweep", "Inspector"]
 
 # %% ../nbs/10_inspector.ipynb #imports
+import math
 import numbers
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import nn
+from torch.optim import Optimizer
 
+from .backends import Models, listed, root_of
 from .capture.files import read_capture
 from .checkpoints.reading import open_checkpoint
 from .checkpoints.restoring import Restored, restore_checkpoint
-from .checkpoints.series import find_series
 from .diagnose.diagnosis import Diagnosis
 from .disk import StrPath, write_atomically
 from .errors import UsageError
@@ -28,16 +29,19 @@ from .fix.compare import Comparison
 from .fix.suggest import Fix
 from .health.headroom import Headroom, ScaleWindow
 from .health.monitor import NumericWarning
-from .measure.history import StepRecord
+from .measure.hooks import StepRecord
 from .numerics.formats import recipe_named
 from .numerics.scalers import make_scaler, positive_number
-from .patch.export import export_config
+from .patch.config import WouldLosePatch
+from .patch.rules import Patch
 from .replay.batches import Batches
-from .replay.job import Job, LossFn, check_job, choose_device, models_own_loss, use_recipe
+from .replay.casting import saved_placement, use_recipe
+from .replay.job import Job, LossFn, check_job, choose_device, models_own_loss
 from .session.run import Run
-from .session.session import Loan, Session, status_line, verdict, with_modules, without_modules
+from .session.session import Session, status_line, verdict
 from .session.setup import lazy_modules, materialise, reopen
-from .session.sweep import SweepResult, sweep
+from .session.sweep import SweepResult, find_series, sweep
+from .ui.kernel import progress_bar
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -81,29 +85,32 @@ class Inspector:
     """Steps a training job, finds where it turns NaN, and tries fp32 patches on it. Display it for the dashboard.
 
     Args:
-        model: It is trained in place. `close()` gives it back in its own dtype and on its own device.
+        model: It is trained in place. `close()` gives it back in its own dtype and on its own device. With a dict of
+            modules, names start with the key, and `loss_fn` gets the dict.
         batches: Any iterable, started again at its end where it can be.
         loss_fn: `loss_fn(model, batch)` returns the loss, or yields several. Default: `model(**batch).loss`.
-        optimizer: Without one, steps run forward and backward and change no weight.
+            `yield loss, optimizer` clears that optimizer's gradients, backpropagates and steps it before going on.
+        optimizer: One, or a list. Without any, steps run forward and backward and change no weight.
         precision: `fp16-mixed`, `fp16-master`, `fp16-true`, `bf16-mixed`, `bf16-true` or `fp32`.
         checkpoint: The path of any checkpoint that `read_checkpoint` reads, a state dict, or a dict around one.
             `restored` then says which parts went in, and why the others did not.
         init_scale: The first loss scale. It overrides the scaler's and the checkpoint's.
         scaler: `torch`, `fairseq`, `apex`, `deepspeed`, `megatron`, or your own `GradScaler`. A dict such as
             `{"name": "fairseq", "window": 256}` also sets `window`, `floor`, `hysteresis` or `tolerance`.
-        lr_scheduler: Stepped after each update that is not skipped.
+        lr_scheduler: One, or a list. Each is stepped after an update of its optimizer that is not skipped.
         clip_norm: The limit for the norm of the unscaled gradients.
         device: Default: CUDA where there is one, else the CPU with CUDA's numerics.
         rewind: `False` keeps no host copy of the weights. Then `reset` is refused, a healthy step is replayed on its
             updated weights, and a failure that the update has gone on from gets no cause.
+        accumulate: How many batches make one step. Each loss is divided by it.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Models,
         batches: Iterable[Any],
         loss_fn: LossFn | None = None,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         *,
         precision: str = "fp16-mixed",
         checkpoint: object = None,
@@ -113,29 +120,31 @@ class Inspector:
         clip_norm: float | None = None,
         device: str | int | torch.device | None = None,
         rewind: bool = True,
+        accumulate: int = 1,
     ) -> None:
         clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
         init_scale = None if init_scale is None else positive_number("init_scale", init_scale)
-        job = Job(model, models_own_loss if loss_fn is None else loss_fn, optimizer, lr_scheduler, clip_norm)
+        loss_fn, accumulate = models_own_loss if loss_fn is None else loss_fn, _step_count(accumulate, 1, "accumulate")
+        job = Job(model := root_of(model), loss_fn, listed(optimizer), listed(lr_scheduler), clip_norm, accumulate)
         job.recipe, job.scaler = recipe_named(precision), make_scaler(scaler)
         check_job(job)
         job.device = choose_device(device, model)
-        stream, saved = Batches(batches, job.device), None if checkpoint is None else open_checkpoint(checkpoint)
+        stream, saved = Batches(batches, job), None if checkpoint is None else open_checkpoint(checkpoint, model)
 
         if lazy_modules(model):
-            materialise(job, stream.peek())
-        loan = Loan(job)
+            materialise(job, stream.read(0))
+        give_back = saved_placement(job)
         restored = restore_checkpoint(job, saved, keep_scale=bool(init_scale)) if saved else Restored()
         job.scaler = replace(job.scaler, scale=init_scale or job.scaler.scale)
         use_recipe(job, job.recipe)
         run = Run(job, stream, (saved.step or 0) if saved else 0, rewind)
-        self._adopt(Session(run, loan, scaler if isinstance(scaler, torch.amp.GradScaler) else None, restored))
+        self._adopt(Session(run, give_back, scaler if isinstance(scaler, torch.amp.GradScaler) else None, restored))
 
     @classmethod
     def from_capture(
         cls,
         path: StrPath,
-        model: nn.Module,
+        model: Models,
         loss_fn: LossFn | None = None,
         *,
         device: str | int | torch.device | None = None,
@@ -145,19 +154,17 @@ class Inspector:
         Without `loss_fn`, the recorded gradients stand in for the loss code. With one, its batch is what the model was
         called with: the one argument, a tuple of them, or a dict of keyword arguments.
         """
-        if not isinstance(model, nn.Module):
-            raise UsageError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
-        chosen, inspector = choose_device(device, model), cls.__new__(cls)
+        chosen, inspector = choose_device(device, model := root_of(model)), cls.__new__(cls)
         inspector._adopt(reopen(read_capture(path, chosen), model, loss_fn, chosen))
         return inspector
 
     def _adopt(self, session: Session) -> None:
-        self._session = session
+        self._session, session.progress = session, progress_bar
         self._dashboard: Dashboard | None = None
         _RECENT[:] = [weakref.ref(self)]
 
     def step(self) -> StepRecord:
-        """Train on one batch. A step that fails is diagnosed and then passed, as a real trainer would pass it."""
+        """Train for one step. A step that fails is diagnosed and then passed, as a real trainer would pass it."""
         return self._session.step()
 
     def run(self, steps: int) -> Diagnosis | None:
@@ -210,7 +217,7 @@ class Inspector:
     def warnings(self) -> list[NumericWarning]:
         """What has not broken the run yet, under the current precision and fp32 set."""
         self._session.survey()
-        return self._session.findings.warnings
+        return self._session.warnings
 
     def headroom(self) -> Headroom:
         """How close each module came to overflowing in the last step, tightest first."""
@@ -224,15 +231,15 @@ class Inspector:
     @property
     def fp32_modules(self) -> list[str]:
         """The names of the modules that are kept in fp32."""
-        return list(self._session.kept)
+        return list(self._session.patch.modules)
 
     def keep_fp32(self, *patterns: str) -> None:
         """Keep the modules with these names or globs in fp32, from the next step or replay on."""
-        self._session.keep(with_modules(self._session, patterns))
+        self._session.keep(patterns)
 
     def release(self, *patterns: str) -> None:
         """Let the modules with these names or globs run in half precision again."""
-        self._session.keep(without_modules(self._session, patterns))
+        self._session.release(patterns)
 
     def suggest_fix(self, steps: int = 20) -> Fix:
         """Search for a small fp32 set that holds for `steps` steps from the failure. The inspector stays as it is."""
@@ -241,9 +248,9 @@ class Inspector:
     def compare(self, steps: int = 20) -> Comparison:
         """Run the same steps in fp32, bf16, fp16, and fp16 with the fp32 set or else with the suggested fix."""
         session, steps = self._session, _step_count(steps, least=1)
-        if not session.kept and not session.fix and session.diagnosis and session.diagnosis.fp32_fixes:
+        if not session.patch and not session.fix and session.diagnosis and session.diagnosis.fp32_fixes:
             session.suggest_fix(steps)
-        return session.compare(steps, session.kept or (session.fix.reasons if session.fix else {}))
+        return session.compare(steps, session.patch or Patch.of(session.fix.reasons if session.fix else {}))
 
     def sweep(self, checkpoints: StrPath | Iterable[object], batches: int = 4) -> Sweep:
         """Run the same few batches through a run's checkpoints: a folder, a glob or a list. Nothing is changed.
@@ -251,20 +258,31 @@ class Inspector:
         The batches are the next ones, starting with that of the failed step if there is one.
         """
         session, batches = self._session, _step_count(batches, least=1, name="batches")
-        with session.working():
-            series = find_series(checkpoints)
+
+        def measure() -> Sweep:
+            series, steps = find_series(checkpoints, session.job.model), math.ceil(batches / session.job.accumulate)
             with (
-                session.progress("Sweeping", len(series.entries) * batches) as tick,
+                session.progress("Sweeping", len(series.entries) * steps) as tick,
                 session.run.trials(bool(session.diagnosis)) as trials,
             ):
                 return Sweep(**vars(sweep(trials, series, batches, tick)))
 
+        return session.work(measure)
+
     def export(self, path: StrPath) -> Path:
-        """Write the fp32 set: a config for `ampinspect.apply` (`.json`), or a snippet that needs only torch (`.py`)."""
+        """Write the fp32 set: a config for `ampinspect.apply` (`.json`), or a snippet that needs only torch (`.py`).
+
+        A different file at `path` is first copied to `NAME.bak`. An empty set never replaces one that keeps modules:
+        that gives a warning, and the file stays.
+        """
         session = self._session
-        if session.fix and session.fix.modules and not session.kept:
+        if session.fix and session.fix.modules and not session.patch:
             warnings.warn("No module is kept in fp32 yet. Call keep_fp32(*fix.modules) first.", stacklevel=2)
-        return export_config(session.config, path)
+        try:
+            return session.export(path)
+        except WouldLosePatch as refusal:
+            warnings.warn(str(refusal), stacklevel=2)
+            return Path(path).expanduser()
 
     def report(self, path: StrPath) -> Path:
         """Write the dashboard's views as one self-contained HTML file."""
@@ -274,7 +292,7 @@ class Inspector:
 
     def plot(self, view: str = "loss_scale") -> "Figure":
         """A matplotlib figure: `loss_scale`, `headroom`, `drift`, or a module's name for that module."""
-        from ampinspect.ui.module_plots import figure_named
+        from ampinspect.ui.plots import figure_named
 
         return figure_named(self._session, view)
 

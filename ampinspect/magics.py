@@ -7,43 +7,25 @@ __all__ = ["arguments_of", "AmpMagics"]
 
 # %% ../nbs/11_magics.ipynb #imports
 import contextlib
+import inspect
 import shlex
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class
+from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
 from .errors import Error, did_you_mean
-from .text import count, module_label
+from .text import count, module_label, positive_count
 from .ui.kernel import finish_cell
 
 if TYPE_CHECKING:
     from ampinspect.inspector import Inspector
     from ampinspect.log_report import Log
 
-
 # %% ../nbs/11_magics.ipynb #parse-arguments
-class _Signature(NamedTuple):
-    usage: str
-    required: tuple[str, ...]
-    optional: tuple[str, ...]
-    by_name: tuple[str, ...]
-
-
-_INSPECT = _Signature(
-    "Usage: %amp_inspect MODEL BATCHES [LOSS_FN] [OPTIMIZER] [NAME=VALUE ...]",
-    ("model", "batches"),
-    ("loss_fn", "optimizer"),
-    ("precision", "checkpoint", "scaler", "device", "init_scale", "lr_scheduler", "clip_norm", "rewind"),
-)
-_WATCH = _Signature(
-    "Usage: %%amp_watch MODEL [OPTIMIZER] [SCALER] [NAME=VALUE ...]",
-    ("model",),
-    ("optimizer", "scaler"),
-    ("out", "on_failure", "max_captures", "first_step"),
-)
 _TEXT = {"precision", "checkpoint", "scaler", "device", "out", "on_failure"}  # where a bare word may be a string
 
 
@@ -65,10 +47,12 @@ def _value(name: str, word: str, variables: dict[str, Any], may_be_text: bool) -
         raise UsageError(f"Cannot use {word!r} as {name}: {error}.{did_you_mean(word, variables)}") from None
 
 
-def arguments_of(signature: _Signature, line: str, variables: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments, from positional words, `name=value` and `--name value`."""
-    words, positions, given = iter(_words(line)), iter(signature.required + signature.optional), {}
-    names = {*signature.required, *signature.optional, *signature.by_name}
+def arguments_of(function: Callable[..., Any], magic: str, line: str, variables: dict[str, Any]) -> dict[str, Any]:
+    """The function's arguments, from positional words, `name=value` and `--name value`."""
+    names = inspect.signature(function).parameters
+    required = {name: one.default is one.empty for name, one in names.items() if one.kind != one.KEYWORD_ONLY}
+    shown = " ".join(name.upper() if needed else f"[{name.upper()}]" for name, needed in required.items())
+    usage, words, positions, given = f"Usage: {magic} {shown} [NAME=VALUE ...]", iter(_words(line)), iter(required), {}
     for word in words:
         name, equals, value = word.removeprefix("--").partition("=")
         name = name.replace("-", "_")
@@ -77,10 +61,10 @@ def arguments_of(signature: _Signature, line: str, variables: dict[str, Any]) ->
         elif not (equals and name.isidentifier()):
             name, value = next(positions, ""), word
         if name not in names or name in given or not value:
-            raise UsageError(f"Cannot use {word!r}.{did_you_mean(name, names - {name})} {signature.usage}")
-        given[name] = _value(name, value, variables, name in _TEXT and name in signature.by_name)
-    if not given.keys() >= set(signature.required):
-        raise UsageError(signature.usage)
+            raise UsageError(f"Cannot use {word!r}.{did_you_mean(name, names.keys() - {name})} {usage}")
+        given[name] = _value(name, value, variables, name in _TEXT and name not in required)
+    if any(needed and name not in given for name, needed in required.items()):
+        raise UsageError(usage)
     return given
 
 
@@ -103,10 +87,12 @@ def _current() -> Iterator["Inspector"]:
         yield inspector
 
 
-def _steps(words: list[str], default: int, usage: str) -> int:
-    if len(words) > 1 or not all(word.isdecimal() and int(word) for word in words):
-        raise UsageError(f"Usage: {usage}, where N is a whole number above 0.")
-    return int(words[0]) if words else default
+def _parsed(magic: Any, line: str) -> Any:
+    """The arguments of a magic that declares them. Our own split takes the quotes off, which IPython's does not."""
+    try:
+        return magic.parser.parse_intermixed_args(_words(line))
+    except UsageError as error:
+        raise UsageError(f"{error}. Usage: {' '.join(magic.parser.format_usage().split()[1:])}") from None
 
 
 @magics_class
@@ -123,13 +109,13 @@ class AmpMagics(Magics):
             inspector = %amp_inspect model loader loss_fn optimizer precision=fp16-master clip_norm=1
 
         The names are those of ampinspect.Inspector: precision, checkpoint, init_scale, scaler, lr_scheduler,
-        clip_norm, device and rewind. `--name value` works too.
+        clip_norm, device, rewind and accumulate. `--name value` works too.
         """
         from ampinspect.inspector import Inspector
 
         shell: Any = self.shell
         with _one_line_errors():
-            inspector = self._made = Inspector(**arguments_of(_INSPECT, line, shell.user_ns))
+            inspector = self._made = Inspector(**arguments_of(Inspector, "%amp_inspect", line, shell.user_ns))
 
         def show_unless_shown(result: Any) -> None:
             shell.events.unregister("post_run_cell", show_unless_shown)
@@ -140,62 +126,57 @@ class AmpMagics(Magics):
         shell.events.register("post_run_cell", show_unless_shown)
         return inspector
 
+    @magic_arguments()
+    @argument("steps", nargs="?", type=positive_count, default=1, metavar="N", help="default: 1")
     @line_magic
     def amp_step(self, line: str) -> None:
-        """Train for N steps (default 1), or until the first real failure.
-
-        %amp_step [N]
-        """
+        """Train for N steps, or until the first real failure."""
         from ampinspect.diagnose.wording import offering
 
-        steps = _steps(_words(line), 1, "%amp_step [N]")
+        steps = _parsed(self.amp_step, line).steps
         with _current() as inspector:
             diagnosis = inspector.run(steps)
             next_magic = "%amp_fix finds the modules to keep in fp32."
             display(offering(diagnosis, next_magic) if diagnosis else inspector.history[-1])
 
+    @magic_arguments()
+    @argument("--off", action="store_true", help="release them")
+    @argument("patterns", nargs="*", metavar="PATTERN", help="a module's name, or a glob")
     @line_magic
     def amp_fp32(self, line: str) -> None:
-        """Keep modules in fp32, by name or glob, or release them with --off. With no pattern, list those kept.
-
-        %amp_fp32 [--off] PATTERN ...
-        """
-        words = _words(line)
-        patterns = [word for word in words if word != "--off"]
-        if words and (not patterns or any(pattern.startswith("--") for pattern in patterns)):
-            raise UsageError("Usage: %amp_fp32 [--off] PATTERN ...")
+        """Keep modules in fp32. With no pattern, list those kept."""
+        if (given := _parsed(self.amp_fp32, line)).off and not given.patterns:
+            raise UsageError("Usage: %amp_fp32 --off PATTERN ...")
         with _current() as inspector:
-            (inspector.release if "--off" in words else inspector.keep_fp32)(*patterns)
+            (inspector.release if given.off else inspector.keep_fp32)(*given.patterns)
             print(f"In fp32: {', '.join(map(module_label, inspector.fp32_modules)) or 'nothing'}")
 
+    @magic_arguments()
+    @argument("--apply", action="store_true", help="keep them")
+    @argument("steps", nargs="?", type=positive_count, default=20, metavar="N", help="default: 20")
     @line_magic
     def amp_fix(self, line: str) -> None:
-        """Search for the modules to keep in fp32, and verify them on N steps (default 20). --apply keeps them.
-
-        %amp_fix [--apply] [N]
-        """
+        """Search for the modules to keep in fp32, and verify them on N steps."""
         from ampinspect.fix.suggest import without_next_call
 
-        words = _words(line)
-        steps = _steps([word for word in words if word != "--apply"], 20, "%amp_fix [--apply] [N]")
+        given = _parsed(self.amp_fix, line)
         with _current() as inspector:
-            display(without_next_call(fix := inspector.suggest_fix(steps)))
-            if fix.modules and "--apply" in words:
+            display(without_next_call(fix := inspector.suggest_fix(given.steps)))
+            if fix.modules and given.apply:
                 inspector.keep_fp32(*fix.modules)
                 print("They are now kept in fp32. To use them in training: %amp_export precision.json")
             elif fix.modules:
                 print(f"To keep them: %amp_fp32 {' '.join(map(shlex.quote, fix.modules))}")
 
+    @magic_arguments()
+    @argument("path", metavar="PATH", help="a config (.json), or a snippet that needs only torch (.py)")
     @line_magic
     def amp_export(self, line: str) -> None:
-        """Write the fp32 set as a config (.json) or as a snippet that needs only torch (.py).
-
-        %amp_export PATH
-        """
-        if len(words := _words(line)) != 1:
-            raise UsageError("Usage: %amp_export PATH, where PATH ends in .json or .py.")
+        """Write the fp32 set."""
+        path = _parsed(self.amp_export, line).path
         with _current() as inspector:
-            print(f"Wrote {inspector.export(words[0])}, with {count(len(inspector.fp32_modules), 'module')} in fp32.")
+            written = inspector._session.export(path)
+            print(f"Wrote {written}, with {count(len(inspector.fp32_modules), 'module')} in fp32.")
 
     @cell_magic
     def amp_watch(self, line: str, cell: str) -> None:
@@ -209,12 +190,11 @@ class AmpMagics(Magics):
 
         shell: Any = self.shell
         with _one_line_errors():
-            watcher = shell.user_ns["amp_watcher"] = watch(**arguments_of(_WATCH, line, shell.user_ns))
+            watcher = shell.user_ns["amp_watcher"] = watch(**arguments_of(watch, "%%amp_watch", line, shell.user_ns))
         try:
             with watcher:
-                exec(
-                    shell.compile(code := shell.transform_cell(cell), shell.compile.cache(code), "exec"), shell.user_ns
-                )
+                code = shell.transform_cell(cell)
+                exec(shell.compile(code, shell.compile.cache(code), "exec"), shell.user_ns)
         finally:
             display(watcher)
 

@@ -9,7 +9,7 @@ import numpy as np
 from common import seconds, stepped_stack
 from lab import KERNEL_IDLE, notebook_page, run_next_cell
 
-from ampinspect.measure.history import MAX_HEADROOM_STEPS, MAX_RECORDS
+from ampinspect.measure.hooks import MAX_HEADROOM_STEPS, MAX_RECORDS
 
 PAGES, REDRAWS = 3, 5
 SHOWS = "text => document.querySelector('.amp.widget-vbox')?.textContent.includes(text)"
@@ -38,7 +38,7 @@ def redraw(inspector):
     session = inspector._session
     step, bits = session.run.history.headroom[-1]
     session.run.history.headroom.append((step + 1, bits))
-    session.findings.after_step(session.result)
+    session.run.latest_survey = session.run.monitor._forecast = None
     session._glance = None
     session.notify()
 

@@ -13,9 +13,9 @@ from transformers.debug_utils import DebugUnderflowOverflow
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.numerics.cuda_on_cpu import cuda_numerics
-from ampinspect.patch.rules import set_fp32
-from ampinspect.session.run import SURVEY_EVERY
+from ampinspect.health.monitor import SURVEY_EVERY
+from ampinspect.numerics.autocast import cuda_numerics
+from ampinspect.patch.rules import Patch
 
 SIZES = {"wide": (4, 384, (8, 128), 50), "deep": (24, 64, (2, 32), 100)}  # layers, width, batch, steps timed
 WARM_UP = 3
@@ -61,7 +61,7 @@ def peak_bytes(work):
 def observing(size, steps):
     bare, watched, patched, debugged, anomalous = (gpt2(*size) for _ in range(5))
     inspector = Inspector(**gpt2(*size), precision="bf16-mixed")
-    set_fp32(patched["model"], {"transformer.h.0.mlp.c_proj": ""})
+    Patch.of({"transformer.h.0.mlp.c_proj": ""}).install(patched["model"])
     DebugUnderflowOverflow(debugged["model"])
 
     def detect_anomaly():

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ampinspect import Inspector
+from ampinspect.patch.rules import Patch
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -96,6 +97,10 @@ def assert_same(a, b):
         torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
     else:
         assert a == b
+
+
+def fp32_set(model):
+    return Patch.on(model).reasons
 
 
 def losses(inspector):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.numerics.cuda_on_cpu import cuda_numerics
+from ampinspect.numerics.autocast import cuda_numerics
 
 
 @dataclasses.dataclass

@@ -128,3 +128,9 @@ def test_installed_outside_the_checkout(source, tmp_path):
     assert run(tmp_path / "venv/bin/ampinspect", "check", "ampinspect-out/moe_job.py", check=False).returncode == 1
     assert list(json.loads((tmp_path / "precision.json").read_text())["modules"]) == ["moe.router"]
     assert "moe.router" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_check_keeps_a_backup_of_another_config(tmp_path):
+    (tmp_path / "precision.json").write_text(mine := '{"version": 1, "modules": ["head"]}')
+    assert main(["check", str(TESTS / "cases/frozen_variance_underflow.py"), "--out", str(tmp_path)]) == 1
+    assert (tmp_path / "precision.json.bak").read_text() == mine != (tmp_path / "precision.json").read_text()

@@ -1,22 +1,25 @@
 """The precision config and the snippet."""
 
+import inspect
 import json
+import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import TESTS, overflowing_job
+from helpers import TESTS, assert_same, fp32_set, overflowing_job
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.patch.config import PrecisionConfig, parse_config
-from ampinspect.patch.export import snippet_of
-from ampinspect.patch.rules import fp32_set
+from ampinspect.patch.config import PrecisionConfig, parse_config, snippet_of
+from ampinspect.patch.rules import Patch
+from ampinspect.patch.runtime import PatchedForward
 
 SAMPLE = TESTS / "data/released/precision_v1.json"
 
@@ -123,7 +126,7 @@ def test_prefixes_of_wrappers_do_not_reach_the_file(tmp_path):
 
 @given(st.dictionaries(st.text(), st.text(), max_size=3))
 def test_names_and_reasons_stay_text(modules):
-    config, namespace = PrecisionConfig(modules, "fp32"), {}
+    config, namespace = PrecisionConfig(Patch.of(modules), "fp32"), {}
     assert parse_config(config.to_json().encode()) == config
     exec(snippet_of(config), namespace)
     assert namespace["FP32_MODULES"] == modules
@@ -132,7 +135,8 @@ def test_names_and_reasons_stay_text(modules):
 def test_the_snippet_needs_only_torch(tmp_path):
     inspector = Inspector(**overflowing_job())
     inspector.keep_fp32("0")
-    assert len(inspector.export(tmp_path / "fix.py").read_text().splitlines()) < 140
+    snippet = inspector.export(tmp_path / "fix.py").read_text()
+    assert inspect.getsource(PatchedForward) in snippet and "def apply(model)" in "".join(snippet.splitlines()[:40])
     script = """
 import copy, pickle, sys
 sys.modules["ampinspect"] = None
@@ -147,3 +151,95 @@ print(output.isfinite().all().item(), output.dtype)
 """
     printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True, text=True)
     assert printed.stdout.split() == ["False", "True", "True", "torch.float16"]
+
+
+class Nested(nn.Module):
+    """Its child `module` is no wrapper, and both it and the root have an `fc`."""
+
+    def __init__(self):
+        super().__init__()
+        self.module, self.fc = nn.ModuleDict(dict(fc=nn.Linear(2, 2))), nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.fc(self.module.fc(x))
+
+
+WRAPPERS = {
+    "bare": lambda model: model,
+    "parallel": nn.DataParallel,
+    "compiled": partial(torch.compile, backend="eager"),
+}
+
+
+@pytest.mark.parametrize("form", ["p.json", "fix.py"])
+@pytest.mark.parametrize("trained_as", WRAPPERS)
+@pytest.mark.parametrize("inspected_as", WRAPPERS)
+@pytest.mark.parametrize("name", ["module.fc", "module", "fc"])
+def test_a_child_named_module_keeps_its_name(name, inspected_as, trained_as, form, tmp_path):
+    wrapped = WRAPPERS[inspected_as](model := Nested())
+    inspector = Inspector(wrapped, [1])
+    inspector.keep_fp32(next(own for own, module in wrapped.named_modules() if module is model.get_submodule(name)))
+    path, fresh = inspector.export(tmp_path / form), Nested()
+    patch = runpy.run_path(path)["apply"] if form == "fix.py" else lambda model: ampinspect.apply(model, path)
+    patch(WRAPPERS[trained_as](fresh))
+    assert list(fp32_set(fresh)) == [name]
+
+
+@pytest.mark.parametrize(
+    ("listed", "build", "kept"),
+    [
+        ("module.*", Nested, "module.fc"),
+        ("module.module.fc", Nested, "module.fc"),
+        ("_orig_mod.module.0", lambda: nn.Sequential(nn.ReLU()), "0"),
+        ("fc", lambda: nn.ModuleDict(dict(module=Nested().module)), "module.fc"),  # as the release exported it
+    ],
+)
+def test_prefixes_in_a_config_are_dropped_only_as_far_as_needed(listed, build, kept, tmp_path):
+    (path := tmp_path / "p.json").write_text(json.dumps({"version": 1, "modules": [listed]}))
+    assert list(fp32_set(ampinspect.apply(build(), path))) == [kept]
+
+
+@pytest.mark.parametrize("loaded_as", WRAPPERS)
+@pytest.mark.parametrize("saved_as", WRAPPERS)
+def test_so_do_its_weights_in_a_checkpoint(saved_as, loaded_as):
+    saved, model = Nested(), Nested()
+    Inspector(WRAPPERS[loaded_as](model), [1], checkpoint=WRAPPERS[saved_as](saved).state_dict())
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("form", ["precision.json", "fix.py"])
+def test_no_export_loses_a_good_config(form, tmp_path, caplog):
+    inspector, path = Inspector(**overflowing_job()), tmp_path / form
+    inspector.export(path)  # an empty one is nothing to lose
+    inspector.keep_fp32("0")
+    first = inspector.export(path).read_text()
+    inspector.export(path)
+    assert list(tmp_path.iterdir()) == [path] and not caplog.records
+
+    inspector.release("0")
+    with pytest.warns(UserWarning, match="left as it is"):
+        assert inspector.export(path).read_text() == first
+    inspector.keep_fp32("3")
+    second = inspector.export(path).read_text()
+    inspector.keep_fp32("1")
+    inspector.export(path)
+    assert [backup.read_text() for backup in sorted(tmp_path.glob("*.bak*"))] == [first, second]
+    assert f"{form}.bak1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("form", "content"),
+    [
+        ("fix.py", (SAMPLE.parent / "snippet_v1.py").read_bytes()),
+        ("fix.py", (SAMPLE.parent / "snippet_v1.py").read_bytes().replace(b"\n", b"\r\n")),
+        ("p.json", '{"version": 1, "modules": ["0"]}'.encode("utf-16")),
+        ("p.json", b'{"version": 2, "modules": ["0"]}'),
+        ("p.json", b'{"version": 1, "modules": ["0",]}'),
+    ],
+    ids=["released snippet", "CRLF", "by hand", "newer", "with a typo"],
+)
+@pytest.mark.filterwarnings("ignore:No module is kept")
+def test_an_empty_export_loses_no_other_kind_of_config_either(form, content, tmp_path):
+    (tmp_path / form).write_bytes(content)
+    Inspector(**overflowing_job()).export(tmp_path / form)
+    assert content in [path.read_bytes() for path in tmp_path.iterdir()]

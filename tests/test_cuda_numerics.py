@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ampinspect.numerics.cuda_on_cpu import cuda_numerics
+from ampinspect.numerics.autocast import cuda_numerics
 from ampinspect.torch_internals import aten_op, ops_with_kernel, override_kernel
 
 CPU = torch.device("cpu")

@@ -203,13 +203,19 @@ def test_what_a_checkpoint_did_not_restore_is_shown():
 def saved_outputs():
     """A stand-in for a kernel. Calling the result ends the cell, and gives the HTML that a notebook would save."""
     shell, outputs = mock.Mock(events=EventManager(None, available_events)), {}
-    shell.display_pub.publish = lambda data, transient, update: outputs.update({transient["display_id"]: data})
+
+    def publish(data, transient, **_):
+        outputs[transient["display_id"]] = data
 
     def end_cell():
         shell.events.trigger("post_execute")
         return [data["text/html"] for data in outputs.values() if "text/html" in data]
 
-    with mock.patch("IPython.get_ipython", return_value=shell):
+    with (
+        mock.patch("IPython.get_ipython", return_value=shell),
+        mock.patch("IPython.core.interactiveshell.InteractiveShell.initialized", return_value=True),
+        mock.patch("IPython.core.display_functions.publish_display_data", publish),
+    ):
         yield end_cell
         end_cell()
 

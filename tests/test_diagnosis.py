@@ -205,6 +205,7 @@ def test_code_that_cannot_run_in_fp32_makes_no_claim_about_it():
     diagnosis = inspector.run(1)
     assert where(diagnosis) == ("overflow", "forward", "1", "mm", None)
     assert inspector.headroom()[0].module == "1"
+    assert "RuntimeError" in str(diagnosis) and "no fp32 run" in repr(inspector.headroom())
 
 
 def test_the_path_leads_from_the_origin_to_the_loss():

@@ -1,29 +1,11 @@
-"""Lower layers never import higher ones, and the core needs no notebook packages."""
+"""The core needs no notebook packages. The layers themselves are checked by import-linter, in `make lint`."""
 
-import ast
 import subprocess
 import sys
 
-from helpers import ROOT, TESTS
+from helpers import TESTS
 
 import ampinspect
-
-LAYERS = [
-    *("errors", "text", "disk", "torch_internals", "kernel", "progress", "numerics", "precision", "observe"),
-    *("training", "diagnose", "fix", "files", "logs", "recording", "watching", "integrations", "session", "ui"),
-    *("log_report", "inspector", "magics", "demo", "cli"),
-]
-
-
-def test_imports_only_go_down():
-    upward = []
-    for path in (ROOT / "ampinspect").rglob("[!_]*.py"):
-        parts = path.relative_to(ROOT / "ampinspect").with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts) and node.module:
-                imported = node.module.partition(".")[0]
-                upward += [(path.name, imported)] * (LAYERS.index(imported) > LAYERS.index(parts[0]))
-    assert upward == []
 
 
 def test_diagnosing_and_fixing_need_no_notebook_packages(tmp_path):

@@ -108,3 +108,12 @@ for batch in batches:
     assert isinstance(shell.run_cell("%%amp_watch model\n1 / 0").error_in_exec, ZeroDivisionError)
     with pytest.raises(UsageError, match="Did you mean 'optimizer'"):
         shell.run_cell_magic("amp_watch", "model optimiser", "pass")
+
+
+def test_an_empty_export_does_not_replace_a_config(shell, tmp_path):
+    shell.run_cell("%amp_inspect model batches loss_fn accumulate=2\n%amp_fp32 0\n%amp_export p.json").raise_error()
+    good = (tmp_path / "p.json").read_text()
+    shell.run_line_magic("amp_fp32", "--off 0")
+    with pytest.raises(UsageError, match="left as it is"):
+        shell.run_line_magic("amp_export", "p.json")
+    assert (tmp_path / "p.json").read_text() == good

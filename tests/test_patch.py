@@ -9,31 +9,36 @@ import pickle
 import socket
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
-from helpers import CPU_FSDP2, TESTS, Apply, assert_same, scripted
+from helpers import CPU_FSDP2, TESTS, Apply, assert_same, fp32_set, scripted
 from patched_models import KEPT, Net, run
 from torch import nn
 
 import ampinspect
-from ampinspect.patch import standalone
-from ampinspect.patch.rules import fp32_set, set_fp32
+from ampinspect.patch.config import PrecisionConfig, snippet_of
+from ampinspect.patch.rules import Patch
 from ampinspect.torch_internals import COMPILES_FP32_REGIONS
+
+SNIPPET = sys.modules["exported_fix"] = types.ModuleType("exported_fix")
+exec(snippet_of(PrecisionConfig(Patch())), vars(SNIPPET))
 
 
 def keep(model, *names):
-    set_fp32(model, dict.fromkeys(names, ""))
+    Patch.of(dict.fromkeys(names, "")).install(model)
     return model
 
 
-def keep_standalone(model, *names):
-    return standalone.keep_in_fp32(model, list(names))
+def keep_by_snippet(model, *names):
+    SNIPPET.FP32_MODULES = dict.fromkeys(names, "")
+    return SNIPPET.apply(model)
 
 
-both_forms = pytest.mark.parametrize("patch", [keep, keep_standalone])
+both_forms = pytest.mark.parametrize("patch", [keep, keep_by_snippet])
 both_recipes = pytest.mark.parametrize("half", [False, True], ids=["autocast", "half"])
 
 
@@ -88,10 +93,10 @@ def test_tied_weights_stay_tied():
 )
 def test_a_copy_is_patched_and_uses_its_own_weights(duplicate, half, patch):
     model = patch(Net(), KEPT)
-    twin, expected = duplicate(model), run(patch(Net(), KEPT), half)
+    copied, expected = duplicate(model), run(patch(Net(), KEPT), half)
     for parameter in model.parameters():
         parameter.data.zero_()
-    assert_same(run(twin, half), expected)
+    assert_same(run(copied, half), expected)
 
 
 @both_forms
@@ -125,7 +130,7 @@ def test_compiled_backward_keeps_large_activations_in_fp32(form, config):
     model = nn.Sequential(nn.Linear(1, 2), nn.Linear(2, 4), nn.LayerNorm(4))
     nn.init.constant_(model[0].weight, 1000)
     torch.compiler.reset()
-    patched = ampinspect.apply(model, config) if form == "config" else keep_standalone(model, "0", "1")
+    patched = ampinspect.apply(model, config) if form == "config" else keep_by_snippet(model, "0", "1")
     compiled = torch.compile(patched, backend="aot_eager", fullgraph=COMPILES_FP32_REGIONS)
     with torch.autocast("cpu", torch.float16):
         loss = compiled(torch.tensor([[1000.0]]))[0, 0]
@@ -209,7 +214,8 @@ def test_chained_in_place_updates_reach_their_target():
     assert total.item() == 2
 
 
-def test_a_kept_module_may_write_to_its_containers():
+@both_forms
+def test_a_kept_module_may_write_to_its_containers(patch):
     @dataclasses.dataclass
     class State:
         hidden: torch.Tensor
@@ -219,7 +225,7 @@ def test_a_kept_module_may_write_to_its_containers():
         state.note, cache["square"] = "seen", state.hidden * cache.pop("x")
 
     state, cache = State(torch.tensor(300.0).half()), {"x": torch.tensor(300.0).half()}
-    keep(Apply(forward), "")(state, cache=cache)
+    patch(Apply(forward), "")(state, cache=cache)
     assert (state.note, state.hidden.dtype, cache) == ("seen", torch.float16, {"square": 90_000})
 
 

@@ -234,7 +234,7 @@ def test_raise(watch):
 
 @pytest.mark.parametrize("name", ["wav2vec_conv_drift", "attention_logit_creep"])
 def test_it_warns_once_before_the_failure(name, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("ampinspect.watching.sampling.has_compiled_anything", lambda: False)  # other tests have
+    monkeypatch.setattr("ampinspect.watching.recorder.has_compiled_anything", lambda: False)  # other tests have
     _, watcher = watched_case(name, tmp_path)
     kinds = [warning.kind for warning in watcher.warnings]
     assert "low_headroom" in kinds and all(warning.step < watcher.diagnosis.step for warning in watcher.warnings)
@@ -246,9 +246,9 @@ def test_it_warns_once_before_the_failure(name, tmp_path, caplog, monkeypatch):
     "broken",
     [
         "capture.files.save_file",
-        "watching.replaying.explain",
+        "diagnose.examine.explain",
         "watching.recorder.gradient_norm",
-        "watching.sampling._without_masks",
+        "watching.recorder._without_masks",
     ],
 )
 def test_a_fault_of_ours_is_reported_and_alters_nothing(watch, broken, monkeypatch, caplog):
@@ -279,8 +279,8 @@ def test_nothing_is_left_behind_or_follows_a_copy(watch):
     first = watch(job["model"], job["optimizer"], scaler)
     other = watch(healthy_job()["model"])
     second = watch(job["model"], job["optimizer"], scaler)  # the cell is run again
-    twin, _ = pickle.loads(pickle.dumps(copy.deepcopy((job["model"], scaler))))
-    twin(torch.full((2, 4), torch.nan))[0].sum().backward()
+    copied, _ = pickle.loads(pickle.dumps(copy.deepcopy((job["model"], scaler))))
+    copied(torch.full((2, 4), torch.nan))[0].sum().backward()
     other.close()
     second.close()
     assert first.history == second.history == [] and torch.autograd.backward is backward

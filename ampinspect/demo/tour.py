@@ -6,6 +6,8 @@
 __all__ = ["run_demo"]
 
 # %% ../../nbs/demo/01_tour.ipynb #imports
+import inspect
+import re
 from pathlib import Path
 
 from ..check import build_job, loaded_job
@@ -13,12 +15,17 @@ from ..disk import write_atomically
 from ..errors import Error
 from ..inspector import Inspector
 from ..patch.config import apply
-from ..patch.export import plain_source
 from ..replay.rng import seed_everything
 from . import job as demo_job
 
 
 # %% ../../nbs/demo/01_tour.ipynb #run-demo
+def _job_source() -> str:
+    """The demo's job from its first import on, without nbdev's markers."""
+    source = re.sub(r"(?m)^# %%.*\n", "", inspect.getsource(demo_job))
+    return source[source.index("\nimport ") + 1 :]
+
+
 def _show(heading: str, *results: object) -> None:
     print(f"\n{heading}")
     for line in "\n".join(map(str, results)).splitlines():
@@ -33,7 +40,7 @@ def _train_on(inspector: Inspector, steps: int) -> str:
 
 def run_demo(out: Path) -> None:
     """Run the tour, and leave its job, report and config in `out`."""
-    source = write_atomically(out / "moe_job.py", plain_source(demo_job))
+    source = write_atomically(out / "moe_job.py", _job_source())
     with loaded_job(source) as module:
         seed_everything(0)
         with Inspector(**build_job(module)) as inspector:
@@ -49,23 +56,15 @@ def run_demo(out: Path) -> None:
             report = inspector.report(out / "report.html")
 
             inspector.keep_fp32(*fix.modules)
-            _show(
-                "4. Patch it live and train on: inspector.keep_fp32(...)",
-                inspector.replay(),
-                _train_on(inspector, module.STEPS),
-            )
+            replayed, trained = inspector.replay(), _train_on(inspector, module.STEPS)
+            _show("4. Patch it live and train on: inspector.keep_fp32(...)", replayed, trained)
             config = inspector.export(out / "precision.json")
 
         seed_everything(0)
         fresh = build_job(module)
         apply(fresh["model"], config)
         with Inspector(**fresh) as inspector:
-            _show(
-                "5. Export, and train a fresh model: ampinspect.apply(model, path)", _train_on(inspector, module.STEPS)
-            )
-    _show(
-        "Written:",
-        f"{report}  (open it in a browser)",
-        config,
-        f"{source}  (a job file to start from: ampinspect check {source})",
-    )
+            trained = _train_on(inspector, module.STEPS)
+    _show("5. Export, and train a fresh model: ampinspect.apply(model, path)", trained)
+    job_file = f"{source}  (a job file to start from: ampinspect check {source})"
+    _show("Written:", f"{report}  (open it in a browser)", config, job_file)

@@ -8,17 +8,19 @@ __all__ = ["CASTS", "HeadroomRow", "bits_text", "Headroom", "computed", "ScaleWi
 # %% ../../nbs/health/00_headroom.ipynb #imports
 import math
 from dataclasses import dataclass
+from html import escape
 from typing import NamedTuple
 
 import torch
 
+from ..diagnose.wording import no_reference
 from ..measure.hooks import StepStats
 from ..measure.ranges import EMPTY, share_lost
 from ..numerics.formats import FORMATS, FP16, FP32, Peak, tightest
-from ..replay.replays import Replay
+from ..replay.replays import Reference, Replay
 from ..replay.step import Outcome
 from ..text import Readable, html_table, module_label, number, percent, scale_text, text_table
-from ..trace.graph import Node
+from ..trace.blame import Node
 from ..trace.tracer import Tracer
 
 
@@ -53,6 +55,7 @@ class Headroom(list[HeadroomRow]):
     """Rows, tightest first. It shows itself as a table of the first twenty."""
 
     _HEADER = ("module", "format", "max |x|", "bits", "max |grad|", "grad bits", "grad lost", "max |w|", "w bits")
+    _note = ""
 
     def _cells(self) -> list[list[str]]:
         rows = [
@@ -66,10 +69,10 @@ class Headroom(list[HeadroomRow]):
         return rows + [[f"and {len(self) - 20:,} more", *[""] * 8]] * (len(self) > 20)
 
     def __repr__(self) -> str:
-        return text_table(self._HEADER, self._cells())
+        return f"{text_table(self._HEADER, self._cells())}\n{self._note}".rstrip()
 
     def _repr_html_(self) -> str:
-        return html_table(self._HEADER, self._cells())
+        return html_table(self._HEADER, self._cells()) + escape(self._note)
 
 
 # %% ../../nbs/health/00_headroom.ipynb #headroom-rows
@@ -98,12 +101,12 @@ def _peaks(tracer: Tracer) -> dict[str, dict[object, Peak]]:
     return peaks
 
 
-class _Pass(NamedTuple):
+class _Traced(NamedTuple):
     stats: StepStats
     tracer: Tracer
 
 
-def _rows(run: _Pass, exact: _Pass | None) -> list[HeadroomRow]:
+def _rows(run: _Traced, exact: _Traced | None) -> list[HeadroomRow]:
     peaks, damaged, stats = _peaks(run.tracer), _damaged_modules(*run), run.stats
     true = _peaks(exact.tracer) if exact else {}
     for unknown in true.keys() & _damaged_modules(*exact) if exact else ():
@@ -139,9 +142,7 @@ class ScaleWindow(Readable):
     def __str__(self) -> str:
         low, high = scale_text(self.low), scale_text(self.high)
         if self.low > self.high:
-            return (
-                f"No loss scale fits this step: gradients overflow above {high}, and half of them vanish below {low}."
-            )
+            return f"No loss scale fits this step: gradients overflow above {high}, and half vanish below {low}."
         return f"Loss scales from {low} to {high} fit this step: above, gradients overflow; below, half of them vanish."
 
 
@@ -166,10 +167,13 @@ class Survey:
     nodes: list[Node]
     window: ScaleWindow | None
     thorough: bool = True  # false for a glance
+    no_reference: str = ""  # why there was no fp32 run, and so no window and no count of lost gradients
 
     @property
     def headroom(self) -> Headroom:
-        return Headroom(sorted(self.rows, key=lambda row: (math.isnan(row.bits), row.bits)))
+        rows = Headroom(sorted(self.rows, key=lambda row: (math.isnan(row.bits), row.bits)))
+        rows._note = self.no_reference and no_reference(self.no_reference)
+        return rows
 
 
 def survey(replay: Replay, scale: float | None = None) -> Survey:
@@ -177,22 +181,16 @@ def survey(replay: Replay, scale: float | None = None) -> Survey:
     tracer, recipe = Tracer(replay.job.model), replay.recipe
     outcome = replay.run(probe=tracer, scale=scale, histograms=True)
     stats, scale = outcome.stats, outcome.scale
-    run = _Pass(stats, tracer)
-    exact = run if recipe == FP32 else _in_fp32(replay, traced=bool(_damaged_modules(*run)))
+    run, wide = _Traced(stats, tracer), Tracer(replay.job.model)
+    probe = wide if _damaged_modules(*run) else None
+    reference = Reference(outcome) if recipe == FP32 else replay.reference(histograms=True, probe=probe)
+    exact = _Traced(reference.outcome.stats, tracer if recipe == FP32 else wide) if reference.outcome else None
     window = _window(tracer, stats, exact.stats, scale) if exact and recipe.scales_loss else None
     rows = _rows(run, exact)
     if exact:
         true = exact.stats.histograms["activation"]
         stats.histograms["activation"] |= {row.module: true.get(row.module, EMPTY) for row in rows if row.from_fp32}
-    return Survey(replay.step, outcome, rows, tracer.nodes, window)
-
-
-def _in_fp32(replay: Replay, traced: bool) -> _Pass | None:
-    tracer = Tracer(replay.job.model)
-    try:
-        return _Pass(replay.run(FP32, histograms=True, probe=tracer if traced else None).stats, tracer)
-    except Exception:  # code that casts to half by hand does not run in fp32
-        return None
+    return Survey(replay.step, outcome, rows, tracer.nodes, window, no_reference=reference.why_not)
 
 
 # %% ../../nbs/health/00_headroom.ipynb #glance-function

@@ -68,9 +68,8 @@ class LossScaler:
         if self.clean_steps + 1 < self.window + self.first_window_extra:
             return replace(self, clean_steps=self.clean_steps + 1)
         scale = max(self.scale, min(self.scale * self.growth, self.ceiling))
-        return replace(
-            self, scale=scale, clean_steps=self.first_window_extra, overflows_since_growth=0, steps_at_scale=0
-        )
+        extra = self.first_window_extra
+        return replace(self, scale=scale, clean_steps=extra, overflows_since_growth=0, steps_at_scale=0)
 
 
 SCALERS = {
@@ -82,13 +81,8 @@ SCALERS = {
 }
 
 # %% ../../nbs/numerics/01_scalers.ipynb #torch-state
-_TORCH_KEYS = dict(
-    scale="scale",
-    growth="growth_factor",
-    backoff="backoff_factor",
-    window="growth_interval",
-    clean_steps="_growth_tracker",
-)
+_TORCH_SETTINGS = dict(growth="growth_factor", backoff="backoff_factor", window="growth_interval")
+_TORCH_KEYS = dict(scale="scale", **_TORCH_SETTINGS, clean_steps="_growth_tracker")
 
 
 def with_torch_state(scaler: LossScaler, state: Mapping[str, Any]) -> LossScaler:

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from ..logs.outline import Point
 from .colours import BLUE, INK, ORANGE, RED
-from .pictures import POWERS, Plot, drawing
+from .pictures import POWERS, Plot, drawing, value_axis
 
 # %% ../../nbs/ui/14_log_plot.ipynb #positions-function
 _Floats = NDArray[np.float64]
@@ -69,13 +69,7 @@ def _value_axes(axes: Axes, x: _Floats, values: _Floats) -> None:
     shown = np.where(finite, np.clip(values, -_LARGEST, _LARGEST), np.nan)
     _line(axes, x, shown)
     _off_the_axis(axes, x[~finite], 0.92, "NaN or inf")
-    if finite.any() and 1 / _LARGEST < np.nanmin(shown) < np.nanmax(shown) / 1000:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_locator(LogLocator(numticks=4))
-        axes.yaxis.set_minor_locator(NullLocator())
-    else:
-        axes.yaxis.set_major_locator(MaxNLocator(3) if finite.any() else NullLocator())
-    axes.yaxis.set_major_formatter("{x:.4g}")
+    value_axis(axes, shown, digits=4)
 
 
 def log_figure(points: Sequence[Point]) -> Plot:

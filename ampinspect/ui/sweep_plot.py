@@ -15,9 +15,9 @@ from matplotlib.ticker import MaxNLocator
 
 from ..health.forecast import Forecast
 from ..session.sweep import HEADER, SweepResult, cells, findings, last_healthy_row
-from ..text import html_table, module_label
+from ..text import html_table
 from .colours import BLUE, GREEN, INK, ORANGE, RED
-from .pictures import Plot, drawing, picture
+from .pictures import Plot, drawing, picture, short_label
 
 # %% ../../nbs/ui/15_sweep_plot.ipynb #tight-lines
 _STYLES = [(BLUE, "o"), (ORANGE, "s"), ("#9467bd", "^"), ("#17a2b8", "D"), ("#8c8c8c", "v")]
@@ -49,14 +49,8 @@ def _draw_forecast(axes: Axes, forecast: Forecast) -> None:
     axes.plot([forecast.last_step, forecast.step], [forecast.bits, 0], color=BLUE, lw=1.2, ls=":")
     axes.plot(forecast.step, 0, "*", color=BLUE, ms=10, label=f"forecast: step {forecast.step:,}")
     span = [forecast.earliest, edge if cut_off else forecast.latest or edge]
-    axes.plot(
-        span, [0, 0], color=BLUE, lw=7, alpha=0.3, solid_capstyle="butt", label="its range" + ", cut off" * cut_off
-    )
-
-
-def _short(module: str, limit: int = 44) -> str:
-    label = module_label(module)
-    return label if len(label) <= limit else f"…{label[1 - limit :]}"
+    label = "its range, cut off" if cut_off else "its range"
+    axes.plot(span, [0, 0], color=BLUE, lw=7, alpha=0.3, solid_capstyle="butt", label=label)
 
 
 def sweep_figure(result: SweepResult) -> Plot:
@@ -68,7 +62,7 @@ def sweep_figure(result: SweepResult) -> Plot:
         axes, lines = figure.subplots(), _tight_lines(result)
         for order, ((module, bits), (colour, marker)) in enumerate(zip(lines.items(), _STYLES, strict=False)):
             (line,) = axes.plot(steps, bits, color=colour, marker=marker, ms=3.5, lw=1.2, zorder=9 - order)
-            line.set_label(f"\u200b{_short(module)}")  # a legend hides labels that start with an underscore
+            line.set_label(f"\u200b{short_label(module)}")  # a legend hides labels that start with an underscore
         axes.axhline(0, color=RED, lw=0.8, ls="--", label="overflow")
         if result.forecast:
             _draw_forecast(axes, result.forecast)

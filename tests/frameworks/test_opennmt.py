@@ -8,7 +8,7 @@ from onmt import train_single
 from onmt.bin import train
 
 from ampinspect.checkpoints.reading import read_checkpoint
-from ampinspect.numerics.cuda_on_cpu import cuda_numerics
+from ampinspect.numerics.autocast import cuda_numerics
 
 CONFIG = """
 data: {corpus: {path_src: train.src, path_tgt: train.tgt}}

@@ -1,0 +1,283 @@
+"""Ctrl-C at random places: whatever it cuts short, going on gives the run that was never interrupted."""
+
+import gc
+import os
+import random
+import signal
+import sys
+
+import pytest
+import torch
+from helpers import assert_same, global_state, overflowing_job, state_of
+from test_jobs import gan, gan_state
+from test_no_trace import STATES, Stateful
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import ampinspect
+from ampinspect import Inspector
+
+# An exception inside a finalizer is printed and dropped by Python itself, as a real interrupt there would be.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+ROUNDS = int(os.environ.get("INTERRUPT_ROUNDS", "12"))
+OURS = os.path.dirname(ampinspect.__file__)
+FOLLOWED = (OURS, os.path.dirname(torch.__file__), os.path.dirname(__file__), sys.modules["contextlib"].__file__)
+
+
+@pytest.fixture(autouse=True)
+def usual_handler():
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
+
+
+def raising():
+    raise KeyboardInterrupt
+
+
+def signalling():
+    signal.raise_signal(signal.SIGINT)
+
+
+def interrupted(work, at, how=raising):
+    """Run `work`, and interrupt it before the line with the number `at`. Returns the places of the lines that ran."""
+    places = []
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(FOLLOWED) or frame.f_code.co_name == "__del__":
+            return None
+        if event == "line":
+            places.append((frame.f_code.co_filename, frame.f_lineno))
+            if len(places) - 1 == at:
+                sys.settrace(None)
+                how()
+        return trace
+
+    earlier = sys.gettrace()
+    try:
+        sys.settrace(trace)
+        work()
+    except KeyboardInterrupt as interrupt:
+        interrupted.kept = interrupt  # as a notebook keeps the last traceback
+    finally:
+        sys.settrace(earlier)
+    return places
+
+
+def spread_over(places, seed):
+    """Random moments. Each source line is as likely as another, or hot loops would get them all."""
+    moments, choose = {}, random.Random(seed)
+    for at, place in enumerate(places):
+        moments.setdefault(place, []).append(at)
+    ours = [place for place in moments if place[0].startswith(OURS)]
+    return [choose.choice(moments[choose.choice(ours if n % 3 else list(moments))]) for n in range(ROUNDS)]
+
+
+class Samples(Dataset):
+    def __init__(self, batches, hook=lambda index: None):
+        self.samples, self.hook = [sample for batch in batches for sample in zip(*batch, strict=True)], hook
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        self.hook(index)
+        x, label = self.samples[index]
+        return x + torch.rand(()) / 10, label
+
+
+def stateful():
+    job = overflowing_job(precision="fp16-master", init_scale=2.0**17)
+    job["model"].append(Stateful(*STATES["own class"]))
+    job["lr_scheduler"] = torch.optim.lr_scheduler.ExponentialLR(job["optimizer"], 0.9)
+    job["batches"] = DataLoader(Samples(job["batches"]), 4, shuffle=True)
+    return job, lambda: (state_of(job), list(job["model"][-1].held.images))
+
+
+def adversarial():
+    job = gan(4, accumulate=2)
+    return job, lambda: gan_state(job)
+
+
+def go_on(inspector, state):
+    """To the failure, and past it with a patch."""
+    found = inspector.run(20)
+    at_failure = str(found), state()
+    inspector.keep_fp32(found.module)
+    assert inspector.run(2) is None
+    return at_failure, list(map(str, inspector.history)), state()
+
+
+ACTIONS = {
+    "run": lambda inspector: inspector.run(20),
+    "replay": lambda inspector: (inspector.replay(), inspector.headroom()),
+    "search": lambda inspector: inspector.suggest_fix(2),
+    "toggle": lambda inspector: (inspector.keep_fp32("*0"), inspector.release("*0")),
+    "reset": lambda inspector: inspector.reset(),
+}
+
+
+@pytest.mark.parametrize(
+    ("build", "action", "how"),
+    [
+        *[(stateful, action, raising) for action in ACTIONS],
+        (stateful, "run", signalling),
+        (adversarial, "run", raising),
+    ],
+)
+def test_an_interrupt_at_a_random_line(build, action, how):
+    def attempt(at):
+        job, state = build()
+        inspector = Inspector(**job)
+        if action != "run":
+            inspector.run(20)
+        places = interrupted(lambda: ACTIONS[action](inspector), at, how)
+        assert global_state() == torch_before, places[-1]
+        inspector.release("*0") if action == "toggle" else None
+        assert inspector.fp32_modules == []
+        result = go_on(inspector, state)
+        interrupted.kept = None
+        gc.collect(0)
+        assert_same(state(), result[-1])
+        return places, result
+
+    torch_before = global_state()
+    attempt(None)  # fills the caches, so that each later attempt runs the same lines
+    places, expected = attempt(None)
+    for at in spread_over(places, seed=action):
+        try:
+            assert_same(attempt(at)[1], expected)
+        except Exception as error:
+            error.add_note(f"interrupted at {places[at]}")
+            raise
+
+
+def test_a_second_interrupt_during_the_rollback(monkeypatch):
+    job, state = stateful()
+    expected = go_on(Inspector(**job), state)
+    job, state = stateful()
+    inspector, presses, set_state = Inspector(**job), [1, 2, 3], torch.set_rng_state
+    inspector.run(1)
+
+    def interrupting(*args):
+        if presses and sys.exception():
+            presses.pop(), signalling()
+        set_state(*args)
+
+    monkeypatch.setattr(torch, "set_rng_state", interrupting)
+    with job["model"][3].register_forward_hook(lambda *_: raising()), pytest.raises(KeyboardInterrupt):
+        inspector.run(20)
+    assert presses == []
+    assert_same(go_on(inspector, state), expected)
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return (self.samples[index] for index in range(len(self.samples)))
+
+
+LOADERS = {
+    "in order": lambda samples: DataLoader(samples, 4),
+    "shuffled": lambda samples: DataLoader(samples, 4, shuffle=True),
+    "own generator": lambda samples: DataLoader(samples, 4, shuffle=True, generator=torch.Generator()),
+    "stream": lambda samples: DataLoader(Stream(samples), 4),
+}
+
+
+def with_loader(make, how=None, at=None):
+    """The run of an inspector whose loader is interrupted when it loads its sample number `at`."""
+    job, loaded = overflowing_job(), []
+
+    def hook(index):
+        loaded.append(index)
+        if len(loaded) - 1 == at:
+            how()
+
+    inspector, hit = Inspector(**job | dict(batches=make(Samples(job["batches"], hook)))), False
+    while len(inspector.history) < 14:
+        try:
+            inspector.step()
+        except KeyboardInterrupt:
+            hit = True
+    assert hit == (at is not None) and any(record.failed for record in inspector.history)
+    return list(map(str, inspector.history)), state_of(job)
+
+
+@pytest.mark.parametrize("how", [raising, signalling])
+@pytest.mark.parametrize("loader", LOADERS)
+def test_an_interrupt_in_the_loader_loses_no_batch(loader, how, caplog):
+    expected = with_loader(LOADERS[loader])
+    for at in (0, 17, 24, 41):  # in the first and the second epoch, at the start and further in
+        assert_same(with_loader(LOADERS[loader], how, at), expected)
+    assert not caplog.records
+
+
+def test_a_generator_of_batches_survives_ctrl_c():
+    def endless(samples):
+        while True:
+            yield from DataLoader(samples, 4)
+
+    assert_same(with_loader(endless, signalling, 17), with_loader(endless))
+
+
+def test_a_source_that_may_have_lost_a_batch_says_so(caplog):
+    job = overflowing_job()
+    inspector = Inspector(**job | dict(batches=map(lambda batch: batch or raising(), [None, *job["batches"]])))
+    with pytest.raises(KeyboardInterrupt):
+        inspector.run(2)
+    inspector.run(2)
+    assert "may have lost a batch" in caplog.text and inspector.warnings[-1].kind == "unrestored_state"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_that_the_interrupt_ended_are_started_again(persistent):
+    def run(end_workers):
+        job = overflowing_job()
+        loader = DataLoader(Samples(job["batches"]), 2, shuffle=True, num_workers=1, persistent_workers=persistent)
+        inspector = Inspector(**job | dict(batches=loader))
+        inspector.step(), inspector.step()
+        for worker in inspector._session.run.batches._iterator._workers * end_workers:
+            while worker.is_alive():  # in a notebook, the stop button reaches every process of the kernel
+                os.kill(worker.pid, signal.SIGINT)
+                worker.join(0.2)
+        return [str(inspector.step()) for _ in range(8)]
+
+    assert run(end_workers=True) == run(end_workers=False)
+
+
+def test_a_loader_that_raises_goes_on_with_its_next_batch():
+    job = overflowing_job()
+    samples = Samples(job["batches"], lambda index: 1 / (index - 7))
+    inspector = Inspector(**job | dict(batches=DataLoader(samples, 6)))
+    with pytest.raises(ZeroDivisionError):
+        inspector.run(4)
+    assert inspector.run(4).samples == (4,)
+
+
+def test_a_module_that_raises_once_is_not_made_to_raise_again():
+    class Flaky(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            if self.calls == 2:
+                raise KeyboardInterrupt
+            return x
+
+    job = overflowing_job()
+    job["model"].append(Flaky())
+    inspector = Inspector(**job)
+    with pytest.raises(KeyboardInterrupt):
+        inspector.run(4)
+    assert inspector.run(4).step == 2
+
+
+def test_without_rewind_an_interrupted_update_is_owned_up_to(caplog):
+    inspector = Inspector(**(job := overflowing_job()), rewind=False)
+    with job["optimizer"].register_step_post_hook(lambda *_: raising()), pytest.raises(KeyboardInterrupt):
+        inspector.step()
+    assert "rewind=False cannot undo" in caplog.text

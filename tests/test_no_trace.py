@@ -1,0 +1,226 @@
+"""A replay leaves no trace, or says what it could not put back."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import queue
+import random
+from types import SimpleNamespace
+
+import gan_inside_loss
+import numpy as np
+import plain_loop
+import pytest
+import torch
+from helpers import assert_same, classify, healthy_job, losses, overflowing_job
+from test_watch import train
+from torch import nn
+
+import ampinspect
+from ampinspect import Inspector
+
+
+@dataclasses.dataclass(slots=True)
+class Counter:
+    value: int = 0
+
+
+class Pool:
+    def __init__(self):
+        self.images, self.rng = [], random.Random(0)
+
+    def __call__(self):
+        self.images.append(self.rng.random())
+        return sum(self.images)
+
+
+def bump(counter):
+    counter.value += 1
+    return counter.value
+
+
+def rotate(cache):
+    cache.move_to_end(next(iter(cache)))
+    return next(iter(cache))
+
+
+# How to make some state, and how a forward pass moves it and gets a number from it.
+STATES = {
+    "list": (list, lambda held: held.append(1) or len(held)),
+    "nested": (
+        lambda: {"a": [{"n": 0}]},
+        lambda held: held["a"][0].update(n=held["a"][0]["n"] + 1) or held["a"][0]["n"],
+    ),
+    "deque": (lambda: collections.deque([1], 3), lambda held: held.append(held[-1] + 1) or sum(held)),
+    "set": (set, lambda held: held.add(len(held)) or len(held)),
+    "order": (lambda: collections.OrderedDict.fromkeys(range(7)), rotate),
+    "defaultdict": (lambda: collections.defaultdict(list), lambda held: held[0].append(1) or len(held[0])),
+    "tensor in a tuple": (lambda: (torch.zeros(()),), lambda held: held[0].add_(1).item()),
+    "array": (lambda: np.zeros(2), lambda held: np.add(held, 1, out=held)[0]),
+    "slots": (Counter, bump),
+    "namespace": (lambda: SimpleNamespace(value=0), bump),
+    "own class": (Pool, lambda held: held()),
+    "hidden module": (
+        lambda: [nn.BatchNorm1d(1)],
+        lambda held: (held[0](torch.ones(2, 1)), held[0].running_mean)[1].item(),
+    ),
+    "Random": (lambda: random.Random(0), lambda held: held.random()),
+    "RandomState": (lambda: np.random.RandomState(0), lambda held: held.rand()),
+    "default_rng": (lambda: np.random.default_rng(0), lambda held: held.random()),
+    "Generator": (lambda: [torch.Generator()], lambda held: torch.rand((), generator=held[0]).item()),
+}
+
+
+class Stateful(nn.Module):
+    def __init__(self, make, use):
+        super().__init__()
+        self.held, self.use = make(), use
+
+    def forward(self, x):
+        return x * (1 + self.use(self.held) / 100)
+
+
+def stateful_job(make, use, build=healthy_job):
+    job = build(init_scale=2.0**19)  # its first steps are skipped, and so replayed
+    job["model"].append(Stateful(make, use))
+    return job
+
+
+def plain_losses(build, steps):
+    return plain_loop.train(SimpleNamespace(build=lambda: build() | dict(precision="fp16-mixed")), steps=steps).losses
+
+
+def restless(inspector, steps):
+    """Train, with every kind of replay in between."""
+    for _ in range(steps):
+        record = inspector.step()
+        assert inspector.replay().loss == record.loss
+        inspector.headroom()
+    inspector.suggest_fix(2), inspector.compare(2), inspector.step()
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_whatever_a_module_holds(kind, caplog):
+    build = functools.partial(stateful_job, *STATES[kind])
+    expected, inspector = plain_losses(build, 5), Inspector(**build())
+    restless(inspector, 4)
+    assert losses(inspector) == expected and inspector.history[0].skipped and not caplog.records
+    inspector.reset()
+    inspector.run(5)
+    assert losses(inspector) == expected
+
+
+@pytest.mark.parametrize("kind", sorted(STATES.keys() - {"hidden module"}))
+def test_a_watched_replay_leaves_it_alone_too(kind, tmp_path):
+    build = functools.partial(stateful_job, *STATES[kind], overflowing_job)
+    watcher, state = train(build(), lambda *parts: ampinspect.watch(*parts, out=tmp_path), steps=8)
+    assert_same(state, train(build(), steps=8)[1])
+    assert watcher.diagnosis.module == "0"
+
+
+def test_a_rewind_keeps_each_object_the_same_object():
+    job = stateful_job(*STATES["nested"])
+    held, inner = job["model"][-1].held, job["model"][-1].held["a"]
+    restless(Inspector(**job), 2)
+    assert job["model"][-1].held is held and held["a"] is inner and inner == [{"n": 3}]
+
+
+def test_a_gan_whose_critic_is_stepped_inside_the_loss(caplog):
+    torch.manual_seed(0)
+    inspector = Inspector(**gan_inside_loss.build())
+    restless(inspector, gan_inside_loss.STEPS - 1)
+    assert losses(inspector) == plain_loop.train(gan_inside_loss).losses and not caplog.records
+
+
+class Critic:
+    """All of it is outside the model, and it accumulates its gradients over two steps."""
+
+    def __init__(self):
+        self.net, self.noise = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), np.random.default_rng(0)
+        self.optimizer = torch.optim.Adam(self.net.parameters(), 0.1)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+
+    def __call__(self, model, batch):
+        logits = model(batch[0])
+        self.net(logits.detach()).float().pow(3).mean().backward()
+        if self.noise.random() < 0.5:
+            self.optimizer.step(), self.schedule.step(), self.optimizer.zero_grad()
+        return torch.func.functional_call(
+            self.net, {k: v.detach() for k, v in self.net.named_parameters()}, logits
+        ).std()
+
+
+def through_a_global(model, batch):
+    return GLOBALS["critic"](model, batch)
+
+
+GLOBALS = {}
+WAYS = {
+    "object": lambda critic: critic,
+    "method": lambda critic: critic.__call__,
+    "partial": lambda critic: functools.partial(Critic.__call__, critic),
+    "closure": lambda critic: torch.enable_grad()(lambda model, batch: critic(model, batch)),
+    "default": lambda critic: lambda model, batch, critic=critic: critic(model, batch),
+    "global": lambda critic: GLOBALS.update(critic=critic) or through_a_global,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_however_the_loss_function_reaches_its_own_optimizer(way, caplog):
+    def build():
+        return healthy_job(init_scale=2.0**20) | dict(loss_fn=WAYS[way](Critic()))
+
+    expected, inspector = plain_losses(build, 6), Inspector(**build())
+    restless(inspector, 5)
+    assert losses(inspector) == expected and not caplog.records
+
+
+def said(job):
+    inspector = Inspector(**job)
+    inspector.run(3)
+    return " ".join(warning.message for warning in inspector.warnings if warning.kind == "unrestored_state")
+
+
+@pytest.mark.parametrize(
+    ("make", "use", "name"),
+    [
+        (itertools.count, next, "the iterator `model.5.held`"),
+        (lambda: (n for n in range(999)), next, "the iterator `model.5.held`"),
+        (queue.Queue, lambda held: held.put(1) or 0, "`model.5.held.queue`"),
+    ],
+)
+def test_what_a_module_holds_and_cannot_be_put_back_is_named(make, use, name, caplog):
+    assert name in said(stateful_job(make, use)) and len(caplog.records) == 1 and name in caplog.text
+
+
+def test_so_is_what_the_loss_function_changes_around_it():
+    logged, calls, average = [], 0, nn.Linear(1, 1)
+
+    def loss_fn(model, batch):
+        nonlocal calls
+        calls += 1
+        logged.append(calls)
+        average.weight.data.mul_(0.9)
+        return classify(model, batch)
+
+    assert "cannot put back `calls`, `logged`, `average.weight`" in said(healthy_job(loss_fn=loss_fn))
+    assert len(logged) > 3  # a log keeps its entries
+
+
+def test_a_failure_that_does_not_repeat_names_the_likely_reason():
+    job = stateful_job(lambda: iter([torch.nan]), lambda held: next(held, 0))
+    assert "the iterator `model.5.held`" in str(Inspector(**job).run(1))
+
+
+@pytest.mark.parametrize("driver", ["Inspector", "watch"])
+@pytest.mark.parametrize(("values", "fails"), [([-torch.inf, -torch.inf], True), ([0, -torch.inf], False)])
+def test_both_drivers_have_one_rule_for_a_spoiled_buffer(driver, values, fails, tmp_path):
+    job = healthy_job()
+    job["model"][0].register_buffer("total", torch.zeros(2))
+    job["model"][0].register_forward_hook(lambda layer, *_: layer.total.add_(torch.tensor(values)) is None or None)
+    if driver == "watch":
+        found = train(job, lambda *parts: ampinspect.watch(*parts, out=tmp_path))[0].diagnosis
+    else:
+        found = Inspector(**job).run(4)
+    assert bool(found) == fails and (not found or "0.total" in str(found))

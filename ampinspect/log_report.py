@@ -15,14 +15,12 @@ from typing import TYPE_CHECKING
 
 from .disk import StrPath
 from .errors import FileError, UsageError, did_you_mean
-from .logs.formats import NOTICES, PROGRESS
-from .logs.generic import GENERIC
 from .logs.lines import CHUNK, Chunks
-from .logs.outline import Point
 from .logs.scan import scan
+from .logs.series import Point
+from .logs.tables import EventFiles
 from .logs.tally import Tally, tally_of
-from .logs.verdict import Kind, judge
-from .logs.wording import FINDINGS, blind_spots, evidence
+from .logs.verdict import FINDINGS, Kind, blind_spots, evidence, judge
 from .text import Readable, count, scale_text
 
 if TYPE_CHECKING:
@@ -75,12 +73,8 @@ class Log(Readable):
 
 # %% ../nbs/09_log_report.ipynb #make-log
 def _is_a_log(tally: Tally) -> bool:
-    if tally.stop or tally.overflows.runs or tally.overflows.total is not None:
-        return True
-    loose = list(tally.trainers) == [GENERIC.trainer] and tally.clock.step is None
-    return tally.records >= ((2 if tally.losses.first_nan else 3) if loose else 1) and bool(
-        tally.losses.count or tally.losses.has_norms or tally.last_scale
-    )
+    notices = tally.stop or tally.warning or tally.overflows.reported() is not None or tally.losses.nan_validation
+    return bool(tally.has_records or notices or tally.scale_lines >= 3)
 
 
 def _facts(tally: Tally) -> str:
@@ -92,23 +86,24 @@ def _facts(tally: Tally) -> str:
     ]
     copies = max((runs.copies for runs in tally.overflows.runs.values()), default=1)
     ranks = f" Overflow lines come in sets of {copies}, taken to be copies from each rank." if copies > 1 else ""
-    return f"Read as {' and '.join(tally.trainers)}: {', '.join(filter(None, facts)) or 'only its error'}.{ranks}"
+    source = " and ".join(tally.trainers) or "plain text"
+    return f"Read as {source}: {', '.join(filter(None, facts)) or 'only its error'}.{ranks}"
 
 
 def _log(tally: Tally, name: str, damaged: bool = False) -> Log:
     if not _is_a_log(tally):
-        trainers = ", ".join(dict.fromkeys(format.trainer for format in (*NOTICES, *PROGRESS) if format.trainer))
         raise FileError(
-            f"{name} is a damaged archive. Copy or compress the log again."
+            f"{name} is damaged or cut short. Copy or compress the log again."
             if damaged
             else f"Found no training progress and no overflow message in {name}: its format is unknown, or training "
-            f"had not begun. The known formats are {trainers}, Lightning's metrics.csv, and lines such as "
-            "'step 10 loss 2.5 grad_norm 1.2 loss_scale 1024'."
+            "had not begun. A log has lines such as 'step 10 loss 2.5 grad_norm 1.2 loss_scale 1024', or a table "
+            "with such columns under a header."
         )
     kind = judge(tally)
     finding, advice = FINDINGS[kind](tally)
-    damage = ["The archive is damaged or cut short, and only the part before that was read."] * damaged
-    nan = tally.losses.first_nan or (tally.losses.bad_norms_since if kind == "nan_gradients" else None)
+    damage = ["The file is damaged or cut short, and only the part before that was read."] * damaged
+    stopped_at = tally.stop[1] if tally.stop and tally.stop[0].step is not None else None
+    nan = tally.losses.first_nan or (kind == "nan_gradients" and tally.losses.bad_norms_since) or stopped_at
     return Log(
         tally.overflow_events,
         tally.last_scale,
@@ -130,31 +125,42 @@ def read_pasted(text: str) -> Log:
 
 
 # %% ../nbs/09_log_report.ipynb #read-log
-_IN_A_FOLDER = ("trainer_state.json", "metrics.csv")
+_IN_A_FOLDER = ("trainer_state.json", "metrics.csv", "results.csv")
+_LARGEST = 100 * 10**9  # bytes; reading that many would take hours
+_EVENT_FILE = b"brain.Event:"  # in its first record
 _NOT_LOGS = {
-    b"PK\x03\x04": "a zip archive or a checkpoint, not a log. Give the text that training printed",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first, or pipe it in",
+    b"PK\x03\x04": "a zip archive, a workbook or a checkpoint, not a log. Give the text that training printed, or a CSV",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
 }
 
 
-def read_stream(file: io.BufferedReader, name: str) -> Log:
+def read_stream(file: io.BufferedReader, name: str, limit: int = _LARGEST) -> Log:
     """Read a log from a file or a pipe that is open in binary mode."""
-    if not (head := file.peek(32)):
+    if not (head := file.peek(64)[:64]):
         raise FileError(f"{name} is empty. Many trainers log to stderr: keep it with `2>&1`.")
     for mark, what in _NOT_LOGS.items():
         if head.startswith(mark):
             raise FileError(f"{name} is {what}.")
-    chunks = Chunks(file)
+    if _EVENT_FILE in head:
+        raise FileError(f"{name} is a TensorBoard event file, which cannot be piped in. Give its path.")
+    chunks = Chunks(file, name, limit)
     return _log(tally_of(scan(chunks)), name, chunks.damaged)
 
 
-def _file_at(path: Path) -> Path:
+def _read_path(path: Path, name: str) -> Log:
+    path = next((path / inside for inside in _IN_A_FOLDER if path.is_dir() and (path / inside).is_file()), path)
     if not path.is_dir():
-        return path
-    if found := next((path / name for name in _IN_A_FOLDER if (path / name).is_file()), None):
-        return found
-    raise FileError(f"{path} is a folder with no {' or '.join(_IN_A_FOLDER)}. Give the path of the log file.")
+        if (size := path.stat().st_size) > _LARGEST:
+            raise FileError(f"{name} is larger than {_LARGEST // 10**9} GB. Pipe its end in, with `tail`.")
+        # Opened by its descriptor, the file has no name for xopen to believe over its content.
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+            if _EVENT_FILE not in file.peek(64)[:64]:
+                return read_stream(file, name, min(_LARGEST, max(10**8, 1000 * size)) if size else _LARGEST)
+    paths = [found for depth in range(3) for found in path.glob("*/" * depth + "*tfevents*") if found.is_file()]
+    if path.is_dir() and not paths:
+        raise FileError(f"{path} is a folder with no {', '.join(_IN_A_FOLDER)} or event file. Give the log's own path.")
+    events = EventFiles(sorted(paths) or [path])
+    return _log(tally_of(events), name, events.damaged)
 
 
 def read_log(path: StrPath) -> Log:
@@ -170,8 +176,7 @@ def read_log(path: StrPath) -> Log:
         raise UsageError("read_log takes the path of a log. To read the text itself, paste it under %%amp_log.")
     file_path = Path(os.path.expanduser(path))
     try:
-        with _file_at(file_path).open("rb") as file:
-            return read_stream(file, str(path))
+        return _read_path(file_path, str(path))
     except OSError as error:
         near = [other.name for other in file_path.parent.glob("*")] if isinstance(error, FileNotFoundError) else []
         hint = did_you_mean(file_path.name, near) or " Check the path."

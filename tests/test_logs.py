@@ -18,7 +18,7 @@ from helpers import ROOT, TESTS
 
 import ampinspect
 from ampinspect.log_report import read_pasted
-from ampinspect.logs.entries import Format, keys
+from ampinspect.logs.entries import Format
 from ampinspect.logs.lines import CHUNK
 
 LOGS = TESTS / "data/logs"

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
-from ..logs.outline import Point
+from ..logs.series import Point
 from .axes import POWERS
 from .colours import BLUE, INK, ORANGE, RED
 from .pictures import Plot, drawing

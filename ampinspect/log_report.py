@@ -20,7 +20,7 @@ from .logs.scan import scan
 from .logs.series import Point
 from .logs.tables import EventFiles
 from .logs.tally import Tally, tally_of
-from .logs.verdict import FINDINGS, Kind, blind_spots, evidence, judge
+from .logs.verdict import Kind, blind_spots, evidence, judge
 from .text import Readable, count, scale_text
 
 if TYPE_CHECKING:
@@ -99,8 +99,7 @@ def _log(tally: Tally, name: str, damaged: bool = False) -> Log:
             "had not begun. A log has lines such as 'step 10 loss 2.5 grad_norm 1.2 loss_scale 1024', or a table "
             "with such columns under a header."
         )
-    kind = judge(tally)
-    finding, advice = FINDINGS[kind](tally)
+    kind, finding, advice = judge(tally, damaged)
     damage = ["The file is damaged or cut short, and only the part before that was read."] * damaged
     stopped_at = tally.stop[1] if tally.stop and tally.stop[0].step is not None else None
     nan = tally.losses.first_nan or (kind == "nan_gradients" and tally.losses.bad_norms_since) or stopped_at
@@ -160,7 +159,9 @@ def _read_path(path: Path, name: str) -> Log:
     if path.is_dir() and not paths:
         raise FileError(f"{path} is a folder with no {', '.join(_IN_A_FOLDER)} or event file. Give the log's own path.")
     events = EventFiles(sorted(paths) or [path])
-    return _log(tally_of(events), name, events.damaged)
+    tally = tally_of(events)
+    tally.trainers = {"TensorBoard events": None}
+    return _log(tally, name, events.damaged)
 
 
 def read_log(path: StrPath) -> Log:

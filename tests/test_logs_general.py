@@ -47,7 +47,7 @@ WITH_STEPS = {
     "word language model": "| epoch   1 |   {s}/ 2983 batches | lr 20.00 | ms/batch 30.10 | loss  {loss} | ppl   12.50",
     "StyleTTS": "Epoch [1/50], Step [{s}/900], Mel Loss: 0.41000, Gen Loss: {loss}, Norm Loss: 0.70000",
     "llm.c": "step  {s}/1900 | loss {loss} (+nanz)| norm 1.2000 (+nanz)| lr 3.00e-04 | 310.1 ms | 40.1% bf16 MFU",
-    "litgpt": "Epoch 1 | iter {n} step {s} | loss train: {loss}, val: n/a | iter time: 120.31 ms",
+    "litgpt": "Epoch 1 | iter {s} step {s} | loss train: {loss}, val: n/a | iter time: 120.31 ms",
     "WeNet": "2024-01-02 10:00:00,100 DEBUG TRAIN Batch 4/{s} loss {loss} loss_att 1.9 loss_ctc 2.8 lr 0.0003 rank 0",
     "ESPnet": "[n1] 2024-01-02 10:00:00,100 (trainer:7) INFO: 2epoch:train:1-{s}batch: iter_time=1.0e-04, loss={loss}",
     "Coqui": "  --> STEP: 7/40 -- GLOBAL_STEP: {s}\n   | > loss_gen: {loss}  (2.1)\n   | > loss_mel: 20.5  (21.0)",

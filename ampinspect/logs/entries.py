@@ -11,7 +11,6 @@ __all__ = [
     "COUNTED",
     "KNOWN",
     "HELD_OUT",
-    "LONGEST_NAME",
     "Column",
     "Entry",
     "Format",
@@ -22,7 +21,7 @@ __all__ = [
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 # %% ../../nbs/logs/01_entries.ipynb #entry-class
@@ -97,8 +96,8 @@ class Format:
     """One kind of line. Lines are matched in lower case."""
 
     trainer: str
-    role: Role
-    pattern: str = ""  # marks the line; a group named after a field of `Entry` fills that field
+    role: Role = "progress"
+    pattern: str = ""  # marks the line, if `word` alone does not; a group named after a field of `Entry` fills it
     word: str = ""  # every such notice has it; a quick test that spares most lines the pattern
     finish: Callable[[Entry, str], None] | None = None  # corrects the entry, given its line
     after: str = ""  # a pattern that one of the last few lines must have
@@ -107,10 +106,6 @@ class Format:
     authority: int = 2  # where lines of several formats tell the step, the highest is believed
     counts_skips: bool = True  # its step goes up on a skipped update too
     zero_is_nan: bool = False  # it logs a NaN loss as 0
-    marker: re.Pattern[str] = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "marker", re.compile(self.pattern or re.escape(self.word), re.ASCII))
 
 
 # %% ../../nbs/logs/01_entries.ipynb #name-patterns
@@ -130,11 +125,10 @@ _NAMES = {
     r"(?:.*[_/ ])?(?:xent|nll|ce|cost|objective|cross[_ -]?entropy)|(?:.* )?l_\w+": "cost",
     r"(?:.*[_/ ])?(?:ppl|perplexity)": "perplexity",
     r"(?!.*(?:lr|rate|time|eta\b|mem|acc|speed|sec|token|sample|size|rank|step|iter|epoch|norm|scale|metric|iou|map|f1"
-    r"|auc|dice|prec|recall|score|[wc]er\b|bleu|label|instance|gpu|mfu|tps|wall|num|info|warn))[a-z].*": "unnamed",
+    r"|auc|dice|prec|recall|score|[wc]er\b|bleu|label|instance|gpu|mfu|tps|wall|num|line|info|warn))[a-z].*": "unnamed",
 }
 _LOSSES = ("loss", "cost", "perplexity", "unnamed")
-_PATTERNS = [(re.compile(pattern, re.ASCII), field) for pattern, field in _NAMES.items()]
-LONGEST_NAME = 100
+_PATTERNS = [(re.compile(pattern), rank, field) for rank, (pattern, field) in enumerate(_NAMES.items())]
 
 Column = tuple[str, int, str]  # a field of `Entry`, the place of its value, and the name that the log gives it
 
@@ -145,9 +139,8 @@ def columns_of(names: Sequence[str], held_out: Collection[int] = ()) -> tuple[li
     `held_out` has the places that are about validation although their names do not say so.
     """
     found = []
-    for place, name in enumerate(name[-LONGEST_NAME:] for name in names):
-        fits = ((rank, field) for rank, (pattern, field) in enumerate(_PATTERNS) if pattern.fullmatch(name))
-        rank, field = next(fits, (0, ""))
+    for place, name in enumerate(name[-100:] for name in names):
+        rank, field = next(((rank, field) for pattern, rank, field in _PATTERNS if pattern.fullmatch(name)), (0, ""))
         found.append((rank, place, field, place in held_out or bool(_HELD_OUT_NAME.search(name))))
     fields = {(field, held) for _, _, field, held in found}
     loss = next((field for field in _LOSSES if (field, False) in fields), None)

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from .entries import COUNTED, NUMBER, UNCOUNTED, Entry, Format
 from .formats import HUGGING_FACE
 from .lines import split_lines
-from .records import line_entries
+from .records import LINES, line_entries
 from .tables import TABLES, Table, tables_under
 
 # %% ../../nbs/logs/05_scan.ipynb #bar-steps
@@ -35,8 +35,7 @@ class _Bars:
     def after(self, entry: Entry) -> Iterator[Entry]:
         needs_step = entry.format is HUGGING_FACE and entry.role == "progress" and entry.step is None
         if self._waiting and needs_step and (self._stood_still or entry.rank != self._waiting.rank):
-            if entry.nan_loss or entry.bad_norm:
-                self._waiting = entry
+            self._waiting = entry if entry.nan_loss else self._waiting
             return  # another rank's copy
         if self._waiting:
             self._in_step = False
@@ -61,8 +60,7 @@ class _Bars:
 
     def flush(self) -> Iterator[Entry]:
         waiting, self._waiting = self._waiting, None
-        if waiting:
-            yield waiting
+        return filter(None, [waiting])
 
 
 # %% ../../nbs/logs/05_scan.ipynb #cut-short
@@ -90,47 +88,35 @@ def _without_stump(entry: Entry, line: str, step: int, scale: float | None) -> E
 
 
 # %% ../../nbs/logs/05_scan.ipynb #line-loop
-_RANK = re.compile(
-    r"(?<![a-z_])(?:rank|default)[ _=:]{0,2}(\d{1,6})|\[\d,(\d{1,6})\]<std|pid=(\d{1,9})|^ {0,4}(\d{1,4}): ", re.ASCII
-)
-_LONGEST_HEADER = 2**16
-
-
-def _rank(head: str) -> str | None:
-    if "rank" in head or "default" in head or "<std" in head or "pid=" in head or ": " in head[:10]:
-        return found[found.lastindex or 0] if (found := _RANK.search(head)) else None
-    return None
+_RANK = re.compile(r"(?:rank(?<![a-z_]rank)|default)[ _=:]{0,2}(\d+)|\[\d,(\d{1,6})\]<std|pid=(\d+)|^ {0,4}(\d{1,4}): ")
 
 
 def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
-    bars, step, scale = _Bars(), 0, None
+    bars, step, scale, header = _Bars(), 0, None, ""
     earlier: deque[str] = deque(maxlen=12)
-    table: list[Table] = []  # the one that gave the last row
-    proposed: list[Table] = []
-    header = ""
+    tables: list[Table] = []  # those that a header has proposed, then the one that gave the last row
+    last_table: list[Table] = []
     for original, cut in split_lines(chunks):
-        line = original.lower()
-        for candidate in proposed + table:
-            if entries := candidate.row(line, cut):
-                table, proposed = [candidate], []
-                break
-        else:
-            entries = line_entries(original, earlier)
+        line, entries = original.lower(), line_entries(original, earlier)
+        for table in tables:
+            if not entries and (entries := table.row(line, cut)):
+                tables = last_table = [table]
         if not entries and "%|" in line:
             yield from bars.read(line)
-        elif not entries and line != header and len(line) < _LONGEST_HEADER and (tables := tables_under(line)):
-            header, proposed = line, tables
+        elif not entries and line != header and (proposed := tables_under(line)):
+            header, tables = line, proposed + last_table
         if cut and entries:
             entries[-1:] = filter(None, [_without_stump(entries[-1], line, step, scale)])
         for entry in entries:
-            step, scale, entry.rank = entry.step or step, entry.scale or scale, _rank(line[:160])
+            step, scale, rank = entry.step or step, entry.scale or scale, _RANK.search(line, 0, 160)
+            entry.rank = rank and rank[rank.lastindex or 0]
             yield from bars.after(entry)
         earlier.append(line[:1000])
     yield from bars.flush()
 
 
 # %% ../../nbs/logs/05_scan.ipynb #scan-function
-_BLOCKS = Format("key-value lines", "progress", trust=COUNTED)
+_BLOCKS = Format("key-value lines", trust=COUNTED)
 
 
 def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -139,7 +125,7 @@ def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
         if entry.role == "heading":
             step, epoch, seen = entry.step, epoch if entry.epoch is None else entry.epoch, set()
             continue
-        if entry.role == "progress" and entry.format.trust <= COUNTED and entry.format not in TABLES:
+        if entry.role == "progress" and entry.format in LINES.values():
             if entry.step is not None or not seen.isdisjoint(entry.loss_names):
                 step = None  # the heading was about an earlier record
             seen.update(entry.loss_names if step is not None else ())
@@ -161,10 +147,6 @@ def scan(chunks: Iterable[str]) -> Iterator[Entry]:
                     first.put(field, value)
             first.loss_names = tuple(dict.fromkeys(names))
             continue
-        if first:
-            yield first
+        yield from filter(None, [first, None if is_part else entry])
         first = entry if is_part else None
-        if not is_part:
-            yield entry
-    if first:
-        yield first
+    yield from filter(None, [first])

@@ -28,7 +28,6 @@ class Mark(NamedTuple):
         return place + ("" if self.epoch is None else f" (epoch {self.epoch:.4g})")
 
 
-# %% ../../nbs/logs/07_series.ipynb #path-class
 LONG_BURST = 8  # halvings
 _FEW_STEPS = 3  # this many good steps do not end a burst
 _USUAL_START = 2**15  # or higher
@@ -158,6 +157,7 @@ class Losses:
         zero = entry.loss == 0 and entry.format.zero_is_nan
         if not zero and entry.loss is not None:
             self.close()
+            self.zero_since = None
         if entry.nan_loss or (zero and (entry.bad_norm or (self.nan_since and entry.grad_norm is None))):
             self._nan((zero and self._maybe_began) or at, zero)
             self.nan_name = "".join(entry.loss_names[:1])
@@ -186,9 +186,11 @@ class Losses:
         self.nan_count, self._others = self.nan_count + 1, 0
         self.logged_as_zero |= logged_as_zero
 
-    def validate(self, loss: float, at: Mark) -> None:
-        """Take a validation loss."""
+    def validate(self, loss: float, at: Mark, placeholder: bool = False) -> None:
+        """Take a validation loss. Some loops print NaN as a `placeholder` until their first validation."""
         finite = math.isfinite(loss)
+        if placeholder and not finite and not self.has_validated:
+            return
         self.nan_validation = None if finite else self.nan_validation or at
         self.has_validated |= finite
         if self.zero_since and finite:
@@ -201,7 +203,6 @@ class Losses:
         """Decide on the zeros that are waiting, now that no more follow."""
         if self.zero_since and self.abrupt and self.last_norm is None:
             self._nan(self.zero_since, True)
-        self.zero_since = None
 
 
 # %% ../../nbs/logs/07_series.ipynb #outline-class

@@ -6,10 +6,12 @@
 __all__ = ["TABLES", "Table", "tables_under", "EventFiles"]
 
 # %% ../../nbs/logs/04_tables.ipynb #imports
+import contextlib
 import csv
 import functools
 import heapq
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,9 +21,8 @@ from .entries import COUNTED, HELD_OUT, NUMBER, UNNAMED, Column, Entry, Format, 
 from .formats import WARNING
 
 # %% ../../nbs/logs/04_tables.ipynb #layout-function
-_TABLE = Format("metrics table", "progress", trust=COUNTED)
-_UNNAMED_TABLE = Format("metrics table", "progress", trust=UNNAMED)
-_TRAINERS_TABLE = Format("Hugging Face Trainer", "progress", trust=COUNTED, zero_is_nan=True)
+_TABLE, _UNNAMED_TABLE = Format("metrics table", trust=COUNTED), Format("metrics table", trust=UNNAMED)
+_TRAINERS_TABLE = Format("Hugging Face Trainer", trust=COUNTED, zero_is_nan=True)
 TABLES = (_TABLE, _UNNAMED_TABLE, _TRAINERS_TABLE)
 
 
@@ -29,25 +30,22 @@ TABLES = (_TABLE, _UNNAMED_TABLE, _TRAINERS_TABLE)
 def _layout(header: tuple[str, ...]) -> tuple[Format, list[Column]]:
     # Weights & Biases puts the run's name and a dash before each column's.
     names = [re.sub(r"[^\w/.]+", "_", name.lower().rpartition(" - ")[2]).strip("_") for name in header]
-    columns, unnamed = columns_of(names)
-    trainers = "training_loss" in names or {"loss", "learning_rate", "epoch"} <= {
-        n.removeprefix("train/") for n in names
-    }
-    format = _UNNAMED_TABLE if unnamed else _TRAINERS_TABLE if trainers else _TABLE
-    return format, [
-        (field, place, "scale" if names[place] == "scale" else header[place]) for field, place, _ in columns
-    ]
+    (columns, unnamed), keys = columns_of(names), {name.removeprefix("train/") for name in names}
+    is_trainers = "training_loss" in keys or {"loss", "learning_rate", "epoch"} <= keys
+    format = _UNNAMED_TABLE if unnamed else _TRAINERS_TABLE if is_trainers else _TABLE
+    return format, [(field, place, header[place]) for field, place, _ in columns]
 
 
 def _with_role(entry: Entry) -> Entry:
-    if entry.loss is None and entry.grad_norm is None and entry.scale is None:
-        entry.role = "validation"
+    entry.role = "validation" if (entry.loss, entry.grad_norm, entry.scale) == (None, None, None) else "progress"
     return entry
 
 
 # %% ../../nbs/logs/04_tables.ipynb #table-class
 _CELL = re.compile(rf"(?:tensor\()?({NUMBER})(?:/\d+|\.|\)|,device=.*)?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?:\.\d{3})+")
+_KEY = re.compile(r"\d[\d., ]*(?:/\d+|e[-+]?\d+)?|nan|inf")  # what marks a line as a row
+_COUNTS = ("step", "epoch", "scale")  # may well be whole thousands
 _NO_VALUE = re.compile(r"-*|n/?a|none|null|nolog|\.\.\.")
 _WORDS = re.compile(r"(?:(?:train|training|val|valid|validation|global|grad|learning|loss(?= scale)) )?\S+")
 
@@ -67,63 +65,50 @@ class Table:
     def __init__(self, names: Sequence[str], separator: str) -> None:
         self._separator, self._width, self._decimal = separator, len(names), "." if separator == "," else ""
         self._format, columns = _layout(tuple(names))
-        self._columns = sorted(columns, key=lambda column: column[0] in ("step", "epoch", "scale"))
-        counters = [place for wanted in ("step", "epoch") for field, place, _ in columns if field == wanted]
-        self._counter, self._has_step = counters[:1], any(field == "step" for field, _, _ in columns)
+        self._columns = sorted(columns, key=lambda column: column[0] in _COUNTS)  # losses first, for their decimal mark
+        self._counters = sorted((c for c in columns if c[0] in ("step", "epoch")), key=lambda c: c[0] == "epoch")
         self._gap, self._longest_gap = 0, -1  # rows without a loss; -1 until there has been a loss
-        named = len(columns) > len(counters)
-        self.is_plausible = named and bool(counters or (separator != " " and self._format is not _UNNAMED_TABLE))
+        named = separator != " " and self._format is not _UNNAMED_TABLE
+        self.is_plausible = len(columns) > len(self._counters) and bool(self._counters or named)
 
     def _number(self, cell: str, field: str, name: str) -> float | None:
         text, marks = "".join(cell.split()), re.findall(r"[.,](?=\d)", cell)
-        if marks and (not _GROUPED.fullmatch(text) or (len(marks) == 1 and field not in ("step", "epoch", "scale"))):
+        if marks and (not _GROUPED.fullmatch(text) or (len(marks) == 1 and field not in _COUNTS)):
             self._decimal = marks[-1]
         elif marks and not self._decimal:
-            raise FileError(
-                f"Cannot tell if {cell!r} under {name!r} has decimals or thousands. Write it without a mark."
-            )
+            raise FileError(f"Cannot tell if {cell!r} under {name!r} has decimals or thousands. Remove the mark.")
         text = text.replace(".", "").replace(",", ".") if self._decimal == "," else re.sub(r",(?=\d)", "", text)
         if number := _CELL.fullmatch(text):
             return float(number[1])
-        if _NO_VALUE.fullmatch(text) or self._format is _UNNAMED_TABLE:
+        if _NO_VALUE.fullmatch(text) or self._format is _UNNAMED_TABLE or self._separator == " ":
             return None
         raise FileError(f"{cell[:40]!r} under {name!r} is not a number. Correct that cell, or empty it.")
 
-    def row(self, line: str, cut: bool = False) -> list[Entry] | None:
-        """The entries in a line, or `None` if it is not a row. If `cut`, its last cell may be incomplete."""
+    def row(self, line: str, cut: bool = False) -> list[Entry]:
+        """The entries in a line, if it is a row. If `cut`, its last cell may be incomplete."""
         cells = _cells(line, self._separator)
         if any(cells[self._width :]) or len(cells) < (self._width if self._separator == " " else 2):
-            return None
+            return []
         cells += [""] * (self._width - len(cells))
-        keys = [cells[place] for place in self._counter or [self._columns[0][1]]]
-        if not all(re.fullmatch(r"\d[\d., ]*(?:/\d+|e[-+]?\d+)?|nan|inf", key) for key in keys):
-            return None
+        counter, key, _ = (self._counters or self._columns)[0]
+        if not _KEY.fullmatch(cells[key]):
+            return []
         entry = Entry(self._format, "progress")
         for field, place, name in self._columns:
-            try:
+            with contextlib.suppress(*[FileError] * (cut and line.endswith(cells[place]))):
                 if (value := self._number(cells[place], field, name)) is not None:
-                    entry.put(field, value, name)
-            except FileError:
-                if self._separator == " ":
-                    return None  # other text that has as many words
-                if not (cut and line.endswith(cells[place])):
-                    raise
-        if not self._has_step and entry.epoch is not None:
-            entry.put("step", entry.epoch)
-            entry.epoch = entry.epoch if entry.step is None else None
+                    entry.put("step" if counter == field == "epoch" and value.is_integer() else field, value, name)
         if entry.loss is not None:
             self._gap, self._longest_gap = 0, max(0, self._gap, self._longest_gap)
-        elif entry.validation is None:
-            self._gap += 1
-        silent = 0 <= self._longest_gap < self._gap // 3
-        quote = f"the last {self._gap:,} rows have no loss, and an empty cell is how pandas writes NaN"
-        return [_with_role(entry), *[Entry(WARNING, "warning", quote=quote)] * silent]
+        self._gap += entry.loss is None and entry.validation is None
+        silence = Entry(WARNING, "warning", quote=f"an empty loss in {self._gap:,} rows, which is how pandas writes it")
+        return [_with_role(entry), *[silence] * (0 <= self._longest_gap < self._gap // 3)]
 
 
 # %% ../../nbs/logs/04_tables.ipynb #header-function
 def tables_under(line: str) -> list[Table]:
     """The tables of which this line, in lower case, may be the header."""
-    if not re.search("step|iter|epoch|loss", line):
+    if len(line) > 2**16 or not re.search("step|iter|epoch|loss", line):
         return []
     headers = [(_cells(line, separator), separator) for separator in ",;\t|" if separator in line]
     if not headers or "\t" in line:
@@ -154,9 +139,7 @@ class EventFiles:
             from tensorboard.compat.proto.event_pb2 import Event
             from tensorboard.util.tensor_util import make_ndarray
         except ImportError as error:
-            raise FileError(
-                f"{path} is a TensorBoard event file. Reading it needs `pip install tensorboard`."
-            ) from error
+            raise FileError(f"{path} is an event file. Reading it needs `pip install tensorboard`.") from error
         unread = path.stat().st_size
         try:
             for record in RawEventFileLoader(str(path.absolute())).Load():
@@ -165,7 +148,7 @@ class EventFiles:
                     tag = self._prefixes[path] + value.tag
                     if value.HasField("simple_value"):
                         yield event.wall_time, event.step, tag, value.simple_value
-                    elif value.tensor.dtype in (1, 2, 19) and not value.tensor.tensor_shape.dim:  # a float scalar
+                    elif value.tensor.dtype in (1, 2) and not value.tensor.tensor_shape.dim:  # a float or a double
                         yield event.wall_time, event.step, tag, float(make_ndarray(value.tensor))
                 unread -= len(record) + 16  # its length and two checksums
         except (DecodeError, ValueError):
@@ -175,13 +158,13 @@ class EventFiles:
     def __iter__(self) -> Iterator[Entry]:
         highest, counting = -1, set[str]()
         for step, scalars in itertools.groupby(heapq.merge(*map(self._scalars, self._prefixes)), lambda s: s[1]):
-            values = {tag: value for _, _, tag, value in scalars}
-            format, columns = _layout(tuple(values))
-            entry, numbers = Entry(format, "progress"), list(values.values())
+            values: dict[str, float] = {}
+            for _, _, tag, value in scalars:  # of several ranks' values, a NaN is kept
+                values[tag] = value if math.isfinite(values.get(tag, 0)) else values[tag]
             if step > highest or not counting.isdisjoint(values):  # other tags may count epochs
                 highest, counting = step, set(values)
-                entry.put("step", float(step))
-            for field, place, name in columns:
-                if field != "step":
-                    entry.put(field, numbers[place], name)
+            format, columns = _layout(tuple(values))
+            entry = Entry(format, "progress", step if step == highest >= 0 else None)
+            for field, _, tag in columns:
+                entry.put(field, values[tag], tag)
             yield _with_role(entry)

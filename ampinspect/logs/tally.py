@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from .entries import COUNTED, KNOWN, UNCOUNTED, Entry, Format, Role
 from .formats import SKIP, WARNING
 from .overflows import Overflows, Ranks
+from .records import LINES
 from .series import Losses, Mark, Outline, Point, ScalePath
 
 
@@ -95,22 +96,17 @@ class Tally:
             self._tick(entry)
         if entry.role == "warning" or (entry.format is SKIP and entry.scale is None and "nan" in entry.quote.lower()):
             self.warning = entry.quote
-        # Some loops print NaN beside every training loss until their first validation.
-        placeholder = entry.role == "progress" and entry.epoch is None and entry.format.trainer == "key-value lines"
-        if entry.validation is not None and not (
-            placeholder and math.isnan(entry.validation) and not self.losses.has_validated
-        ):
-            self.losses.validate(entry.validation, self.mark())
+        if entry.validation is not None:
+            is_step_line = entry.role == "progress" and entry.epoch is None and entry.format in LINES.values()
+            self.losses.validate(entry.validation, self.mark(), placeholder=is_step_line)
 
     def _stop(self, entry: Entry) -> None:
         self.reached_minimum |= entry.role == "minimum"
         self._printed_scale(entry)
         if self.stop and self.stop[1].record == self.records and entry.role == "nan_stop" and entry.step is None:
             return  # one failure often raises several errors
-        if entry.step is not None and entry.step > (self.clock.step or -1):
-            self.clock.step = entry.step
-        at = self.mark() if entry.step is None else self.mark()._replace(step=entry.step)
-        self.stop = entry, at, copy.copy(self.path)
+        self.clock.step = self.clock.step if entry.step is None else entry.step
+        self.stop = entry, self.mark(), copy.copy(self.path)
 
     def _scale_line(self, entry: Entry) -> None:
         if entry.scale is not None and (self.last_scale is not None or math.frexp(entry.scale)[0] == 0.5):  # no setting
@@ -126,7 +122,7 @@ class Tally:
             self.overflows.total = entry.skipped_total
         if steps := self.clock.set(entry):
             self.path.advance(steps, skipped, self.mark())
-            self._plot(entry, None)
+            self._plot(entry, False)
         if entry.role == "overflow":
             self._overflow(entry)
 
@@ -189,21 +185,17 @@ class Tally:
         self.reached_minimum |= bool(entry.skipped and entry.scale == 1 and self.path.stuck > 2)
         self._plot(entry, nan)
 
-    def _plot(self, entry: Entry, nan: bool | None) -> None:
+    def _plot(self, entry: Entry, nan: bool) -> None:
         step = None if entry.step is None or entry.step != self.clock.step else entry.step + self.clock.earlier_epochs
-        if nan is None:
-            self.outline.add(Point(self.entries, step))
-        else:
-            scale, loss = None if entry.scale is None else self.last_scale, math.nan if nan else entry.loss
-            point = Point(self.entries, step, scale, loss, entry.grad_norm, bool(entry.skipped), nan or entry.bad_norm)
-            self.outline.add(point)
+        scale, loss = None if entry.scale is None else self.last_scale, math.nan if nan else entry.loss
+        point = Point(self.entries, step, scale, loss, entry.grad_norm, bool(entry.skipped), nan or entry.bad_norm)
+        self.outline.add(point)
 
     @property
     def has_records(self) -> bool:
         """Whether there is training progress. One stray `loss: 1.0` is not, but one record that says more is."""
         says_more = self.trust == UNCOUNTED and self.losses.count and self.losses.last_norm is not None
-        enough = 1 if self.trust >= COUNTED or self.losses.first_nan or says_more else 3
-        return self.records >= enough
+        return self.records >= (1 if self.trust >= COUNTED or self.losses.first_nan or says_more else 3)
 
     @property
     def overflow_events(self) -> int | None:
@@ -227,9 +219,8 @@ def tally_of(entries: Iterable[Entry]) -> Tally:
             if not is_record or entry.format.trust == tally.trust:
                 tally.add(entry)
             elif entry.format.trust < tally.trust and (entry.nan_loss or entry.bad_norm):
-                tally.add(Entry(WARNING, "warning", quote="a line in another format has a non-finite value"))
+                tally.add(Entry(WARNING, "warning", quote="a non-finite value in a line of another format"))
         while any(tally.has_records for tally in tallies[1:]):
             del tallies[0]
-    if tallies[0].losses.last_norm is None:  # otherwise the zeros stay in doubt
-        tallies[0].losses.close()
+    tallies[0].losses.close()
     return tallies[0]

@@ -12,5 +12,8 @@ settings = parser["ampinspect"]
 setup(
     description=settings["description"],
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require={
+        "tensorboard": settings["tensorboard_requirements"].split(),
+        "dev": settings["dev_requirements"].split() + settings["tensorboard_requirements"].split(),
+    },
 )

@@ -731,6 +731,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'ampinspect/logs/entries.py'),
                                          'ampinspect.logs.entries.Entry.put': ('logs/entries.html#entry.put', 'ampinspect/logs/entries.py'),
                                          'ampinspect.logs.entries.Format': ('logs/entries.html#format', 'ampinspect/logs/entries.py'),
+                                         'ampinspect.logs.entries.Trust': ('logs/entries.html#trust', 'ampinspect/logs/entries.py'),
                                          'ampinspect.logs.entries.columns_of': ( 'logs/entries.html#columns_of',
                                                                                  'ampinspect/logs/entries.py')},
             'ampinspect.logs.formats': { 'ampinspect.logs.formats._fairseq': ('logs/formats.html#_fairseq', 'ampinspect/logs/formats.py'),

@@ -74,7 +74,8 @@ class Log(Readable):
 # %% ../nbs/09_log_report.ipynb #make-log
 def _is_a_log(tally: Tally) -> bool:
     notices = tally.stop or tally.warning or tally.overflows.reported() is not None or tally.losses.nan_validation
-    return bool(tally.has_records or notices or tally.scale_lines >= 3)
+    validated = tally.losses.has_validated and tally.clock.step is not None
+    return bool(tally.has_records or notices or validated or tally.scale_lines >= 3)
 
 
 def _facts(tally: Tally) -> str:
@@ -128,7 +129,7 @@ _IN_A_FOLDER = ("trainer_state.json", "metrics.csv", "results.csv")
 _LARGEST = 100 * 10**9  # bytes; reading that many would take hours
 _EVENT_FILE = b"brain.Event:"  # in its first record
 _NOT_LOGS = {
-    b"PK\x03\x04": "a zip archive, a workbook or a checkpoint, not a log. Give the text that training printed, or a CSV",
+    b"PK\x03\x04": "a zip archive, a workbook or a checkpoint, not a log. Give the printed text, or a CSV",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
 }
 

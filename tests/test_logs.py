@@ -1,7 +1,9 @@
 """Logs as trainers write them and as people keep them. The verdicts expected here are model-labelled."""
 
 import bz2
+import csv
 import gzip
+import importlib
 import itertools
 import json
 import lzma
@@ -9,6 +11,7 @@ import math
 import pickle
 import random
 import re
+import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -21,6 +24,8 @@ from ampinspect.log_report import read_pasted
 from ampinspect.logs.entries import Format
 from ampinspect.logs.lines import CHUNK
 
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+
 LOGS = TESTS / "data/logs"
 MANIFEST = json.loads((LOGS / "manifest.json").read_text())
 FACTS = ("overflow_events", "last_loss_scale", "last_step", "first_nan_step", "reached_minimum", "kind")
@@ -31,6 +36,8 @@ KINDS = {
     "nan_loss": "opennmt hf_trainer trainer_state megatron swin mmengine",
 }
 CONSOLE_LOGS = [name for name in MANIFEST if name.endswith(".log")]
+MORE = {f"more/{name}": about for name, about in json.loads((LOGS / "more/manifest.json").read_text())["files"].items()}
+MORE_CONSOLE_LOGS = [name for name in MORE if name.endswith(".log")]
 
 
 def facts(log):
@@ -96,6 +103,18 @@ def test_each_sample_gives_its_true_values(name):
         assert next(n for n, p in enumerate(log._points, 1) if p.grad_norm == math.inf) == true["first_inf_record"]
 
 
+@pytest.mark.parametrize("name", MORE)
+def test_each_further_sample_gives_its_true_values(name):
+    log, true = ampinspect.read_log(LOGS / name), MORE[name]["true"]
+    found = dict(zip(FACTS, facts(log), strict=True), dead=log.kind not in ("no_failure", "normal_backoff"))
+    assert {key: found[key] for key in true} == true
+    assert true["dead"] or log.kind == "no_failure"
+    if "inconclusive" in MORE[name]["kind"]:
+        assert log.kind == "inconclusive"
+    if before := MORE[name].get("advice_names_step_before"):
+        assert int(re.search(r"a checkpoint from step (\d+)", log.verdict)[1]) < before
+
+
 # How people keep logs
 
 
@@ -137,13 +156,19 @@ KEEPING = {
     "gzip": lambda text: gzip.compress(text.encode(), 1),
     "gzip of UTF-16": lambda text: gzip.compress(text.encode("utf-16"), 1),
     "bzip2": lambda text: bz2.compress(text.encode(), 1),
+    "zstd": lambda text: zstd.compress(text.encode()),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "GBK": lambda text: ("训练开始\n" + text).encode("gbk", "replace"),
+    "no-break spaces far down": lambda text: "Starting up.\n" * 999 + text.replace(" ", "\xa0"),
+    "a hole of NULs": lambda text: "Starting up.\n" * 99 + "\0" * 9999 + text,
+    "rotated, with NULs in front": lambda text: "\0" * 9999 + text,
     "xz": lambda text: lzma.compress(text.encode(), preset=0),
 }
 
 
 @pytest.mark.parametrize("way", KEEPING)
 def test_the_way_a_log_is_kept_changes_nothing(way, read):
-    for name in CONSOLE_LOGS:
+    for name in CONSOLE_LOGS + MORE_CONSOLE_LOGS:
         assert facts(read(KEEPING[way](sample(name)))) == facts(ampinspect.read_log(LOGS / name)), name
 
 
@@ -208,6 +233,30 @@ def test_a_last_line_cut_anywhere_gives_no_wrong_number(last):
 def test_an_archive_cut_short_gives_what_it_has(read):
     log = read(gzip.compress(sample("apex_to_zero.log").encode())[:5000])
     assert 100 < log.overflow_events < 1091 and "cut short" in str(log)
+    assert read(gzip.compress(b"step 1 loss 2.5\n" * 9999)[:-4]).kind == "inconclusive"
+
+
+def test_the_name_of_a_file_is_not_believed(tmp_path):
+    (tmp_path / "train.log.gz").write_text(sample("swin.log"), encoding="utf-8")
+    assert ampinspect.read_log(tmp_path / "train.log.gz").first_nan_step == 240
+
+
+@pytest.mark.parametrize("name", [name for name in MORE if name.endswith((".csv", ".txt"))])
+def test_tables_saved_again(name, read):
+    rows = [[cell.strip() for cell in row] for row in csv.reader(sample(name).replace("\t", ",").splitlines())]
+
+    def saved(separator, rows=rows, edge=""):
+        return "".join(f"{edge}{separator.join(row)}{edge}\n" for row in rows)
+
+    copies = [
+        "sep=;\nMy run;;\n" + saved(";").replace(".", ",") + ";;\n",
+        saved("\t", [row[::-1] for row in rows]).upper().encode("utf-16"),
+        saved(", ", [rows[0], ["-"] * len(rows[0]), *rows[1:3], [], *rows]).encode("utf-8-sig"),
+        saved('","', edge='"').rstrip().encode("utf-8-sig"),
+        saved(" | ", [rows[0], ["---"] * len(rows[0]), *rows[1:]], "|"),
+        saved("   "),
+    ]
+    assert [facts(read(copy)) for copy in copies] == [facts(ampinspect.read_log(LOGS / name))] * len(copies)
 
 
 def test_trainer_state_on_one_line_or_cut_short(read):
@@ -230,8 +279,10 @@ def test_tables_from_spreadsheets_and_other_loggers(read):
     assert read("Step\tTraining Loss\tValidation Loss\n10\t2.100000\t2.2\n20\t0.000000\tnan\n").first_nan_step == 20
 
 
-def test_a_folder_stands_for_its_log():
+def test_a_folder_stands_for_its_log(tmp_path):
     assert ampinspect.read_log(LOGS).first_nan_step == 31
+    shutil.copy(LOGS / "more/yolo_results_padded_nan.csv", tmp_path / "results.csv")
+    assert ampinspect.read_log(tmp_path).first_nan_step == 9
 
 
 # Other wordings
@@ -269,6 +320,9 @@ def test_a_folder_stands_for_its_log():
         ("Loss 7.5   Epoch: 0   Global Step: 60   Fp16 Grad Scale: 256", 60, 7.5, 256),
         ("Train: 3 [ 100/1251 (  8%)]  Loss: 5.25 (5.5)  LR: 1e-3", 100, 5.25, None),
         ("Train loss 105 0.25 Grad Norm 1.5 2.50s/it", 105, 0.25, None),
+        ("Train loss 105: 0.25", 105, 0.25, None),
+        ("step 5 loss 1.5 ctc_loss_scale 0.5 logit_scale 16.0", 5, 1.5, None),
+        ("step 5 loss 1.5 grad_scaler_scale 512", 5, 1.5, 512),
         ("iter 1,200: loss 1.5, time 30ms", 1200, 1.5, None),
         ('{"step": 12, "train/loss": 1.5, "val/loss": NaN}', 12, 1.5, None),
         ("step=5 loss=tensor(1.5, device='cuda:0')", 5, 1.5, None),
@@ -282,7 +336,7 @@ def test_progress_lines(line, step, loss, scale):
 
 def test_the_documented_way_to_add_a_format(monkeypatch):
     source = re.search(r"```python\n(.*?)```", (ROOT / "docs/logs.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    monkeypatch.setattr("ampinspect.logs.scan._PROGRESS", [eval(source, {"Format": Format, "keys": keys})])
+    monkeypatch.setattr("ampinspect.logs.records.TRAINERS", [eval(source, {"Format": Format})])
     log = paste("tick 110 | cost 2.5 | gn 0.8", "tick 120 | cost nan | gn nan")
     assert log.first_nan_step == 120 and "Read as MyTrainer" in str(log)
 
@@ -449,6 +503,7 @@ def test_verdicts(story):
         ("Namespace(aux_loss=0.4, fp16=True, loss_scale=128, step=30)", "format is unknown"),
         (b"PK\x03\x04rest", "checkpoint"),
         (b"\x1f\x8bnot gzip", "damaged"),
+        (b"step 1 loss 2.5\n" * 99 + "step 2 loss nan\n".encode("utf-16"), "partly in UTF-16"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
     ids=itertools.count(),
@@ -474,6 +529,14 @@ def test_what_is_not_a_file_gets_a_message(path, message):
         ampinspect.read_log(path)
 
 
+def test_a_file_past_the_limit_is_refused(monkeypatch, read):
+    monkeypatch.setattr("ampinspect.log_report._LARGEST", 1000)
+    with pytest.raises(ampinspect.Error, match="larger than"):
+        ampinspect.read_log(LOGS / "swin.log")
+    with pytest.raises(ampinspect.Error, match="unpacks to more than"):
+        read(bz2.compress(b" " * 2**20))
+
+
 # Any input at all
 
 SPLINTERS = [b"nan", b"-inf", b"1e999", b"1e308", b"5e-324", b"9" * 60, b"-1", b"0", b"\r", b"\n", b"\0", b"\xff\xfe"]
@@ -482,7 +545,9 @@ SPLINTERS += [b"\x1b[", b'"', b"{", b"}", b",", b"[rank1]:", b"%|", b" " * 3000,
 
 def mangled(rng):
     data = bytearray(
-        b"".join((LOGS / name).read_bytes()[-4000:] for name in rng.sample(sorted(MANIFEST), rng.randint(1, 2)))
+        b"".join(
+            (LOGS / name).read_bytes()[-4000:] for name in rng.sample(sorted([*MANIFEST, *MORE]), rng.randint(1, 2))
+        )
     )
     for _ in range(rng.choice([1, 5, 40])):
         at, size = rng.randrange(len(data) + 1), rng.choice([0, 1, 9, 300])
@@ -525,6 +590,12 @@ def test_repetitive_lines_do_not_hang_the_reader(tmp_path):
         "iteration ",
         "num_updates ",
         "step,",
+        "nan error: ",
+        "1/1 ",
+        "iteration 1/1 | consumed ",
+        "a_",
+        "\t",
+        "overflow scale skip ",
     ]
     (tmp_path / "log").write_text(
         "".join(f"step loss %| it/s {unit * (60_000 // len(unit))}\n" for unit in units) + MINIMUM

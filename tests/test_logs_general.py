@@ -31,16 +31,16 @@ WITH_STEPS = {
     "Keras 2": "Epoch 3/9\n{s}/900 [=====>......] - ETA: 12s - loss: {loss} - accuracy: 0.4100",
     "Keras 3": "{s}/900 ━━━━━━━━━━ 4s 12ms/step - accuracy: 0.4100 - loss: {loss}",
     "Lightning": "Epoch 2:  11%" + BAR + ", v_num=3, train_loss_step={loss}, val_loss=2.100, train_loss_epoch=2.400]",
-    "NeMo": "Epoch 0: :  5%|# | 7/90 [00:09<01:00, 1.0it/s, reduced_train_loss={loss}, global_step={s}.0, samples=64.0]",
+    "NeMo": "Epoch 0: :  5%|# | 7/90 [00:09<01:00, 1.0it/s, reduced_train_loss={loss}, global_step={s}.0]",
     "NeMo 2": "Training epoch 0, iteration {s}/899 | lr: 1e-05 | global_batch_size: 8 | reduced_train_loss: {loss}",
     "diffusers": "Steps:  11%" + BAR + ", lr=0.0001, step_loss={loss}]",
     "SpeechBrain": " 11%" + BAR + ", train_loss={loss}]",
     "torchtune": "1|{s}|Loss: {loss}:  11%" + BAR + "]",
     "a bar whose loss has no name": " 11%" + BAR + ", recon={loss}, kl=0.01]",
-    "DETR": "Epoch: [2]  [ {s}/7393]  eta: 1:10:02  lr: 0.0001  class_error: 61.20  loss: {loss} (3.1)  loss_ce: 0.8 (0.9)",
-    "maskrcnn": "2020-01-02 10:00:00,100 trainer INFO: eta: 1 day, 2:00:00  iter: {s}  loss: {loss} (2.2)  max mem: 3800",
-    "PaddleOCR": "[2024/01/02 10:00:00] ppocr INFO: epoch: [1/50], global_step: {s}, lr: 0.001, loss: {loss}, ips: 9.1",
-    "BasicSR": "INFO: [sr][epoch:  1, iter:     {s}, lr:(2.000e-04,)] [eta: 1:00:00, time (data): 0.2 (0.0)] l_pix: {loss}",
+    "DETR": "Epoch: [2]  [ {s}/7393]  eta: 1:10:02  lr: 0.0001 class_error: 6.1 loss: {loss} (3.1) loss_ce: 0.8 (0.9)",
+    "maskrcnn": "2020-01-02 10:00:00,100 trainer INFO: eta: 1 day, 2:00:00  iter: {s}  loss: {loss} (2.2)",
+    "PaddleOCR": "[2024/01/02 10:00:00] ppocr INFO: epoch: [1/50], global_step: {s}, lr: 0.001, loss: {loss}",
+    "BasicSR": "INFO: [sr][epoch:  1, iter:     {s}, lr:(2.0e-04,)] [time (data): 0.2 (0.0)] l_pix: {loss}",
     "pix2pix": "(epoch: 1, iters: {s}, time: 0.051, data: 0.002) G_GAN: {loss} G_L1: 31.200 D_real: 0.600",
     "DCGAN": "[1/25][{s}/1583] Loss_D: 0.6100 Loss_G: {loss} D(x): 0.8000 D(G(z)): 0.2000 / 0.1000",
     "the CIFAR tutorial": "[2,  {s}] loss: {loss}",
@@ -60,15 +60,21 @@ WITH_STEPS = {
     "TensorFlow": "INFO:tensorflow:loss = {loss}, step = {s} (10.100 sec)",
     "Whisper's script": "Step... ({s} / 9000 | Loss: {loss}, Learning Rate: 1e-05)",
     "verl": "step:{s} - actor/pg_loss:{loss} - actor/lr:1e-06 - perf/throughput:812.1",
+    "a rich bar": "Epoch 3/9 ━━━━━╸━━━━ {s}/900 0:00:12 • 0:00:40 9.51it/s v_num: 0.000 train_loss: {loss}",
+    "a bar with no total": "Epoch 0: : {s}it [00:30,  4.00it/s, loss={loss}, v_num=1]",
+    "a list of losses": "iter {s}: loss=[0.5, {loss}]",
+    "no loss and no colons": "iter {s} rpn_cls 0.31 rpn_box {loss}",
+    "MiniMind": "Epoch:[1/5]({s}/2000) loss:{loss} lr:0.0005 epoch_Time:5min:",
+    "full-width colons": "第1轮 step\uff1a{s} loss\uff1a{loss}",
     "a run named test": "INFO test epoch 1 step {s} loss {loss} lr 0.001",
     "nanoGPT": "step {s}: train loss 2.4000, val loss 2.5000\niter {s}: loss {loss}, time 31.00ms, mfu 9.10%",
 }
 WITHOUT_STEPS = {
     "MNIST example": "Train Epoch: 1 [{s}/60000 (3%)]\tLoss: {loss}",
-    "open_clip": "INFO | Train Epoch: 0 [ {s}/9000 (3%)] Logit Scale: 16.000 Contrastive_loss: {loss} (2.5) Loss: {loss}",
+    "open_clip": "Train Epoch: 0 [ {s}/9000 (3%)] Logit Scale: 16.000 Contrastive_loss: {loss} (2.5) Loss: {loss}",
     "SpeechBrain's summary": "epoch: {n}, lr: 2.00e-04 - train loss: {loss} - valid loss: 2.10, valid WER: 31.20",
     "ESPnet's summary": "INFO: {n}epoch results: [train] loss={loss}, acc=0.5, [valid] loss=2.100, acc=0.4",
-    "nnU-Net": "2024-01-02 10:00:00.1: Epoch {n}\n2024-01-02 10:00:01.1: train_loss {loss}\nval_loss 2.1\nEpoch time: 9.1 s",
+    "nnU-Net": "10:00:00.1: Epoch {n}\n10:00:01.1: train_loss {loss}\nval_loss 2.1\nEpoch time: 9.1 s",
     "RVC": "INFO:me:Train Epoch: {n} [1%]\nINFO:me:loss_disc=3.100, loss_gen={loss}, loss_mel=21.500",
     "transfer learning tutorial": "Epoch {n}/24\n-------\ntrain Loss: {loss} Acc: 0.7000\nval Loss: 0.3000 Acc: 0.9000",
     "guided-diffusion": "| grad_norm | 0.14 |\n| lg_loss_scale | 20.1 |\n| loss | {loss} |\n| step | {s} |",
@@ -77,7 +83,7 @@ WITHOUT_STEPS = {
 TABLES = {
     "YOLOv5": (
         "     Epoch   gpu_mem       box       obj       cls    labels  img_size",
-        "     {s}/999     2.64G    {loss}    0.0310    0.0120        14       640: 100%|###| 7/7 [00:15<00:00,  2.27s/it]",
+        "     {s}/999     2.64G    {loss}    0.0310    0.0120        14       640: 100%|###| 7/7 [00:15, 2.27s/it]",
     ),
     "ultralytics": (
         "      Epoch    GPU_mem   box_loss   cls_loss  Instances       Size",
@@ -131,7 +137,11 @@ ERRORS = {
     "WARNING:root:NaN or Inf found in input tensor.": "inconclusive",
     "    assert not torch.isnan(loss).any()\nAssertionError": "inconclusive",
     "WARNING: The grad norm is nan. Skipping updating the model.": "inconclusive",
+    "Validation loss 500:  nan": "inconclusive",
     "Loss is NaN": "inconclusive",
+    "ValueError: the loss is nan, perhaps from an overflow": "nan_loss",
+    "AssertionError: Rank 0: found NaN in local grad norm in backward pass": "nan_gradients",
+    "RuntimeError: Loss scale underflow, cannot go on": "inconclusive",
     "RuntimeError: grad_scale is too small, exiting: 9.5367431640625e-07": "inconclusive",
 }
 
@@ -146,6 +156,8 @@ def test_a_log_that_ends_in_a_nan_error_is_not_healthy(error):
     "line",
     [
         "logging_nan_inf_filter=True,",
+        "No NaN found in the gradients",
+        "number of skipped iterations:   0 | number of nan iterations:   0 |",
         "| wall | nan | nan |",
         "Saving the checkpoint of step 500 to /data/nan/run.pt",
         "Epoch 00005: val_loss improved from inf to 2.10000, saving model",
@@ -159,6 +171,8 @@ def test_a_log_that_ends_in_a_nan_error_is_not_healthy(error):
         "loss_scale: 0",
         "min_loss_scale: 0.0001",
         "loss_weight: 0.01",
+        '  "simple_loss_scale": 0.5,',
+        '  "best_train_loss": Infinity,',
     ],
 )
 def test_lines_that_only_look_alarming(line):
@@ -204,7 +218,10 @@ def test_ending_on_bad_norms():
 
 
 def falling(start, stop):
-    return [f"Gradient overflow.  Skipping step, loss scaler 0 reducing loss scale to {2.0**n}" for n in range(start, stop, -1)]
+    return [
+        f"Gradient overflow.  Skipping step, loss scaler 0 reducing loss scale to {2.0**n}"
+        for n in range(start, stop, -1)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -217,11 +234,20 @@ def falling(start, stop):
         ([*WELL[:2], *falling(6, 1), *WELL[2:]], "normal_backoff"),
         ([*WELL, *falling(6, 1)], "inconclusive"),
         ([*WELL, *falling(15, 7)], "inconclusive"),
+        (falling(7, 0), "inconclusive"),
+        ([f"NOTE: overflow detected, setting loss scale to: {2.0**n}" for n in range(6, 0, -1)], "normal_backoff"),
+        ([*WELL, *falling(15, 14), '    "loss_scale": 0,'], "normal_backoff"),
         (["epoch 7 loss 1.5", *falling(6, 1)], "inconclusive"),
-        ([f"{line} loss_scale {scale}" for line, scale in zip(WELL, [512, 512, 512, 64, 4], strict=True)], "inconclusive"),
+        (
+            [f"{line} loss_scale {scale}" for line, scale in zip(WELL, [512, 512, 512, 64, 4], strict=True)],
+            "inconclusive",
+        ),
         ([*WELL, *(f"loss_scale: {2.0**n}" for n in range(16, -12, -1))], "sudden_collapse"),
         ([*WELL, *(f"Found NaN, decreased lg_loss_scale to {n}.5" for n in range(19, -12, -1))], "sudden_collapse"),
-        ([*WELL, *(f"Overflow in gradients, lowering the scale to {2.0**n}" for n in range(9, -9, -1))], "sudden_collapse"),
+        (
+            [*WELL, *(f"Overflow in gradients, lowering the scale to {2.0**n}" for n in range(9, -9, -1))],
+            "sudden_collapse",
+        ),
     ],
 )
 def test_ending_inside_a_fall(lines, kind):
@@ -230,13 +256,16 @@ def test_ending_inside_a_fall(lines, kind):
 
 def test_zero_division_is_the_end_of_the_scale_only_in_apex():
     error = "ZeroDivisionError: float division by zero"
-    assert paste(WELL, r'  File "C:\env\apex\amp\scaler.py", line 9, in unscale', "    1./scale)", error).reached_minimum
+    assert paste(
+        WELL, r'  File "C:\env\apex\amp\scaler.py", line 9, in unscale', "    1./scale)", error
+    ).reached_minimum
     assert not paste(WELL, '  File "metrics.py", line 9, in mean', error).reached_minimum
 
 
 def test_one_record_gets_what_it_can_show():
     assert paste("loss: nan").kind == "nan_loss"
     assert paste("val_loss: nan").kind == "inconclusive"
+    assert paste("Step\tTraining Loss\tValidation Loss", "41\tNo log\t0.5").kind == "no_failure"
     assert paste("Epoch 0", "train_loss 0.41").kind == paste("loss 2.5, grad_norm 1.5").kind == "no_failure"
 
 
@@ -266,6 +295,11 @@ def test_a_zero_beside_a_finite_validation_loss():
 
 
 # Cells
+
+
+def test_a_sentence_is_no_header():
+    rows = ["epoch  box_loss  size", "1/9  1.5  640", "Closing epoch early", "Next epoch now", "2/9  nan  640"]
+    assert paste(rows).first_nan_step == 2
 
 
 def test_a_loss_column_that_falls_silent():

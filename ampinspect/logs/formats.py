@@ -104,5 +104,5 @@ TRAINERS = [
     Format("Swin", pattern=r"train: \[#/#\]\[ ?#/"),
     Format("MMEngine", pattern=r"(?:epoch|iter)(?:\(train\))? (?:\[#\])?\[ ?#/#\] (?:base_)?lr", finish=_mmengine),
     Format("WeNet", pattern=r"train batch (?P<epoch>#)/(?P<step>#) loss #.{0,200} rank #"),
-    Format("Tacotron 2", pattern=r"loss (?P<step>#):? (?P<loss>#) grad norm"),
+    Format("Tacotron 2", pattern=r"train loss (?P<step>#)(?:: | (?=# grad norm))(?P<loss>#)"),
 ]

@@ -21,7 +21,7 @@ from ..errors import FileError
 # %% ../../nbs/logs/00_lines.ipynb #decode
 CHUNK = 2**18
 
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 _UNDECODED = re.compile(r"\0(?:[ -~]\0){12}")  # UTF-16, appended to a file in another encoding
 
 
@@ -35,8 +35,9 @@ class Chunks:
     def _lines(self) -> Iterator[str]:
         stream = cast(io.BufferedReader, xopen(self._file, "rb", threads=0))
         try:
-            encoding = chardet.detect(stream.peek(CHUNK), max_bytes=4000, include_encodings=_ENCODINGS)["encoding"]
-            with io.TextIOWrapper(stream, encoding, errors="replace") as text:
+            head = stream.peek(CHUNK)
+            found = chardet.detect(head, max_bytes=256, include_encodings=_UNICODE, no_match_encoding="utf-8")
+            with io.TextIOWrapper(stream, found["encoding"], errors="replace") as text:
                 yield from iter(lambda: text.readline(CHUNK), "")
         except Exception:  # each decompressor has errors of its own
             if stream is self._file:
@@ -78,8 +79,8 @@ def _messages(lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
         if "\x1b" in line or "[0m" in line:
             line = _COLOUR.sub("", line)
-        if not line.isascii():  # no-break spaces, full-width digits and colons
-            line = unicodedata.normalize("NFKC", line)
+        if not line.isascii():  # no-break spaces, in a code page too, and full-width digits and colons
+            line = unicodedata.normalize("NFKC", line).replace("\ufffd", " ")
         for piece in _at_message_starts(line) if len(line) > _LONG_LINE else (line,):
             if "it/s" in piece or "s/it" in piece:
                 yield from _cut(piece, (match.end() for match in _BAR_EDGE.finditer(piece)))

@@ -11,7 +11,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from .entries import COUNTED, HELD_OUT, NUMBER, UNCOUNTED, UNNAMED, Column, Entry, Format, columns_of
+from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of
 from .formats import ENDINGS, NOTICES, SKIP, TRAINERS, WARNING
 
 # %% ../../nbs/logs/03_records.ipynb #name-function
@@ -28,9 +28,9 @@ def _name(label: str) -> str:
 # %% ../../nbs/logs/03_records.ipynb #place-patterns
 _PLACES = {
     r"train: \[?(#)(?=[/ ])|\[(#)(?:/#)?\] ?\[ ?#/|\[(#), ?#\]|(#) ?epoch[,:]": "epoch",
-    r"\] ?\[ ?(#) ?/ ?#\]|train: # \[ ?(#)/|\[#, ?(#)\]": "step",
+    r"\](?: ?\[|\() ?(#) ?/ ?#[\])]|train: # \[ ?(#)/|\[#, ?(#)\]": "step",
     r"(?<!per )(?<![/\w])batch(?:es|_idx|_id)?[ :=\[]{1,4}(#)": "step",
-    r"(?<!/)(?<!/ )(#) ?(?:iters?|steps?|batch(?:es)?)(?:[,:\]]| \|| loss)|\| ?(#)/# \[": "step",
+    r"(?<!/)(?<!/ )(#) ?(?:iters?|steps?|batch(?:es)?)(?:[,:\]]| \|| loss)|\| ?(#)/# \[|[━╸╺] (#)/#|(#)it \[": "step",
 }
 _FRACTION = re.compile(r"(?<![/:#])# ?/ ?#(?![/:)]| #:| ?\( ?#%)")
 
@@ -46,7 +46,7 @@ def _places(template: str, columns: list[Column]) -> Iterator[Column]:
 
 
 # %% ../../nbs/logs/03_records.ipynb #layout-function
-LINES = {trust: Format("key-value lines", trust=trust) for trust in (UNNAMED, UNCOUNTED, COUNTED)}
+LINES = {trust: Format("key-value lines", trust=trust) for trust in Trust}
 
 _PHASE = re.compile(rf"(?<![\w./-])(?:({HELD_OUT})|train|training)(?![\w/-]|\.py)")
 _TRAINS = re.compile(r"(?<![a-z])(?:lr|learning.rate|grad.norm|gnorm)(?![a-z])")
@@ -68,12 +68,16 @@ def _layout(template: str) -> tuple[Format, list[Column], bool] | None:
     """The format of such a line, where its fields are, and whether it may be a heading."""
     template = " ".join(template.split())
     labels = template.split("#")
-    names = ["" if labels[place + 1].startswith("%") else _name(label) for place, label in enumerate(labels[:-1])]
+    names: list[str] = []
+    for label, after in itertools.pairwise(labels):
+        in_list = label in (", ", ": ") and names and "loss" in names[-1]  # loss=[0.5, nan], or val loss 900: nan
+        label = re.sub(r"^[a-z]{1,2}\b", "", label) if names else label  # the unit of the number before
+        names.append(names[-1] if in_list else "" if after.startswith("%") else _name(label))
     columns, unnamed = columns_of(names, set(_held_out(labels)))
     if _TRAINS.search(template) and all(field != "loss" for field, _, _ in columns):
         columns, unnamed = columns_of(names)  # "test" was only the name of the run
-    if unnamed:
-        columns = [column for column in columns if column[0] != "loss" or re.search("[:=] ?$", labels[column[1]])]
+    if unnamed:  # several words before a number, with no colon, are only a sentence
+        columns = [c for c in columns if c[0] != "loss" or " " not in c[2] or re.search("[:=] ?$", labels[c[1]])]
     columns += list(_places(template, columns))
     for format in TRAINERS:
         if match := re.search(format.pattern, template):
@@ -82,7 +86,7 @@ def _layout(template: str) -> tuple[Format, list[Column], bool] | None:
     counted = any(field in ("step", "epoch") for field, _, _ in columns)
     if _PROSE.search(template) or (not counted and (unnamed or template.count(" = ") == 1)):  # or source code
         return None
-    return LINES[UNNAMED if unnamed else COUNTED], columns, bool(_HEADING.search(template)) and "%|" not in template
+    return LINES[Trust.UNNAMED if unnamed else Trust.COUNTED], columns, bool(_HEADING.search(template))
 
 
 # %% ../../nbs/logs/03_records.ipynb #record-function
@@ -99,16 +103,16 @@ def _record(line: str) -> Entry | None:
     entry = Entry(format, "progress")
     for field, place, name in columns:
         text = parts[2 * place + 1].replace(",", "")
-        if format.trust != UNNAMED or field != "loss" or not text.isdigit():  # a whole number is some other count
+        if format.trust != Trust.UNNAMED or field != "loss" or not text.isdigit():  # a whole number is some other count
             entry.put(field, float(text), name)
     if format.finish:
         format.finish(entry, line)
     counted = entry.step is not None or entry.epoch is not None
     if entry.loss is not None or entry.grad_norm is not None or (counted and entry.scale is not None):
-        entry.format = LINES[UNCOUNTED] if format.trust == COUNTED and not counted else format
+        entry.format = LINES[Trust.UNCOUNTED] if format.trust == Trust.COUNTED and not counted else format
     elif entry.validation is not None:
-        entry.role, entry.step = "validation", entry.step if format.trust > COUNTED else None  # it may count batches
-    elif entry.scale is not None or is_heading:
+        entry.role, entry.step = "validation", entry.step if format in TRAINERS else None  # it may count batches
+    elif entry.scale is not None or (is_heading and "%|" not in line):
         entry.role = "heading" if entry.scale is None else "scale"
     elif entry.role != "clock" and entry.skipped is None:
         return None

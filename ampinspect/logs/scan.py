@@ -12,7 +12,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from .entries import COUNTED, NUMBER, UNCOUNTED, Entry, Format
+from .entries import NUMBER, Entry, Format, Trust
 from .formats import HUGGING_FACE
 from .lines import split_lines
 from .records import LINES, line_entries
@@ -93,9 +93,9 @@ _RANK = re.compile(r"(?:rank(?<![a-z_]rank)|default)[ _=:]{0,2}(\d+)|\[\d,(\d{1,
 
 def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
     bars, step, scale, header = _Bars(), 0, None, ""
-    earlier: deque[str] = deque(maxlen=12)
-    tables: list[Table] = []  # those that a header has proposed, then the one that gave the last row
-    last_table: list[Table] = []
+    earlier: deque[str] = deque(maxlen=24)
+    tables: list[Table] = []  # those that the last headers have proposed, then `last_table`
+    last_table: list[Table] = []  # the one that gave the last row
     for original, cut in split_lines(chunks):
         line, entries = original.lower(), line_entries(original, earlier)
         for table in tables:
@@ -104,7 +104,7 @@ def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
         if not entries and "%|" in line:
             yield from bars.read(line)
         elif not entries and line != header and (proposed := tables_under(line)):
-            header, tables = line, proposed + last_table
+            header, tables = line, (proposed + tables)[:8] + last_table
         if cut and entries:
             entries[-1:] = filter(None, [_without_stump(entries[-1], line, step, scale)])
         for entry in entries:
@@ -116,7 +116,7 @@ def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
 
 
 # %% ../../nbs/logs/05_scan.ipynb #scan-function
-_BLOCKS = Format("key-value lines", trust=COUNTED)
+_BLOCKS = Format("key-value lines", trust=Trust.COUNTED)
 
 
 def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -130,7 +130,7 @@ def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
                 step = None  # the heading was about an earlier record
             seen.update(entry.loss_names if step is not None else ())
             entry.epoch = epoch if entry.epoch is None else entry.epoch
-            if entry.format.trust == UNCOUNTED and (step is not None or epoch is not None):
+            if entry.format.trust == Trust.UNCOUNTED and (step is not None or epoch is not None):
                 entry.format, entry.step = _BLOCKS, step
         yield entry
 

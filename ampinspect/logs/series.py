@@ -30,7 +30,6 @@ class Mark(NamedTuple):
 
 LONG_BURST = 8  # halvings
 _FEW_STEPS = 3  # this many good steps do not end a burst
-_USUAL_START = 2**15  # or higher
 
 
 def halvings(high: float | None, low: float | None) -> float:
@@ -57,7 +56,7 @@ class ScalePath:
     maybe_over: bool = False  # the last interval held good steps, which may have come after its falls
     survived: tuple[float, float, Mark] | None = None  # the last long burst after which training went on
     steady: float | None = None  # the scale after the last interval that had good steps and no fall
-    had_steps: bool = False  # some step was logged before the first scale
+    usual_start: float = 2**15  # the first scale that a scaler reports is at least this
     _fallen: float = 0  # halvings since the last `advance`
     _unmoved: int = 0  # overflows since then that left the scale where it was
     _good_steps: float = 0  # since the last fall
@@ -74,7 +73,7 @@ class ScalePath:
     @property
     def has_begun(self) -> bool:
         """Whether training had got going before the present burst, which is then no search for a first scale."""
-        return self.top_at is not None or (self.had_steps and (self.top or 0) < _USUAL_START)
+        return self.top_at is not None or (self.top or math.inf) < self.usual_start
 
     def move(self, scale: float, at: Mark, old_scale: float | None = None) -> None:
         """The log gives a scale. A scaler raises it only after good steps."""
@@ -96,7 +95,6 @@ class ScalePath:
         fallen, unmoved, self._fallen, self._unmoved = self._fallen, self._unmoved, 0, 0
         good = max(0, steps - (fallen + unmoved if skipped is None else skipped))
         self._good_steps = good if fallen else self._good_steps + good
-        self.had_steps |= self.scale is None and steps > 0
         if self._good_steps > _FEW_STEPS and (not fallen or self.steady is None):
             self.steady = self.scale
         if skipped and not good and not fallen:

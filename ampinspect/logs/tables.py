@@ -17,12 +17,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import FileError, some_of
-from .entries import COUNTED, HELD_OUT, NUMBER, UNNAMED, Column, Entry, Format, columns_of
+from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of
 from .formats import WARNING
 
 # %% ../../nbs/logs/04_tables.ipynb #layout-function
-_TABLE, _UNNAMED_TABLE = Format("metrics table", trust=COUNTED), Format("metrics table", trust=UNNAMED)
-_TRAINERS_TABLE = Format("Hugging Face Trainer", trust=COUNTED, zero_is_nan=True)
+_TABLE, _UNNAMED_TABLE = Format("metrics table", trust=Trust.COUNTED), Format("metrics table", trust=Trust.UNNAMED)
+_TRAINERS_TABLE = Format("Hugging Face Trainer", trust=Trust.COUNTED, zero_is_nan=True)
 TABLES = (_TABLE, _UNNAMED_TABLE, _TRAINERS_TABLE)
 
 
@@ -98,6 +98,8 @@ class Table:
             with contextlib.suppress(*[FileError] * (cut and line.endswith(cells[place]))):
                 if (value := self._number(cells[place], field, name)) is not None:
                     entry.put("step" if counter == field == "epoch" and value.is_integer() else field, value, name)
+        if self._separator == " " and _with_role(entry).role == "validation" and entry.validation is None:
+            return []  # other text that has as many words
         if entry.loss is not None:
             self._gap, self._longest_gap = 0, max(0, self._gap, self._longest_gap)
         self._gap += entry.loss is None and entry.validation is None
@@ -111,7 +113,7 @@ def tables_under(line: str) -> list[Table]:
     if len(line) > 2**16 or not re.search("step|iter|epoch|loss", line):
         return []
     headers = [(_cells(line, separator), separator) for separator in ",;\t|" if separator in line]
-    if not headers or "\t" in line:
+    if re.search(r"\S(?:  |\t)|^\W*(?:training loss|step|iter|epoch)", line) and not re.search(r', |["=]', line):
         headers += [(re.split(r"\s{2,}", line.strip()), " "), (_WORDS.findall(line), " ")]
     tables = (Table(*header) for header in headers if not any(map(_CELL.fullmatch, header[0])))
     return [table for table in tables if table.is_plausible]

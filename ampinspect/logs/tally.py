@@ -11,7 +11,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
-from .entries import COUNTED, KNOWN, UNCOUNTED, Entry, Format, Role
+from .entries import Entry, Format, Role, Trust
 from .formats import SKIP, WARNING
 from .overflows import Overflows, Ranks
 from .records import LINES
@@ -58,7 +58,7 @@ def _is_vaguer(printed: float, known: float, format: Format) -> bool:
 class Tally:
     """What a log has shown so far, going by its progress lines of one level of trust."""
 
-    def __init__(self, trust: int) -> None:
+    def __init__(self, trust: Trust) -> None:
         self.trust = trust
         self.trainers: dict[str, None] = {}  # in the order of their first lines
         self.clock, self.overflows, self.losses = Clock(), Overflows(), Losses()
@@ -109,7 +109,9 @@ class Tally:
         self.stop = entry, self.mark(), copy.copy(self.path)
 
     def _scale_line(self, entry: Entry) -> None:
-        if entry.scale is not None and (self.last_scale is not None or math.frexp(entry.scale)[0] == 0.5):  # no setting
+        scale, known = entry.scale, self.last_scale
+        # Among the settings, a scale of 0 asks for dynamic scaling.
+        if scale is not None and (math.frexp(scale)[0] == 0.5 or (known is not None and (scale or known < 1))):
             self.scale_lines += 1
             self._printed_scale(entry)
             self.path.advance(not self.records, None, self.mark())
@@ -132,6 +134,7 @@ class Tally:
             if entry.format is SKIP:
                 self.path.skip()
             return
+        self.path.usual_start = 64 if entry.format.trainer == "fairseq" else self.path.usual_start
         self.last_scale = self._scalers[entry.scaler] = scale
         lowest = scale if entry.scaler is None else min(self._scalers.values())
         self.path.move(lowest, self.mark(), entry.old_scale)
@@ -142,7 +145,7 @@ class Tally:
 
     def _record(self, entry: Entry) -> None:
         last, bad = self._last_record, entry.nan_loss or entry.bad_norm
-        if entry.step is None and last.step is not None and self.trust < KNOWN:  # a summary, or a stray line
+        if entry.step is None and last.step is not None and self.trust < Trust.KNOWN:  # a summary, or a stray line
             if not bad:
                 return
             entry.step = last.step
@@ -194,8 +197,8 @@ class Tally:
     @property
     def has_records(self) -> bool:
         """Whether there is training progress. One stray `loss: 1.0` is not, but one record that says more is."""
-        says_more = self.trust == UNCOUNTED and self.losses.count and self.losses.last_norm is not None
-        return self.records >= (1 if self.trust >= COUNTED or self.losses.first_nan or says_more else 3)
+        says_more = self.trust == Trust.UNCOUNTED and self.losses.count and self.losses.last_norm is not None
+        return self.records >= (1 if self.trust >= Trust.COUNTED or self.losses.first_nan or says_more else 3)
 
     @property
     def overflow_events(self) -> int | None:
@@ -212,7 +215,7 @@ class Tally:
 # %% ../../nbs/logs/08_tally.ipynb #tally-function
 def tally_of(entries: Iterable[Entry]) -> Tally:
     """Take in a whole log."""
-    tallies = [Tally(trust) for trust in range(KNOWN + 1)]
+    tallies = [Tally(trust) for trust in Trust]
     for entry in entries:
         is_record = entry.role in ("progress", "summary")
         for tally in tallies:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from ..text import count, number, scale_text
-from .entries import UNNAMED
+from .entries import Trust
 from .series import LONG_BURST, Mark, ScalePath, halvings
 from .tally import Tally
 
@@ -101,7 +101,7 @@ def _doubts(tally: Tally) -> Iterator[str]:
     if losses.nan_validation:
         yield "validation gives NaN, though training shows none"
     if (losses.bad_norms > 1 or math.isnan(losses.last_norm or 0)) and not (starting and path.burst):
-        records = count(losses.bad_norms, "record")
+        records = count(losses.bad_norms, "record").removeprefix("1 ")
         yield f"the gradient norm is not finite in the last {records}, which may only be the scaler at work"
     if path.stuck >= _STUCK_AT_FLOOR and path.has_begun:
         yield f"the last {path.stuck:,} steps were skipped"
@@ -167,7 +167,8 @@ def judge(tally: Tally, damaged: bool = False) -> tuple[Kind, str, str]:
         now = "" if tally.last_scale is None else f", and the loss scale ends at {scale_text(tally.last_scale)}"
         finding = f"Normal back-off: the scaler skipped some steps to find a scale that fits{now}."
         return "normal_backoff", finding, "Nothing to change. Look again if the scale keeps falling."
-    seen = "every training loss that it gives is finite" if tally.losses.count else "it reports no skipped step"
+    has_losses = tally.losses.count or tally.losses.has_validated
+    seen = "every loss that was read is finite" if has_losses else "it reports no skipped step"
     advice = f"If the run misbehaves all the same, step a checkpoint with {_REPLAY}."
     return "no_failure", f"No failure in this log: {seen}.", advice
 
@@ -182,7 +183,7 @@ def _rise(name: str, values: list[float], factor: int) -> Iterator[str]:
 def evidence(tally: Tally, kind: Kind) -> Iterator[str]:
     """Sentences that support or qualify the finding."""
     losses, path = tally.losses, _judged_path(tally)
-    if tally.trust == UNNAMED and losses.count:
+    if tally.trust == Trust.UNNAMED and losses.count:
         yield "Nothing here is named as a loss, so the other numbers beside each step were taken for losses."
     if losses.several and losses.nan_name:
         yield f"Of its several losses, {losses.nan_name!r} is NaN."

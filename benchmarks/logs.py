@@ -4,11 +4,15 @@ Each log is written to a temporary folder, read once in a fresh process, and del
 time, which other work on the machine disturbs less than it does the clock.
 """
 
+import io
 import itertools
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 READER = """
 import resource, sys, time
@@ -33,19 +37,40 @@ def training(separator):
         yield separator.join([*lines, OVERFLOW, ""])
 
 
+def table():
+    """Blocks of a CSV file, in each of which the loss scale falls once."""
+    for start in itertools.count(0, 1000):
+        rows = (f"{start + n},{4 + n / 997},{1 + n / 991},{64 if n == 500 else 128},0.0005\n" for n in range(1000))
+        yield "step,train_loss,aux_loss,loss_scale,lr\n" * (not start) + "".join(rows)
+
+
+def events():
+    """Blocks of an event file with the same scales."""
+    for start in itertools.count(0, 1000):
+        writer = RecordWriter(block := io.BytesIO())
+        writer.write(Event(file_version="brain.Event:2").SerializeToString())
+        for n, tag in itertools.product(range(1000), ["train/loss", "amp/loss_scale"]):
+            value = {"tag": tag, "simple_value": 64 if n == 500 else 128}
+            writer.write(Event(step=start + n, summary={"value": [value]}).SerializeToString())
+        yield block.getvalue()
+
+
 KINDS = {
     "fairseq log": lambda: training("\n"),
     "the same on one line": lambda: training(" "),
     "one line of other text": lambda: itertools.repeat("0.125 tensor " * 20_000 + OVERFLOW + " "),
+    "CSV table": table,
+    "TensorBoard events": events,
 }
+DENSE = ("CSV table", "TensorBoard events")  # these hold far more records, so they get a tenth of each size
 
 
 def measure(blocks, megabytes):
     with tempfile.TemporaryDirectory() as folder:
         path, written = Path(folder, "train.log"), 0
-        with path.open("w") as file:
+        with path.open("wb") as file:
             while file.tell() < megabytes * 1e6:
-                file.write(next(blocks))
+                file.write(block.encode() if isinstance(block := next(blocks), str) else block)
                 written += 1
         output = subprocess.run([sys.executable, "-c", READER, path], check=True, capture_output=True, text=True).stdout
     seconds, peak, overflows = map(float, output.split())
@@ -56,7 +81,8 @@ def measure(blocks, megabytes):
 if __name__ == "__main__":
     print("| Log | Size (MB) | CPU time (s) | s per GB | Peak memory (MB) |\n|---|--:|--:|--:|--:|")
     for kind, blocks in KINDS.items():
-        for megabytes in map(int, sys.argv[1:] or [10, 100, 1000]):
+        for size in map(int, sys.argv[1:] or [10, 100, 1000]):
+            megabytes = max(1, size // 10) if kind in DENSE else size
             seconds, peak = measure(blocks(), megabytes)
             print(
                 f"| {kind} | {megabytes:,} | {seconds:.1f} | {1000 * seconds / megabytes:.0f} | {peak:.0f} |",

@@ -171,6 +171,7 @@ def test_a_log_that_ends_in_a_nan_error_is_not_healthy(error):
         "loss_scale: 0",
         "min_loss_scale: 0.0001",
         "loss_weight: 0.01",
+        "{'learning_rate': 0.001, 'cls_loss': 1.0, 'grad_norm': 5.0}",
         '  "simple_loss_scale": 0.5,',
         '  "best_train_loss": Infinity,',
     ],
@@ -214,7 +215,8 @@ def test_ending_on_bad_norms():
     assert with_norms(1, 1, 1, "nan").kind == with_norms(1, 1, "inf", "inf").kind == "inconclusive"
     assert with_norms(1, *["nan"] * 9, scale="loss_scale 1024").kind == "inconclusive"
     assert with_norms(1, 1, 1, "inf").kind == with_norms("nan", "nan", 1, "inf", 1).kind == "no_failure"
-    assert paste([f"step {n} loss 9.5 grad_norm nan loss_scale {2 ** (16 - n)}" for n in range(5)]).kind in HEALTHY
+    start = [f"step {n} loss 9.5 grad_norm nan loss_scale {2 ** (16 - n)}" for n in range(15)]
+    assert [paste(start[:n]).kind for n in (1, 5, 15)] == ["no_failure", "normal_backoff", "inconclusive"]
 
 
 def falling(start, stop):

@@ -76,7 +76,7 @@ def _megatron(entry: Entry, line: str) -> None:
 
 
 def _mmengine(entry: Entry, line: str) -> None:
-    if entry.epoch and entry.step is not None and (length := re.search(r"\]\[ *\d+/(\d{1,9})\]", line)):
+    if entry.epoch and entry.step is not None and (length := re.search(r"\[\d{1,6}\]\[ *\d+/(\d{1,9})\]", line)):
         entry.step += int(entry.epoch - 1) * int(length[1])
 
 
@@ -93,7 +93,10 @@ _MEGATRON = (
     r"iteration #/ ?# \| (?:consumed|elapsed)(?:.*skipped iterations: ?(?P<skipped>#))?"
     r"(?:.*of # iterations: ?(?P<nan_steps>#))?"  # in a template, "nan" is a number too
 )
-_TRAINER = r"""\{[^{}]{0,4000}?['"](?:learning_rate|eval_loss|train_runtime|epoch(?=': '?#'?\}))\\?['"]:"""
+_TRAINER = (
+    r"""\{(?=[^{}]{0,4000}?['"](?:loss|eval_loss|train_runtime)\\?['"]:)"""
+    r"""[^{}]{0,4000}?['"](?:learning_rate|eval_loss|train_runtime|epoch(?=': '?#'?\}))\\?['"]:"""
+)
 
 HUGGING_FACE = Format("Hugging Face Trainer", pattern=_TRAINER, finish=_hugging_face, zero_is_nan=True)
 TRAINERS = [

@@ -16,7 +16,7 @@ from .formats import ENDINGS, NOTICES, SKIP, TRAINERS, WARNING
 
 # %% ../../nbs/logs/03_records.ipynb #name-function
 _THOUSANDS = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])"
-_VALUE = re.compile(rf"(?=[-+.\dni])(?:(?<![\w.])|(?<=step|iter|poch))({_THOUSANDS}|{NUMBER})", re.ASCII)
+_VALUE = re.compile(rf"(?=[-+.\d]|nan|inf)(?:(?<![\w.])|(?<=step|iter|poch))({_THOUSANDS}|{NUMBER})", re.ASCII)
 _JOINT = re.compile(r"""(?: ?\((\w\w+)\))?[\\'"]{0,2} ?[:=|>]{0,2} ?[\\'"\[(]{0,2} ?(?:(?:tensor|np\.\w+)\(\[?)?$""")
 
 
@@ -27,8 +27,8 @@ def _name(label: str) -> str:
 
 # %% ../../nbs/logs/03_records.ipynb #place-patterns
 _PLACES = {
-    r"train: \[?(#)(?=[/ ])|\[(#)(?:/#)?\] ?\[ ?#/|\[(#), ?#\]|(#) ?epoch[,:]": "epoch",
-    r"\](?: ?\[|\() ?(#) ?/ ?#[\])]|train: # \[ ?(#)/|\[#, ?(#)\]": "step",
+    r"train: \[?(#)(?=[/ ])|\[(#)(?:/#)?\] ?\[ ?#/|\[(#), ?#\] loss|(#) ?epoch[,:]": "epoch",
+    r"\](?: ?\[|\() ?(#) ?/ ?#[\])]|train: # \[ ?(#)/|\[#, ?(#)\] loss": "step",
     r"(?<!per )(?<![/\w])batch(?:es|_idx|_id)?[ :=\[]{1,4}(#)": "step",
     r"(?<!/)(?<!/ )(#) ?(?:iters?|steps?|batch(?:es)?)(?:[,:\]]| \|| loss)|\| ?(#)/# \[|[━╸╺] (#)/#|(#)it \[": "step",
 }

@@ -100,7 +100,8 @@ def _doubts(tally: Tally) -> Iterator[str]:
         yield f"the loss is exactly 0 from {zero}. The Trainer prints NaN that way, but the gradient norm is finite"
     if losses.nan_validation:
         yield "validation gives NaN, though training shows none"
-    if (losses.bad_norms > 1 or math.isnan(losses.last_norm or 0)) and not (starting and path.burst):
+    searching = starting and (path.scale or 0) > 256 and (path.burst or losses.bad_norms < _STUCK_AT_FLOOR)
+    if (losses.bad_norms > 1 or math.isnan(losses.last_norm or 0)) and not searching:
         records = count(losses.bad_norms, "record").removeprefix("1 ")
         yield f"the gradient norm is not finite in the last {records}, which may only be the scaler at work"
     if path.stuck >= _STUCK_AT_FLOOR and path.has_begun:

@@ -135,7 +135,7 @@ _NOT_LOGS = {
 
 
 def read_stream(file: io.BufferedReader, name: str, limit: int = _LARGEST) -> Log:
-    """Read a log from a file or a pipe that is open in binary mode."""
+    """Read a log from a file or a pipe that is open in binary mode, and close it."""
     if not (head := file.peek(64)[:64]):
         raise FileError(f"{name} is empty. Many trainers log to stderr: keep it with `2>&1`.")
     for mark, what in _NOT_LOGS.items():

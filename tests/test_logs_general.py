@@ -281,6 +281,12 @@ def test_only_the_same_loss_is_a_recovery():
     assert "finite again" in paste("iter 1: aux_loss nan", [f"iter {n}: loss 2.5" for n in range(2, 99)]).verdict
 
 
+def test_a_bar_that_is_set_back_for_the_next_epoch():
+    bars = [(0, 5), (0, 10), (0, 0), (1, 0), (1, 5)]
+    log = paste([f"Epoch {epoch}: 5%|# | {step}/10 [00:01<00:01, 9it/s, loss=2.5]" for epoch, step in bars])
+    assert "goes back" not in str(log) and [point.step for point in log._points] == [5, 10, 11, 12, 17]
+
+
 def test_validation_beside_the_training_loss():
     record = "Epoch {n}/5\n90/90 - 3s - loss: 0.5000 - val_loss: {loss}"
     assert paste(run_of(record, DYING)).kind == paste(run_of(record, ["nan"] * 5)).kind == "inconclusive"
@@ -294,9 +300,17 @@ def test_a_zero_beside_a_finite_validation_loss():
     assert paste(records[:2], evaluation(0.05), records[2]).kind == "no_failure"
     table = "Step\tTraining Loss\tValidation Loss\n1\t0.5\t0.4\n2\t0.000000\t0.3\n3\t0.000000\tnan"
     assert paste(table).first_nan_step == 3
+    by_degrees = paste("Step\tTraining Loss\tValidation Loss\n1\t0.004\t\n2\t0.000000\t\n3\t0.000000\tnan")
+    assert by_degrees.first_nan_step == 3 and "from step 2 or before" in by_degrees.verdict
 
 
 # Cells
+
+
+@pytest.mark.parametrize("row", ["3,nan,0.5,extra", "3k,nan", "76980 nan", "[2.5, 1e-3, nan, 400]"])
+def test_a_nan_in_a_row_that_does_not_fit(row):
+    log = paste("step,loss", "1,2.5", "2,2.4", row)
+    assert log.kind == "inconclusive" and row in log.verdict
 
 
 def test_a_sentence_is_no_header():

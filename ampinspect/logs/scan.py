@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from .entries import NUMBER, Entry, Format, Trust
-from .formats import HUGGING_FACE
+from .formats import HUGGING_FACE, WARNING
 from .lines import split_lines
 from .records import LINES, line_entries
 from .tables import TABLES, Table, tables_under
@@ -90,6 +90,8 @@ def _without_stump(entry: Entry, line: str, step: int, scale: float | None) -> E
 # %% ../../nbs/logs/05_scan.ipynb #line-loop
 _RANK = re.compile(r"(?:rank(?<![a-z_]rank)|default)[ _=:]{0,2}(\d+)|\[\d,(\d{1,6})\]<std|pid=(\d+)|^ {0,4}(\d{1,4}): ")
 
+_BARE_NAN = re.compile(r"(?:[^a-z]|\d[a-z])*\bnan\b")
+
 
 def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
     bars, step, scale, header = _Bars(), 0, None, ""
@@ -101,7 +103,9 @@ def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
         for table in tables:
             if not entries and (entries := table.row(line, cut)):
                 tables = last_table = [table]
-        if not entries and "%|" in line:
+        if not entries and "nan" in line and _BARE_NAN.match(line, 0, 600):  # as a row that does not fit its header
+            entries = [Entry(WARNING, "warning", quote=" ".join(filter(str.isprintable, line[:200].split())))]
+        elif not entries and "%|" in line:
             yield from bars.read(line)
         elif not entries and line != header and (proposed := tables_under(line)):
             header, tables = line, (proposed + tables)[:8] + last_table

@@ -193,8 +193,8 @@ class Losses:
         self.has_validated |= finite
         if self.zero_since and finite:
             self.recent.append((0.0, None))
-        elif self.zero_since:
-            self._nan(self.zero_since, True)
+        elif self.zero_since:  # where the loss sank to 0 by degrees, only the last zero is suspect
+            self._nan(self.zero_since if self.abrupt else self.last_good or at, True)
         self.zero_since = None
 
     def close(self) -> None:

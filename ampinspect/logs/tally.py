@@ -38,7 +38,8 @@ class Clock:
         if entry.step <= last and entry.format.authority == self._authority:
             if entry.role == "validation" and self.step is not None:
                 return 0
-            if entry.epoch is not None and self._epoch is not None and entry.epoch > self._epoch:
+            rewound = entry.step == 0 < last  # a bar is set back before its label changes
+            if entry.epoch is not None and self._epoch is not None and (entry.epoch > self._epoch or rewound):
                 self.earlier_epochs, last = self.earlier_epochs + last + 1, -1
             self.went_back |= entry.step < last and entry.role == "progress"
         self.ticks += entry.step != self.step or last < 0

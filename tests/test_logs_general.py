@@ -138,6 +138,7 @@ ERRORS = {
     "    assert not torch.isnan(loss).any()\nAssertionError": "inconclusive",
     "WARNING: The grad norm is nan. Skipping updating the model.": "inconclusive",
     "Validation loss 500:  nan": "inconclusive",
+    "RuntimeError: the loss is NaN, so we cannot go on": "nan_loss",
     "Loss is NaN": "inconclusive",
     "ValueError: the loss is nan, perhaps from an overflow": "nan_loss",
     "AssertionError: Rank 0: found NaN in local grad norm in backward pass": "nan_gradients",

@@ -121,6 +121,7 @@ def _record(line: str) -> Entry | None:
 
 # %% ../../nbs/logs/03_records.ipynb #line-function
 _ALARMING = re.compile(r"nan|inf(?!o)|finite|diverged|invalid|overflow|error|exception")
+_ASIDE = re.compile(rf"(?!.*(?:error|exception|warning)\W).*(?:{_REMARK}|{_SETTINGS})")
 
 
 def _notice(format: Format, match: re.Match[str], quote: str) -> Entry:
@@ -135,7 +136,7 @@ def _notice(format: Format, match: re.Match[str], quote: str) -> Entry:
 
 def _general_entry(line: str, original: str) -> Entry | None:
     record, head = _record(line), line[:600]
-    if _ALARMING.search(head) and not re.search(f"{_REMARK}|{_SETTINGS}", head):
+    if _ALARMING.search(head) and not _ASIDE.match(head):
         is_record = record and record.role not in ("heading", "scale")
         for format in ENDINGS if is_record else (*ENDINGS, SKIP, WARNING):
             if match := re.match(format.pattern, head):

@@ -7,7 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from ampinspect.health.forecast import forecast, soonest_forecast
+from ampinspect.health.forecast import FEW_BITS, soonest_forecast
+
+
+def forecast(steps, bits, module="", few_bits=FEW_BITS):
+    return soonest_forecast(steps, bits, [module], few_bits)
+
 
 STEPS = np.arange(100)
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_same, global_state, overflowing_job, state_of
+from helpers import assert_same, classify, global_state, overflowing_job, state_of
 from test_jobs import gan, gan_state
 from test_no_trace import STATES, Stateful
 from torch import nn
@@ -132,7 +132,7 @@ def test_an_interrupt_at_a_random_line(build, action, how):
         if action != "run":
             inspector.run(20)
         places = interrupted(lambda: ACTIONS[action](inspector), at, how)
-        assert global_state() == torch_before, places[-1]
+        assert global_state() == torch_before
         inspector.release("*0") if action == "toggle" else None
         assert inspector.fp32_modules == []
         result = go_on(inspector, state)
@@ -144,12 +144,13 @@ def test_an_interrupt_at_a_random_line(build, action, how):
     torch_before = global_state()
     attempt(None)  # fills the caches, so that each later attempt runs the same lines
     places, expected = attempt(None)
+    wrong = {}
     for at in spread_over(places, seed=action):
         try:
             assert_same(attempt(at)[1], expected)
         except Exception as error:
-            error.add_note(f"interrupted at {places[at]}")
-            raise
+            wrong[places[at]] = repr(error)
+    assert not wrong, "\n".join(map(str, wrong.items()))
 
 
 def test_a_second_interrupt_during_the_rollback(monkeypatch):
@@ -210,7 +211,7 @@ def with_loader(make, how=None, at=None):
 @pytest.mark.parametrize("loader", LOADERS)
 def test_an_interrupt_in_the_loader_loses_no_batch(loader, how, caplog):
     expected = with_loader(LOADERS[loader])
-    for at in (0, 17, 24, 41):  # in the first and the second epoch, at the start and further in
+    for at in (0, 5, 17, 24, 41):  # in the first and the second epoch, at the start and further in
         assert_same(with_loader(LOADERS[loader], how, at), expected)
     assert not caplog.records
 
@@ -281,3 +282,14 @@ def test_without_rewind_an_interrupted_update_is_owned_up_to(caplog):
     with job["optimizer"].register_step_post_hook(lambda *_: raising()), pytest.raises(KeyboardInterrupt):
         inspector.step()
     assert "rewind=False cannot undo" in caplog.text
+
+
+def test_an_error_that_an_interrupt_causes_in_some_clean_up_is_still_the_interrupt():
+    def fragile(model, batch):
+        try:
+            return classify(model, batch) if torch.is_autocast_enabled("cpu") else raising()
+        except KeyboardInterrupt:
+            raise RuntimeError("cannot clean up") from None
+
+    with pytest.raises(KeyboardInterrupt):  # and not a diagnosis that says the fp32 run raised
+        Inspector(**overflowing_job(loss_fn=fragile)).run(4)

@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGING := constraints.txt settings.ini setup.py pyproject.toml
 
-.PHONY: demo test test-frameworks lab export lint check-export tutorials screenshot bench
+.PHONY: demo test test-frameworks lab export lint check-export tutorials outputs screenshot bench
 
 demo: .venv/.runtime
 	$(BIN)/ampinspect demo
@@ -35,6 +35,10 @@ check-export: export
 
 tutorials: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python scripts/run_tutorials.py
+	scripts/export.sh
+
+outputs: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python scripts/run_tutorials.py $$(find nbs -name '[0-9][0-9]_*.ipynb' ! -path '*/.*')
 	scripts/export.sh
 
 screenshot: .venv/.dev

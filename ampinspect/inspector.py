@@ -33,9 +33,9 @@ from .patch.rules import Patch
 from .replay.batches import Batches
 from .replay.casting import saved_placement, use_recipe
 from .replay.job import Job, LossFn, check_job, choose_device, models_own_loss
-from .session.run import Run
+from .session.reopening import reopen
+from .session.run import Run, lazy_modules, materialise
 from .session.session import Session, status_line, verdict
-from .session.setup import lazy_modules, materialise, reopen
 from .session.sweep import SweepResult, find_series, sweep
 from .ui.kernel import progress_bar
 

@@ -1,4 +1,4 @@
-"""Run the tutorials and save them with their outputs. Run it as `make tutorials`, or name some notebooks."""
+"""Run notebooks and save them with their outputs: those named, or else the tutorials."""
 
 import sys
 from pathlib import Path

@@ -11,21 +11,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.examine import examine
 from ..diagnose.wording import describe
-from ..errors import OutOfBatches, UsageError
+from ..errors import OutOfBatches, UsageError, some_of
 from ..health.headroom import Survey, survey
 from ..health.monitor import Monitor
 from ..interrupts import Restoring, uninterrupted
 from ..measure.hooks import History, StepRecord
-from ..replay.batches import Batches, StepBatches
-from ..replay.casting import use_recipe
-from ..replay.job import Job
+from ..replay.batches import Batches, StepBatches, fresh_copy
+from ..replay.casting import own_tensors, use_recipe
+from ..replay.job import Job, each_loss
 from ..replay.python_state import find_references
 from ..replay.replays import Replay, Trials
 from ..replay.rng import RngState
-from ..replay.state import TrainingState, preserved
+from ..replay.state import SavedTensors, TrainingState, preserved
 from ..replay.step import Outcome, attempt
 from ..torch_internals import versions_of
 
@@ -165,3 +167,35 @@ class Run:
             replay.before.restore(spare=_raised_by(sys.exception()))
             if previous and isinstance(sys.exception(), OutOfBatches):
                 self.last, self.pending = previous, False
+
+
+# %% ../../nbs/session/00_run.ipynb #materialise
+def lazy_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that have a parameter or buffer with no values yet."""
+    return {name: m for name, m in model.named_modules() if any(nn.parameter.is_lazy(t) for _, t in own_tensors(m))}
+
+
+def materialise(job: Job, batch: Any) -> None:
+    """Run the lazy modules' initialisers, and fill in `job.rng_jumps`."""
+    lazy, device = lazy_modules(job.model).values(), next(job.model.parameters()).device
+    find_references(here := replace(job, device=device))
+    saved: list[Any] = [TrainingState(here, light=True, without=set(lazy))]
+    before: dict[nn.Module, RngState] = {}
+
+    def entering(module: nn.Module, _: object) -> None:
+        before.setdefault(module, RngState.now(device))
+
+    def initialised(module: nn.Module, _: object) -> None:
+        if module not in job.rng_jumps:
+            job.rng_jumps[module] = before[module], RngState.now(device)
+            saved.append(SavedTensors(list(module.buffers(recurse=False))))
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(lambda: [thing.restore() for thing in saved])
+        for module in lazy:
+            undo.enter_context(module.register_forward_pre_hook(entering, prepend=True))
+            undo.enter_context(module.register_forward_pre_hook(initialised))
+        losses = each_loss(job, fresh_copy(batch, device), autocast=False)
+        next(undo.enter_context(contextlib.closing(losses)))
+    if left := list(lazy_modules(job.model)):
+        raise UsageError(f"The first batch does not reach the lazy {some_of(left)}. Call it once, or remove it.")

@@ -5,6 +5,7 @@
 # %% ../nbs/11_magics.ipynb #imports
 import contextlib
 import inspect
+import re
 import shlex
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,8 @@ _TEXT = {"precision", "checkpoint", "scaler", "device", "out", "on_failure"}  # 
 
 
 def _words(line: str) -> list[str]:
-    lexer = shlex.shlex(line, posix=True)
+    literal = r"""("[^"]*"|'[^']*')|(?<![^\s=])(\{[^{}]*\}|\[[^][]*\])"""  # a dict or a list keeps its quotes
+    lexer = shlex.shlex(re.sub(literal, lambda found: found[1] or shlex.quote(found[2]), line), posix=True)
     lexer.whitespace_split, lexer.escape = True, ""  # a backslash is part of a Windows path
     try:
         return list(lexer)

@@ -127,7 +127,7 @@ def own_children(module: torch.nn.Module) -> dict[str, Any]:
 
 def is_stock_optimizer(optimizer: Any) -> bool:
     """Whether this is one of torch's own and has no hooks, so that a step changes only its weights and its state."""
-    hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    hooks = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
     hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
     wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
     return type(optimizer).__module__.startswith("torch.optim.") and not (any(hooks) or wrapped)
@@ -182,7 +182,7 @@ def eager() -> contextlib.AbstractContextManager[object]:
 
 
 # %% ../nbs/05_torch_internals.ipynb #call-facts
-CALL_SLOT = "_compiled_call_impl"
+CALL_SLOT, CHILD_TABLE = "_compiled_call_impl", "_modules"
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks"), ("_backward_pre_hooks", "_backward_hooks")
 
 

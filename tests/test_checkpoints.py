@@ -96,7 +96,10 @@ def test_a_damaged_companion_file_does_not_stop_the_weights(tmp_path, caplog):
     (tmp_path / "trainer_state.json").write_text('{"global_st')
     restored = Inspector(**job, checkpoint=tmp_path).restored
     assert restored == ("weights",) and "Git LFS pointer" in caplog.text
-    assert "cut short" in restored.left_out["step"] and restored.left_out["loss scale"] == "the checkpoint has none"
+    assert (
+        "cut short" in restored.left_out["step"]
+        and restored.left_out["loss scale"] == "none was found in the checkpoint"
+    )
 
 
 def scheduled_job():

@@ -227,6 +227,13 @@ def test_no_export_loses_a_good_config(form, tmp_path, caplog):
     assert f"{form}.bak1" in caplog.text
 
 
+def test_a_snippet_under_a_licence_is_still_a_snippet(tmp_path):
+    content = b"# Copyright 2026\r\n" * 30 + b"\r\n" + (SAMPLE.parent / "snippet_v1.py").read_bytes()
+    (tmp_path / "fix.py").write_bytes(content)
+    with pytest.warns(UserWarning, match="left as it is"):
+        assert Inspector(**overflowing_job()).export(tmp_path / "fix.py").read_bytes() == content
+
+
 @pytest.mark.parametrize(
     ("form", "content"),
     [

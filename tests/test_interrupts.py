@@ -1,6 +1,9 @@
 """Ctrl-C at random places: whatever it cuts short, going on gives the run that was never interrupted."""
 
+import contextlib
+import functools
 import gc
+import itertools
 import os
 import random
 import signal
@@ -16,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.measure.ranges import Meter
 
 # An exception inside a finalizer is printed and dropped by Python itself, as a real interrupt there would be.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -214,6 +218,27 @@ def test_an_interrupt_in_the_loader_loses_no_batch(loader, how, caplog):
     for at in (0, 5, 17, 24, 41):  # in the first and the second epoch, at the start and further in
         assert_same(with_loader(LOADERS[loader], how, at), expected)
     assert not caplog.records
+
+
+def test_an_interrupt_that_waited_for_a_later_batch_of_a_step_changes_no_random_number():
+    def accumulating(how):
+        job, loaded = overflowing_job(accumulate=2), itertools.count()
+        samples = Samples(job["batches"][:2], lambda _: how() if next(loaded) == 5 else None)
+        inspector = Inspector(**job | dict(batches=DataLoader(samples, 4, shuffle=True)))
+        with contextlib.suppress(KeyboardInterrupt):
+            inspector.step()
+        inspector.run(3 - len(inspector.history))
+        return state_of(job)
+
+    assert_same(accumulating(signalling), accumulating(lambda: None))
+
+
+def test_a_meter_survives_an_interrupt_at_every_line():
+    for at in range(len(interrupted(lambda: Meter().add(torch.ones(1)), None))):
+        meter = Meter()
+        interrupted(functools.partial(meter.add, torch.ones(1)), at)
+        meter.clear(), meter.add(torch.tensor([3.0]))
+        assert meter.read()[0].high == 3
 
 
 def test_a_generator_of_batches_survives_ctrl_c():

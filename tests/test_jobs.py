@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, classify, healthy_job, losses, overflowing_job, state_of
+from test_watch import train
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -306,3 +307,46 @@ def test_a_watched_optimizer_that_seldom_steps(tmp_path):
             for optimizer in [often, seldom][: 1 + (step % 3 == 2)]:
                 optimizer.step()
     assert [record.step for record in watcher.history] == list(range(7))
+
+
+def test_a_loss_that_no_optimizer_uses_is_pointed_out(caplog):
+    def loss_fn(models, x):
+        yield models["d"](x[:, :2]).float().mean()
+        yield from usual(models, x)
+
+    usual = (job := gan())["loss_fn"]
+    assert Inspector(**job | dict(loss_fn=loss_fn)).run(3) is None
+    assert caplog.text.count("no weight is trained on it") == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
+def test_a_watched_teacher_that_overflows_is_blamed_and_not_the_loss(mode, tmp_path):
+    def build():
+        job, teacher = overflowing_job(), overflowing_job()["model"].requires_grad_(False)
+        job["model"][0].weight.data /= 100
+        return job | dict(model=dict(student=job["model"], teacher=teacher), loss_fn=distil)
+
+    def distil(models, batch):
+        with mode():
+            targets = models["teacher"](batch[0])
+        return F.mse_loss(models["student"](batch[0]), targets.clone())
+
+    job = build()
+    watcher, _ = train(
+        job | dict(model=nn.ModuleDict(job["model"])),
+        lambda _, *others: ampinspect.watch(job["model"], *others, out=tmp_path),
+    )
+    found = watcher.diagnosis
+    assert (found.step, found.module, found.cause, found.fp32_fixes) == (2, "teacher.0", "overflow", True)
+    assert Inspector.from_capture(watcher.capture, build()["model"]).suggest_fix().modules == ("teacher.0",)
+
+
+def test_a_validation_loop_is_not_taken_for_a_teacher(tmp_path):
+    def validate(model):
+        with torch.no_grad():
+            assert all(model(torch.full((2, 4), torch.nan)).isnan().all() for _ in range(8))
+
+    factors = iter([1, torch.nan])
+    job = overflowing_job(loss_fn=lambda model, batch: classify(model, batch) * next(factors))
+    watcher, _ = train(job, functools.partial(ampinspect.watch, out=tmp_path), steps=2, between=validate)
+    assert watcher.diagnosis.step == 1 and "the loss code" in str(watcher.diagnosis)

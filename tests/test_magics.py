@@ -43,6 +43,12 @@ def test_the_whole_path_in_a_terminal(shell, capsys, tmp_path):
     assert printed("%amp_inspect model batches loss_fn").count("No step has run yet") == 1
 
 
+def test_a_dict_and_a_list_are_typed_as_in_python(shell):
+    shell.user_ns["first"] = lambda models, batch: shell.user_ns["loss_fn"](models["a b"], batch)
+    shell.run_cell('inspector = %amp_inspect {"a b": model} batches first optimizer=[optimizer, ]').raise_error()
+    assert shell.user_ns["inspector"].run(3).module == "a b.0"
+
+
 def test_a_log_in_a_file_or_in_the_cell(shell, capsys, tmp_path):
     (tmp_path / "Ada's run.log").write_bytes((TESTS / "data/logs/opennmt_nan.log").read_bytes())
     shell.user_ns["path"] = "Ada's run.log"

@@ -6,7 +6,8 @@ import functools
 import itertools
 import queue
 import random
-from types import SimpleNamespace
+import sys
+from types import ModuleType, SimpleNamespace
 
 import gan_inside_loss
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from helpers import assert_same, classify, healthy_job, losses, overflowing_job
 from test_watch import train
 from torch import nn
+from torch.optim import lr_scheduler
 
 import ampinspect
 from ampinspect import Inspector
@@ -176,6 +178,87 @@ def test_however_the_loss_function_reaches_its_own_optimizer(way, caplog):
     assert losses(inspector) == expected and not caplog.records
 
 
+class TwoInOne(torch.optim.Optimizer):
+    """One optimizer for the matrices and another for the rest."""
+
+    def __init__(self, weights):
+        matrices, others = ([weight for weight in weights if weight.ndim == n] for n in (2, 1))
+        self.parts = torch.optim.SGD(matrices, 0.05, momentum=0.9), torch.optim.Adam(others)
+        super().__init__([part.param_groups[0] for part in self.parts], {})
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+
+def warm_up_and_decay(optimizer):
+    return [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3), lr_scheduler.CosineAnnealingLR(optimizer, 5)]
+
+
+def prepared(optimizer):
+    optimizer = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(optimizer)
+    return dict(optimizer=optimizer, lr_scheduler=lr_scheduler.ExponentialLR(optimizer, 0.5))
+
+
+DELEGATING = {
+    "SequentialLR": lambda one: dict(lr_scheduler=lr_scheduler.SequentialLR(one, warm_up_and_decay(one), [3])),
+    "ChainedScheduler": lambda one: dict(lr_scheduler=lr_scheduler.ChainedScheduler(warm_up_and_decay(one))),
+    "two in one": lambda one: dict(optimizer=TwoInOne(one.param_groups[0]["params"])),
+    "Accelerate": prepared,
+}
+
+
+@pytest.mark.parametrize("kind", DELEGATING)
+def test_optimizers_and_schedulers_inside_others(kind):
+    def build():
+        job = healthy_job(init_scale=64.0)
+        job["optimizer"] = torch.optim.SGD(job["model"].parameters(), 0.1, momentum=0.9)
+        job.pop("lr_scheduler", None)
+        return job | DELEGATING[kind](job["optimizer"])
+
+    (undisturbed := Inspector(**build())).run(7)
+    expected, inspector = losses(undisturbed), Inspector(**build())
+    restless(inspector, 6)
+    assert losses(inspector) == expected
+    inspector.reset(), inspector.run(7)
+    assert losses(inspector) == expected
+
+
+def test_a_layer_that_is_unfrozen_later_stays_frozen_until_then():
+    def unfreezing(model, batch):
+        model.steps += 1
+        model[0].requires_grad_(True) if model.steps == 3 else None
+        return classify(model, batch)
+
+    def build():
+        job = healthy_job(loss_fn=unfreezing, init_scale=64.0)
+        job["model"].steps, _ = 0, job["model"][0].requires_grad_(False)
+        return job
+
+    expected, inspector = plain_losses(build, 5), Inspector(**build())
+    inspector.step(), inspector.compare(4), inspector.run(4)
+    assert losses(inspector) == expected
+
+
+@pytest.mark.parametrize("precision", ["fp16-master", "bf16-true"])
+def test_the_loss_functions_own_optimizer_follows_a_change_of_precision(precision):
+    def loss_fn(model, batch):
+        inner.zero_grad(), classify(model, batch).backward(), inner.step()
+        return classify(model, batch)
+
+    job = healthy_job(loss_fn=loss_fn, precision=precision, init_scale=1.0)
+    inner, inspector = torch.optim.Adam(job["model"][0].parameters(), eps=1e-3), Inspector(**job)
+    inspector.run(2)
+    assert [len(run) for run in inspector.compare(2).values()] == [2, 2, 2]
+
+
+def test_compare_says_which_precision_could_not_run(caplog):
+    job = healthy_job(loss_fn=lambda model, batch: (model(batch[0]) @ torch.ones(3).half()).mean())
+    comparison = Inspector(**job | dict(precision="fp16-true", init_scale=1.0)).compare(2)
+    assert list(comparison.errors) == ["fp32", "bf16-true"] and len(comparison["fp16-true"]) == 2
+    assert repr(comparison).count("could not run") == 2 and "The fp32 run raised RuntimeError" in caplog.text
+
+
 def said(job):
     inspector = Inspector(**job)
     inspector.run(3)
@@ -188,6 +271,7 @@ def said(job):
         (itertools.count, next, "the iterator `model.5.held`"),
         (lambda: (n for n in range(999)), next, "the iterator `model.5.held`"),
         (queue.Queue, lambda held: held.put(1) or 0, "`model.5.held.queue`"),
+        (lambda: torch.quasirandom.SobolEngine(1), lambda held: held.draw().item(), "`model.5.held"),
     ],
 )
 def test_what_a_module_holds_and_cannot_be_put_back_is_named(make, use, name, caplog):
@@ -206,6 +290,35 @@ def test_so_is_what_the_loss_function_changes_around_it():
 
     assert "cannot put back `calls`, `logged`, `average.weight`" in said(healthy_job(loss_fn=loss_fn))
     assert len(logged) > 3  # a log keeps its entries
+
+
+def test_wherever_that_is_kept():
+    bank, array, settings = collections.deque(range(2000), 2000), np.zeros(3), ModuleType("settings")
+
+    def loss_fn(model, batch):
+        bank.append(0)
+        array[1] += 1
+        return classify(model, batch)
+
+    def counting(model, batch):
+        counting.calls += 1
+        settings.step += 1
+        model.append(nn.Identity())
+        return classify(model, batch)
+
+    counting.calls = settings.step = 0
+    assert "`array`, `bank`" in said(healthy_job(loss_fn=loss_fn))
+    assert all(name in said(healthy_job(loss_fn=counting)) for name in ("counting.calls", "settings.step", "_modules"))
+
+
+def test_an_attribute_is_not_taken_for_the_global_of_that_name(monkeypatch):
+    def loss_fn(model, batch):
+        print(end="", file=output)
+        return model(batch[0].data).float().softmax(-1).log().mean()
+
+    output = sys.__stderr__
+    monkeypatch.setitem(globals(), "data", iter([])), monkeypatch.setitem(globals(), "log", iter([]))
+    assert said(healthy_job(loss_fn=loss_fn)) == ""
 
 
 def test_a_failure_that_does_not_repeat_names_the_likely_reason():

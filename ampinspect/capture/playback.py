@@ -105,6 +105,8 @@ class RecordedLoss:
                 call.rng.restore()
             outputs = dict(named_tensors(self._run(modules[call.module], call)))
             used += [(outputs[name], gradient) for name, gradient in call.gradients.items() if name in outputs]
+        if not any(output.requires_grad for output, _ in used):  # the call that made the targets
+            return _value([output for output, _ in used], self.recording.spoils_loss).requires_grad_()
         used = [(output, gradient) for output, gradient in used if output.requires_grad]
         ends = [output for output, _ in used]
         value, feed = _value(ends, self.recording.spoils_loss), _Feed(used, self.recording.scaler.scale)

@@ -163,7 +163,7 @@ def _load_scale(job: Job, saved: Mapping[str, Any], _: Match) -> None:
 
 
 # %% ../../nbs/checkpoints/04_restoring.ipynb #restore-checkpoint
-_ABSENT = "the checkpoint has none"
+_ABSENT = "none was found in the checkpoint"
 
 
 def _restore(job: Job, checkpoint: Checkpoint, match: Match, keep_scale: bool) -> Restored:

@@ -83,8 +83,9 @@ class _Sheets:
 
     def add_sheet(self, like: torch.Tensor) -> None:
         with torch.inference_mode(False):
-            self.sheets.append(torch.zeros(_SHEET, 2, dtype=like.dtype, device=like.device))
-            self.slots += zip(self.sheets[-1][:, 0].unbind(), self.sheets[-1][:, 1].unbind(), strict=True)
+            sheet = torch.zeros(_SHEET, 2, dtype=like.dtype, device=like.device)
+            slots = list(zip(sheet[:, 0].unbind(), sheet[:, 1].unbind(), strict=True))
+        self.sheets, self.slots = [*self.sheets, sheet], self.slots + slots  # both or, after an interrupt, neither
 
 
 @dataclass(frozen=True)

@@ -199,7 +199,7 @@ class WouldLosePatch(UsageError):
 
 def _kept_by(content: bytes) -> int | None:
     """How many rules an earlier export has. `None` for any other file."""
-    if b"Written by ampinspect" in content[:200]:
+    if re.match(rb"(\xef\xbb\xbf)?(#.*\n|\r?\n)*.*Written by ampinspect", content):  # perhaps under a licence
         return len(re.findall(rb"(?m)^\s+['\"]", content.partition(b"FP32_MODULES")[2].partition(b"\n}")[0]))
     try:
         return len(parse_config(content).patch)

@@ -64,7 +64,7 @@ class Batches:
         self._source, self._job, self._device, self.is_iterator = source, job, job.device, isinstance(source, Iterator)
         self._iterator: Iterator[Any] = source if isinstance(source, Iterator) else iter(())
         self._loaded: dict[int, _Loaded] = {}
-        self._fetched: tuple[int, RngState, Any] | None = None  # what the iterator gave last, before it is copied
+        self._fetched: tuple[int, _Loaded] | None = None  # what the iterator gave last, before it is copied
         self._first_epoch = self._epoch = self._epoch_from(0)
         self._errors = self._bytes = 0  # in this epoch, and of all batches so far
         self._interrupted = False
@@ -75,11 +75,11 @@ class Batches:
             if not self._has_fetched(following):
                 self._fetch(following)
             assert self._fetched
-            batch = fresh_copy(self._fetched[2])
+            batch = fresh_copy(self._fetched[1].batch)
             self._bytes += sum(
                 tensor.numel() * tensor.element_size() for tensor in tensors_in(batch) * self.is_iterator
             )
-            self._loaded[following] = _Loaded(batch, self._fetched[1], RngState.now(self._device))
+            self._loaded[following] = self._fetched[1]._replace(batch=batch)
         batch, before, after = self._loaded[position]
         if before != after and RngState.now(self._device) == before:
             uninterrupted(after.restore)
@@ -102,7 +102,7 @@ class Batches:
             self._loaded, self._fetched, self._epoch, self._interrupted = {}, None, self._first_epoch, True
 
     def _has_fetched(self, position: int) -> bool:
-        return self._fetched is not None and self._fetched[0] == position and self._fetched[2] is not _END
+        return self._fetched is not None and self._fetched[0] == position and self._fetched[1].batch is not _END
 
     def _fetch(self, position: int) -> None:
         rng = RngState.now(self._device)
@@ -111,11 +111,11 @@ class Batches:
                 if self._interrupted or has_lost_workers(self._iterator):
                     self._resume(position)
                     rng.restore()
-                self._fetched = position, rng, next(self._iterator, _END)
+                self._fetched = position, _Loaded(next(self._iterator, _END), rng, RngState.now(self._device))
                 if not self._has_fetched(position) and not self.is_iterator:
                     self._epoch, self._errors = self._epoch_from(position), 0
                     self._iterator = iter(self._source)
-                    self._fetched = position, rng, next(self._iterator, _END)
+                    self._fetched = position, _Loaded(next(self._iterator, _END), rng, RngState.now(self._device))
         except KeyboardInterrupt:
             if not self._has_fetched(position):
                 self._interrupted = True

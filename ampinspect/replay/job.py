@@ -5,18 +5,19 @@
 # %% ../../nbs/replay/01_job.ipynb #imports
 import contextlib
 import inspect
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..backends import as_given
 from ..errors import UsageError, log
 from ..measure.ranges import Meter
+from ..nested import parts_of, walk
 from ..numerics.formats import FP32, Recipe
 from ..numerics.scalers import SCALERS, LossScaler
 from .rng import RngState
@@ -46,6 +47,7 @@ class Job:
     meter: Meter = field(default_factory=Meter)  # kept from step to step, to spare its allocations
     outside: dict[int, object] = field(default_factory=dict)  # other training objects that its code uses, by id
     unrestored: list[str] = field(default_factory=list)  # a sentence for each thing that could not be put back
+    warned: set[str] = field(default_factory=set)
 
     @property
     def scale(self) -> float:
@@ -62,11 +64,27 @@ class Job:
     def schedulers_of(self, optimizer: Optimizer | None) -> list[Any]:
         return [one for one in self.schedulers if getattr(one, "optimizer", optimizer) is optimizer]
 
+    def warn_once(self, sentence: str) -> None:
+        if sentence not in self.warned:
+            self.warned.add(sentence)
+            log.warning("%s", sentence)
+
     def report_unrestored(self, sentence: str) -> None:
         """Tell the user, once, about state that a replay or a rollback has left changed."""
-        if sentence not in self.unrestored:
-            self.unrestored.append(sentence)
-            log.warning("%s", sentence)
+        self.unrestored += [sentence] * (sentence not in self.unrestored)
+        self.warn_once(sentence)
+
+
+def with_inner(things: Iterable[object]) -> list[Any]:
+    """These optimizers and schedulers, and those that they hand their work to, as `SequentialLR` does."""
+
+    def inside(thing: object) -> dict[Any, Any]:
+        parts = {} if isinstance(thing, nn.Module) else parts_of(thing)
+        kinds = (dict, list, tuple, Optimizer, LRScheduler)
+        return {k: part for k, part in parts.items() if k not in ("state", "param_groups") and isinstance(part, kinds)}
+
+    found = walk([("", thing) for thing in things], inside)
+    return [at.value for at in found if not isinstance(at.value, dict | list | tuple)]
 
 
 def parameters_of(*optimizers: Optimizer) -> list[torch.Tensor]:

@@ -5,7 +5,9 @@
 # %% ../../nbs/replay/04_python_state.ipynb #imports
 import argparse
 import contextlib
+import dis
 import functools
+import io
 import itertools
 import logging
 import operator
@@ -14,7 +16,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, get_args
 
 import numpy as np
@@ -29,8 +31,8 @@ from ..measure.ranges import ranges_of
 from ..nested import SCALARS, SEQUENCES, Found, parts_of, set_parts, walk
 from ..patch.rules import own_forward
 from ..patch.runtime import PATCH_ATTRIBUTES
-from ..torch_internals import CALL_SLOT, HOOK_TABLES, versions_of
-from .job import Job
+from ..torch_internals import CALL_SLOT, CHILD_TABLE, HOOK_TABLES, versions_of
+from .job import Job, with_inner
 from .rng import Generators, saved_generator
 
 # %% ../../nbs/replay/04_python_state.ipynb #is-library
@@ -121,23 +123,29 @@ class PythonState:
 
 # %% ../../nbs/replay/04_python_state.ipynb #references
 _REWOUND = (nn.Module, *_TRAINING_OBJECTS, *get_args(Generators))
-_MOST_FOLLOWED = 1000  # a longer container is taken for data
+_MOST_FOLLOWED = 1000  # a longer container is taken for data, and only its length and its first entries count
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant))
-    return [*code.co_names, *inner]
+@functools.lru_cache(4096)
+def _names_in(code: CodeType, kind: str) -> list[str]:
+    """The globals or the attributes that the code uses. `kind` is a pattern for the names of their instructions."""
+    inner = (name for one in code.co_consts if isinstance(one, CodeType) for name in _names_in(one, kind))
+    return [*(step.argval for step in dis.get_instructions(code) if re.search(kind, step.opname)), *inner]
 
 
 def _variables_of(function: FunctionType) -> dict[Any, Any]:
     code, scope = function.__code__, function.__globals__
     if is_library(scope.get("__name__")):
         return {"__wrapped__": getattr(function, "__wrapped__", None)}
-    variables = {name: scope[name] for name in _names_in(code) if name in scope}
+    variables = {name: scope[name] for name in _names_in(code, "_GLOBAL|_NAME") if name in scope}
     variables |= zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             variables[name] = cell.cell_contents
+    imported = {n: one for n, one in variables.items() if isinstance(one, ModuleType) and not is_library(one.__name__)}
+    for name, owner in (imported | {function.__name__: function}).items():
+        used = _names_in(code, "_ATTR|_METHOD")
+        variables |= {f"{name}.{key}": vars(owner)[key] for key in used if key in vars(owner)}
     return variables | (function.__kwdefaults__ or {})
 
 
@@ -149,22 +157,25 @@ def _references(thing: Any) -> dict[Any, Any]:
     if isinstance(thing, type):
         return {} if is_library(thing.__module__) else dict(vars(thing)) | {"__bases__": thing.__bases__}
     if isinstance(thing, _CONTAINERS):
-        return parts_of(thing) if len(thing) <= _MOST_FOLLOWED else {"__len__": len(thing)}
+        entries = thing.items() if isinstance(thing, dict) else enumerate(thing)
+        return dict(itertools.islice(entries, None if len(thing) <= _MOST_FOLLOWED else 20)) | {"__len__": len(thing)}
+    if type(thing) is np.ndarray:
+        return {"values": hash(thing.flat[:MAX_OBJECTS].tobytes())}
     if isinstance(thing, nn.Module):
-        tables = {name: vars(thing)[name] for name in HOOK_TABLES[0]} | {"forward": own_forward(thing)}
+        tables = {name: vars(thing)[name] for name in (*HOOK_TABLES[0], CHILD_TABLE)} | {"forward": own_forward(thing)}
         own = [*thing.named_children(), *thing.named_parameters(recurse=False)]
         return dict(sorted(_state_in(thing).items())) | dict(own) | tables | {"__class__": type(thing)}
     if is_plain_data(thing, ()):
         return parts_of(thing) | {"__class__": type(thing)}
     if isinstance(thing, (logging.Logger, *_DATA)):
         return {}
-    return {name: part for name, part in parts_of(thing).items() if isinstance(part, _CONTAINERS + _REWOUND)}
+    return {k: part for k, part in parts_of(thing).items() if isinstance(part, (torch.Tensor, *_CONTAINERS, *_REWOUND))}
 
 
 def find_references(job: Job) -> list[Found]:
     """Everything that the job's code can reach. What can be rewound is added to `job.outside`."""
     found = list(itertools.islice(walk([("model", job.model), ("loss_fn", job.loss_fn)], _references), MAX_OBJECTS))
-    own = set(map(id, [*job.model.modules(), *job.optimizers, *job.schedulers]))
+    own = set(map(id, [*job.model.modules(), *with_inner([*job.optimizers, *job.schedulers])]))
     job.outside |= {id(one): one for one, *_ in found if isinstance(one, _REWOUND) and id(one) not in own}
     return found
 
@@ -182,6 +193,10 @@ def _fingerprints(tensors: list[torch.Tensor]) -> list[object]:
     return list(zip(versions_of(tensors), map(repr, ranges_of(tensors)), strict=True))
 
 
+def _may_have_moved(thing: object) -> bool:
+    return (not thing.closed and thing.readable()) if isinstance(thing, io.IOBase) else isinstance(thing, Iterator)
+
+
 class ChangeDetector:
     """Notes what a job's code can reach, except the `saved` tensors."""
 
@@ -192,7 +207,7 @@ class ChangeDetector:
 
     def changes(self) -> list[str]:
         """The names of what differs now, and of iterators, which do not show whether they have moved."""
-        names = [f"the iterator `{_name_of(at)}`" for at in self._found if isinstance(at.value, Iterator)]
+        names = [f"the iterator `{_name_of(at)}`" for at in self._found if _may_have_moved(at.value)]
         for at in self._found:
             if not isinstance(at.value, (torch.Tensor, *_REWOUND)) and not _same(
                 now := _references(at.value), at.parts

@@ -18,7 +18,7 @@ from ..interrupts import Restoring
 from ..patch.rules import Patch
 from ..torch_internals import copy_each, own_buffers, own_parameters
 from .casting import forget_cast, uncast_model, use_patch
-from .job import Job, parameters_of
+from .job import Job, parameters_of, with_inner
 from .python_state import ChangeDetector, PythonState, find_references, packages_of
 from .rng import RngState
 
@@ -116,6 +116,7 @@ class TrainingState:
         everyone = modules + _of_class(nn.Module, outside)
         self._packages = None if job.shared else packages_of(everyone)
         self._parameters = [(own_parameters(m), dict(own_parameters(m).items())) for m in modules]
+        self._trainable = [(p, p.requires_grad) for p in _tensors_of(saved for _, saved in self._parameters)]
         self._buffers = [(own_buffers(m), dict(own_buffers(m).items())) for m in everyone]
         self._python = PythonState([*modules, *outside], self._packages)
 
@@ -137,9 +138,8 @@ class TrainingState:
         """Add the weights, optimizers and schedulers as they are now, unless they are already there."""
         if self._weights is None:
             uncast_model((job := self.job).model)
-            wrapped = [one.optimizer for one in job.optimizers if hasattr(one, "optimizer")]
-            self._optimizers = PythonState([*job.optimizers, *wrapped, *job.schedulers], self._packages)
-            tensors = _tensors_of(saved for _, saved in self._parameters) + self._optimizers.tensors
+            self._optimizers = PythonState(with_inner([*job.optimizers, *job.schedulers]), self._packages)
+            tensors = [parameter for parameter, _ in self._trainable] + self._optimizers.tensors
             self._weights = SavedTensors(tensors, earlier._weights if earlier else None, recycle)
 
     def named_tensors(self) -> dict[str, torch.Tensor]:
@@ -165,8 +165,10 @@ class TrainingState:
         """Put everything back, and clear the job's gradients. The module `spare` keeps its plain attributes."""
         job = self.job
         _refill(self._parameters)
-        for parameter in _tensors_of(saved for _, saved in self._parameters):
+        for parameter, trainable in self._trainable:
             parameter.grad = None
+            if parameter.requires_grad != trainable:
+                parameter.requires_grad_(trainable)
         (forget_cast if self._weights else uncast_model)(job.model)
         _refill(self._buffers)
         if self._weights:

@@ -240,7 +240,8 @@ def attempt(
     with _ambient_state(job, modules.values(), no_autocast):
         losses = _backpropagate(job, batches, updates, observer, probe, forward_only)
         waiting, midway = updates.waiting(), bool(updates.done)
-        if not forward_only and any(p.requires_grad for p in parameters) and all(p.grad is None for p in parameters):
+        trains = not (forward_only or job.recorded) and any(p.requires_grad for p in parameters)
+        if trains and all(p.grad is None for p in parameters):
             raise UsageError(
                 "The loss has no gradient with respect to this model's parameters. "
                 "In loss_fn(model, batch), compute it with the `model` argument."

@@ -94,6 +94,12 @@ class Probe:
 
 
 # %% ../../nbs/replay/06_update.ipynb #trainer-class
+_UNUSED_LOSS = (
+    "A loss names no optimizer and every optimizer is named by another loss, so no weight is trained on it. "
+    "To train on it, add it to the loss that you yield with its optimizer."
+)
+
+
 class Updates:
     """The backward passes and updates of one step. `done` has the updates so far."""
 
@@ -130,6 +136,8 @@ class Updates:
         for optimizer in waiting:
             self._take_up(optimizer)
         unnamed: list[Optimizer | None] = [one for one in self._job.optimizers if one not in named and None in named]
+        if None in named and self._job.optimizers and not unnamed:
+            self._job.warn_once(_UNUSED_LOSS)
         return [*waiting, *unnamed] if self._job.optimizers else [None]
 
     def update(self, optimizers: Sequence[Optimizer | None], apply: bool = True, wait: bool = True) -> list[Update]:

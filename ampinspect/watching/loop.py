@@ -23,14 +23,13 @@ from ..errors import TrainingFailure, log
 from ..health.monitor import NumericWarning
 from ..measure.hooks import StepRecord
 from ..measure.ranges import Range, is_spoiled, ranges_of
-from ..nested import tensors_in
 from ..numerics.formats import HALF_DTYPES
 from ..replay.job import parameters_of
 from ..replay.step import Outcome, Symptom
 from ..replay.update import all_finite, gradients_of
 from ..torch_internals import backward_pass_id, inside_transform
 from ..trace.ops import Place
-from .recorder import Pass, Recorder
+from .recorder import Pass, Recorder, got_nan
 from .replaying import LossTrace
 from .reporting import Reporter
 
@@ -94,22 +93,23 @@ class StepTracker:
     def call(self, name: str, module: nn.Module, proceed: Proceed, args: Any, kwargs: Any) -> Any:
         live, work = None, functools.partial(proceed, *args, **kwargs)
         nested = self._inside or backward_pass_id() is not None or inside_transform()
-        if nested or not torch.is_grad_enabled() or self._backend.redirects_call(module):
+        if nested or not self._recorder.wants((args, kwargs)) or self._backend.redirects_call(module):
             return work()
         with self._guard():
-            if self._loss_trace:
+            if (training := torch.is_grad_enabled()) and self._loss_trace:
                 self._loss_trace.pause()
-            self._end_skipped_step()
+            if training:
+                self._end_skipped_step()
             live = self._recorder.begin(name, module, args, kwargs)
         try:
-            self._inside, due = True, live and module.training and self._sampler.is_due(self.step)
+            self._inside, due = True, live and training and module.training and self._sampler.is_due(self.step)
             output = self._sampler.observed(name, work) if due else work()
         finally:
             self._inside = False
         with self._guard():
             if live:
                 self._recorder.finish(live, output)
-            if self._loss_trace and self._loss_trace.passes_left:
+            if training and self._loss_trace and self._loss_trace.passes_left:
                 self._loss_trace.start()
         return output
 
@@ -130,7 +130,7 @@ class StepTracker:
                 self._saw(abandoned)
                 if self.reporter.ranks is None:
                     self._end_step()
-            elif done and abandoned and not done.outcome.loss_finite and _got_nan(done):
+            elif done and abandoned and not done.outcome.loss_finite and got_nan(done.calls):
                 done = done._replace(calls=abandoned.calls)  # as when a discriminator is given `fake.detach()`
             if done:
                 self._saw(done)
@@ -256,7 +256,3 @@ class StepTracker:
         saved = f"\n  To replay it: ampinspect.Inspector.from_capture({str(capture)!r}, model)" if capture else ""
         if diagnosis.rank == own_rank():
             log.error("%s%s%s", where, diagnosis, saved)
-
-
-def _got_nan(done: Pass) -> bool:
-    return not all_finite([t for call in done.calls for t in tensors_in((call.recorded.args, call.recorded.kwargs))])

@@ -6,6 +6,7 @@
 import functools
 import itertools
 import math
+import threading
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from ..trace.ops import Locator
 
 # %% ../../nbs/watching/01_recorder.ipynb #live-call
 LARGEST_COPIED_BUFFER = 2**20  # elements; a larger one is taken to be a constant, such as a mask
+MOST_TARGET_CALLS, MOST_TARGET_INPUTS = 5, 8
 
 
 @dataclass(eq=False)
@@ -54,6 +56,11 @@ class LiveCall:
         return any(not extent.high < math.inf for extent in self.output_ranges())
 
 
+def got_nan(calls: list[LiveCall]) -> bool:
+    """Whether the inputs of any of these calls were not finite."""
+    return not all_finite([t for call in calls for t in tensors_in((call.recorded.args, call.recorded.kwargs))])
+
+
 class Pass(NamedTuple):
     """The calls that went into one backward pass, and how it went."""
 
@@ -70,6 +77,7 @@ class Recorder:
         self._backend, self._meter, self._numbers = backend, Meter(), itertools.count()
         self._reached: dict[int, LiveCall] = {}
         self._recent: deque[LiveCall] = deque(maxlen=4)
+        self._targets, self._thread = list[LiveCall](), threading.get_ident()  # calls that made no graph
         self.refresh()
         buffers = self._buffers("")
         self._buffer_ranges = dict(zip(buffers, ranges_of(buffers.values()), strict=True))
@@ -81,6 +89,11 @@ class Recorder:
         self._groups = list(map(parameters_of, optimizers)) if len(optimizers) > 1 else [self.parameters]
         self._groups_of: dict[str, set[int]] = {}
         self._tables = [(name, own_buffers(m)) for name, m in plain_modules(model).items() if own_buffers(m).keys()]
+
+    def wants(self, inputs: object) -> bool:
+        """Whether to record a call with these inputs."""
+        has_room = len(self._targets) < MOST_TARGET_CALLS and threading.get_ident() == self._thread
+        return torch.is_grad_enabled() or (has_room and len(tensors_in(inputs)) <= MOST_TARGET_INPUTS)
 
     def begin(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> LiveCall:
         """Note a call that is about to be made."""
@@ -98,16 +111,18 @@ class Recorder:
 
     def finish(self, call: LiveCall, output: object) -> None:
         """Note what a call returned."""
-        for name, tensor in named_tensors(output):
-            if tensor.grad_fn is None or tensor.layout != torch.strided or tensor.is_nested:
-                continue
+        outputs = {name: t for name, t in named_tensors(output) if t.layout == torch.strided and not t.is_nested}
+        with_graph = {name: tensor for name, tensor in outputs.items() if tensor.grad_fn is not None}
+        for name, tensor in (with_graph or outputs).items():
             with untraced():
                 if (values := float_values(tensor)) is not None:
                     call.ends[name] = values.aminmax()
+        for name, tensor in with_graph.items():
             whole = hook_target(tensor)  # its gradient must have the output's own order
             target = whole if whole.is_contiguous() and tensor.is_contiguous() else tensor
             target.register_hook(functools.partial(self._saw_gradient, call, name, tensor.shape))
-        self._recent.append(call)
+        if with_graph or len(self._targets) < MOST_TARGET_CALLS:
+            (self._recent if with_graph else self._targets).append(call)
 
     def start_pass(self) -> None:
         """Forget gradients that came by `autograd.grad`, which are not the loss's."""
@@ -129,6 +144,7 @@ class Recorder:
         if not calls:
             return None
         self._meter.clear()
+        targets, self._targets = self._targets * (len(self._targets) < MOST_TARGET_CALLS), []  # so many are validation
         reached = {0} if len(self._groups) == 1 else set().union(*(call.optimizers for call in calls))
         gradients, buffers = {n: gradients_of(self._groups[n]) for n in reached}, self._buffers("")
         with untraced():
@@ -149,6 +165,8 @@ class Recorder:
             *(total / scaled_by, scaled_by, math.hypot(*norms) / scaled_by, not value or value.finite or excused),
             *(all(finite), self._newly_spoiled(buffers, extents)),
         )
+        if not outcome.loss_finite and (got_nan(calls) or not any(call.gave_nan() for call in calls)):
+            calls = [call for call in targets if call.gave_nan()][:1] or calls
         return Pass(calls, outcome, {n: (norms[i] / scaled_by, finite[i]) for i, n in enumerate(gradients)})
 
     def _saw_gradient(self, call: LiveCall, name: str, shape: torch.Size, gradient: torch.Tensor | None) -> None:

@@ -337,7 +337,7 @@ def test_progress_lines(line, step, loss, scale):
 def test_the_documented_way_to_add_a_format(monkeypatch):
     source = re.search(r"```python\n(.*?)```", (ROOT / "docs/logs.md").read_text(encoding="utf-8"), re.DOTALL)[1]
     monkeypatch.setattr("ampinspect.logs.records.TRAINERS", [eval(source, {"Format": Format})])
-    log = paste("tick 110 | cost 2.5 | gn 0.8", "tick 120 | cost nan | gn nan")
+    log = paste("tick 110 | cost 2.5 | slope 0.8", "tick 120 | cost nan | slope nan")
     assert log.first_nan_step == 120 and "Read as MyTrainer" in str(log)
 
 

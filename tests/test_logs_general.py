@@ -142,6 +142,14 @@ ERRORS = {
     "Loss is NaN": "inconclusive",
     "ValueError: the loss is nan, perhaps from an overflow": "nan_loss",
     "AssertionError: Rank 0: found NaN in local grad norm in backward pass": "nan_gradients",
+    "RuntimeError: all elements of input should be between 0 and 1": "inconclusive",
+    "Loss.cu:94: block: [0,0,0] Assertion `input_val >= zero && input_val <= one` failed.": "inconclusive",
+    "BCECriterion.cu:42: Assertion `*input >= 0. && *input <= 1.` failed.": "inconclusive",
+    "RuntimeError: Assertion failed. input value should be between 0~1, but got 1.5": "inconclusive",
+    "RuntimeError: NaN/Inf in train/loss, see /home/nan/dump.pt": "nan_loss",
+    "RuntimeError: NaN/overflow in the loss": "nan_loss",
+    "my.errors.TrainingError: non-finite loss": "nan_loss",
+    "Loss is NaN.Stopping": "nan_loss",
     "RuntimeError: Loss scale underflow, cannot go on": "inconclusive",
     "RuntimeError: grad_scale is too small, exiting: 9.5367431640625e-07": "inconclusive",
 }
@@ -169,6 +177,22 @@ def test_a_log_that_ends_in_a_nan_error_is_not_healthy(error):
         "    if not math.isfinite(loss_value):",
         "OverflowError: int too big to convert",
         "ZeroDivisionError: float division by zero",
+        "AttributeError: `np.NaN` was removed in the NumPy 2.0 release. Use `np.nan` instead.",
+        "AttributeError: module 'numpy' has no attribute 'NaN'",
+        "ImportError: cannot import name 'NaN' from 'numpy'",
+        "KeyError: 'nan'",
+        "FileNotFoundError: [Errno 2] No such file or directory: 'data/nan'",
+        "TypeError: clip() got an unexpected keyword argument 'nan'",
+        "RuntimeError: cannot open /home/nan/data/1.jpg",
+        r"RuntimeError: cannot open C:\Users\Nan\data",
+        "RuntimeError: cannot open runs/diverged/last",
+        "RuntimeError: cannot open nan.jpg",
+        "ValueError: np.nan is an invalid document",
+        "ConnectionError: no route to gpu-nan-01",
+        "Stopping, and saving step 500 to /runs/loss/nan/last.pt",
+        "[nan@node1 ~]$ ls",
+        "/nan/data/1.jpg",
+        "steps=9000, aux_loss=None",
         "loss_scale: 0",
         "min_loss_scale: 0.0001",
         "loss_weight: 0.01",
@@ -218,6 +242,69 @@ def test_ending_on_bad_norms():
     assert with_norms(1, 1, 1, "inf").kind == with_norms("nan", "nan", 1, "inf", 1).kind == "no_failure"
     start = [f"step {n} loss 9.5 grad_norm nan loss_scale {2 ** (16 - n)}" for n in range(15)]
     assert [paste(start[:n]).kind for n in (1, 5, 15)] == ["no_failure", "normal_backoff", "inconclusive"]
+
+
+@pytest.mark.parametrize("name", ["grad", "| grad", "gn", "|g|", "||g|| ="])
+def test_short_names_of_the_gradient_norm(name):
+    log = paste(run_of(f"step {{s}} loss 2.5 {name} {{loss}}", ["1.1"] * 3 + ["nan"] * 10))
+    assert (log.kind, log.first_nan_step) == ("nan_gradients", 400)
+
+
+@pytest.mark.parametrize(
+    ("record", "gone"),
+    [
+        ('{{"step": {s}, "train_loss": {loss}, "grad_norm": {loss}}}', "null"),
+        ('{{"step": {s}, "loss": 2.5, "grad_norm": {loss}}}', "null"),
+        ('{{"step": {s}, "loss": {loss}, "grad_norm": 1.5}}', "null"),
+        ("{{'step': {s}, 'loss': {loss}, 'grad_norm': {loss}}}", "None"),
+        ("step {s} loss {loss}", "N/A"),
+        ("STEP: {s}\n  loss: {loss}", "n/a"),
+        ("step {s} loss_D 0.5 errG {loss}", "nan"),
+        ("step {s} loss 0.5 kl {loss}", "inf"),
+        ("{s},0.5,{loss}", "nan"),
+    ],
+)
+def test_a_number_that_stops_being_finite(record, gone):
+    def read(values):
+        return paste("step,loss,kl", run_of(record, values))
+
+    for dead in (read([*FALLING, gone]), read([*FALLING[:3], gone, gone, gone])):
+        assert (dead.kind, dead.last_step) == ("inconclusive", 600) and "was finite" in dead.verdict
+    assert read([*FALLING, gone, "1.5"]).kind == read(["1.5", gone, gone] * 4).kind == "no_failure"
+
+
+@pytest.mark.parametrize("extra", ["kl nan", "f1 nan", "aux_loss null", "val_loss N/A", "grad_norm None"])
+def test_a_number_that_never_was_finite(extra):
+    assert paste([f"{line} {extra}" for line in WELL]).kind == "no_failure"
+
+
+def test_a_part_of_the_loss_that_never_was_finite():
+    well, dead = (paste(run_of("step {s} loss {loss} mask_loss nan", losses)) for losses in (FALLING, DYING))
+    assert (well.kind, well.first_nan_step) == ("inconclusive", None) and "'mask_loss'" in well.verdict
+    assert (dead.kind, dead.first_nan_step) == ("nan_loss", 400)
+    assert paste(run_of("step {s} loss_d {loss} loss_g nan", FALLING)).kind == "nan_loss"
+
+
+def test_a_loss_and_a_norm_stuck_at_zero():
+    zeros = [*FALLING, "0.000", "0.000"]
+    assert paste(run_of("step {s} loss {loss} grad_norm {loss}", zeros)).kind == "inconclusive"
+    assert paste(run_of("step {s} loss {loss} grad_norm 0.3", zeros)).kind == "no_failure"
+    assert paste(run_of("step {s} loss {loss} grad_norm {loss}", zeros[::-1])).kind == "no_failure"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        "Epoch {n}/9\n469/469 ━━━━━━━━ 3s 6ms/step - loss: {loss}",
+        "Epoch {n}/9\n469/469 - 3s - loss: {loss}",
+        "Epoch {n}: 100%|###| 469/469 [00:03<00:00, 9it/s, loss={loss}]",
+        "Epoch [{n}/9], Step [400/469], Loss: {loss}",
+    ],
+)
+def test_a_count_that_is_the_same_in_every_epoch_is_no_step(record):
+    log = paste(run_of(record, DYING), "Epoch 6/9\n12/469 - 1s - loss: nan")
+    assert (log.kind, log.last_step, log.first_nan_step) == ("nan_loss", None, None)
+    assert "NaN loss from record 4 (epoch 4)" in log.verdict and "(epoch 3) or before" in log.verdict
 
 
 def falling(start, stop):

@@ -6,7 +6,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal
 
@@ -17,6 +17,7 @@ Role = Literal[
     "progress",  # training went on
     "summary",  # the same, averaged over an epoch
     "validation",
+    "blank",  # has "null" or the like in place of its loss
     "heading",  # tells the step or the epoch of the lines under it
     "clock",  # tells the step, and no loss
     "scale",  # tells the loss scale, and no step
@@ -47,6 +48,7 @@ class Entry:
     scaler: int | None = None  # which one, where a run has several
     rank: str | None = None
     loss_names: tuple[str, ...] = ()  # that of `loss` first
+    values: dict[str, float] = field(default_factory=dict)  # losses, norms and unknown numbers; NaN for an empty one
     quote: str = ""
 
     @property
@@ -59,7 +61,9 @@ class Entry:
 
     def put(self, field: str, value: float, name: str = "") -> None:
         """Offer a value for a field. The first possible one stays, but a non-finite loss or norm beats a finite one."""
-        held = getattr(self, field)
+        held = getattr(self, field, value)
+        if field in ("loss", "other") or (field == "grad_norm" and not math.isinf(value)):
+            self.values[name] = value
         if field in ("loss", "grad_norm", "validation"):
             if wins := held is None or (math.isfinite(held) and not math.isfinite(value)):
                 setattr(self, field, value)
@@ -111,7 +115,7 @@ _NAMES = {
     r"(?:(?:loss|grad|amp)[_/ -]?scal(?:e|ing)|scaler(?:[_/ ]scale)?)(?:_step|_\d| is| is small| to)?": "scale",
     r"(?:train\w*[_/ ]|cur\w*[_ ])?scale(?:_step)?": "scale",
     r"(?!.*scal(?:e\b|e[r_]|ing)).*loss(?!less)\S*(?: (?:\w{1,4}|train\w*|valid\w*|value|total))?": "loss",
-    r"(?:.*[_/ ])?(?:grad(?:ient)?s?[_/ -]?(?:[\d.]+[_ ])?norm|g_?norm|total_norm)(?:[_/]\S*)?|norm": "grad_norm",
+    r"(?:.*[_/ ])?(?:grad(?:ient)?s?[_/ -]?(?:[\d.]+[_ ])?|g_?|total_)norm(?:[_/]\S*)?|norm|gn|grad": "grad_norm",
     r"(?:.*(?<!per) |(?:train|cur)\w*[_/.])?(?:epochs?|ep)(?: train)?": "epoch",
     r"(?:.*[_/ ])?(?:xent|nll|ce|cost|objective|cross[_ -]?entropy)|(?:.* )?l_\w+": "cost",
     r"(?:.*[_/ ])?(?:ppl|perplexity)": "perplexity",
@@ -142,6 +146,6 @@ def columns_of(names: Sequence[str], held_out: Collection[int] = ()) -> tuple[li
     for _, place, field, held in sorted(found):
         if field == (validation if held else loss):
             columns.append(("validation" if held else "loss", place, names[place]))
-        elif field and field not in _LOSSES:
-            columns.append((field, place, names[place]))
+        elif field and not (held and field in _LOSSES):
+            columns.append(("other" if field in _LOSSES else field, place, names[place]))
     return columns, loss == "unnamed"

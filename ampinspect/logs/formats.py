@@ -32,6 +32,7 @@ NOTICES = [
     Format("icefall", "minimum", rf"grad_scale is too small, exiting: {_SCALE}", "is too small"),
     Format("ESPnet", "nan_stop", word="gradients at all steps are invalid"),
     Format("guided-diffusion", "overflow", word="decreased lg_loss_scale", finish=_from_log2),
+    Format("", "warning", r"input(?:_val)? >= .{1,24} <= \w{1,3}|input .{0,6}should be between 0.{1,5}1", "input"),
 ]
 
 # %% ../../nbs/logs/02_formats.ipynb #general-notices

@@ -98,9 +98,7 @@ class Overflows:
         self.every_step = True
 
     def message(self, entry: Entry, tick: int) -> None:
-        if (key := (entry.format, entry.scaler)) not in self.runs:
-            self.runs[key] = Runs(entry.format)
-        self.runs[key].add(entry, tick)
+        self.runs.setdefault((entry.format, entry.scaler), Runs(entry.format)).add(entry, tick)
 
     def reported(self) -> int | None:
         """The number that messages or counters give."""

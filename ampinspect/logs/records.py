@@ -13,7 +13,8 @@ from .formats import ENDINGS, NOTICES, SKIP, TRAINERS, WARNING
 
 # %% ../../nbs/logs/03_records.ipynb #name-function
 _THOUSANDS = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])"
-_VALUE = re.compile(rf"(?=[-+.\d]|nan|inf)(?:(?<![\w.])|(?<=step|iter|poch))({_THOUSANDS}|{NUMBER})", re.ASCII)
+_VALUE = re.compile(rf"(?=[-+.\d∅]|nan|inf)(?:(?<![\w.])|(?<=step|iter|poch))({_THOUSANDS}|{NUMBER}|∅)", re.ASCII)
+_EMPTY = re.compile(r"""((?:loss|norm|gn|grad|nll|cost)[\w/]{0,40}[\\'"]{0,2}[ :=]{1,9}['"]?)(?:null|none|n/a)\b""")
 _JOINT = re.compile(r"""(?: ?\((\w\w+)\))?[\\'"]{0,2} ?[:=|>]{0,2} ?[\\'"\[(]{0,2} ?(?:(?:tensor|np\.\w+)\(\[?)?$""")
 
 
@@ -63,7 +64,7 @@ def _held_out(labels: list[str]) -> Iterator[int]:
 @functools.lru_cache(maxsize=256)
 def _layout(template: str) -> tuple[Format, list[Column], bool] | None:
     """The format of such a line, where its fields are, and whether it may be a heading."""
-    template = " ".join(template.split())
+    template = re.sub(r"\|\|?(?:g|grad)\|\|?(?=[ :=]{0,3}#)", ", gnorm", " ".join(template.split()))
     labels = template.split("#")
     names: list[str] = []
     for label, after in itertools.pairwise(labels):
@@ -75,7 +76,7 @@ def _layout(template: str) -> tuple[Format, list[Column], bool] | None:
         columns, unnamed = columns_of(names)  # "test" was only the name of the run
     if unnamed:  # several words before a number, with no colon, are only a sentence
         columns = [c for c in columns if c[0] != "loss" or " " not in c[2] or re.search("[:=] ?$", labels[c[1]])]
-    columns += list(_places(template, columns))
+    columns += list(_places(template, [column for column in columns if column[0] != "other"]))
     for format in TRAINERS:
         if match := re.search(format.pattern, template):
             own = [(name, template.count("#", 0, match.start(name)), "") for name in match.re.groupindex if match[name]]
@@ -93,24 +94,26 @@ _ENDS = 10_000  # characters; of a longer record only so many are read from each
 
 def _record(line: str) -> Entry | None:
     line = f"{line[:_ENDS]}, {line[-_ENDS:]}" if len(line) > 2 * _ENDS else line
+    line = _EMPTY.sub(r"\1∅", line) if "null" in line or "none" in line or "n/a" in line else line
     parts = _VALUE.split(line.replace("#", " ")) if _WORTH_READING.search(line) else []
     if len(parts) < 2 or not (layout := _layout("#".join(parts[::2]))):
         return None
-    format, columns, is_heading = layout
-    entry = Entry(format, "progress")
+    (format, columns, is_heading), entry = layout, Entry(layout[0], "progress")
     for field, place, name in columns:
-        text = parts[2 * place + 1].replace(",", "")
-        if format.trust != Trust.UNNAMED or field != "loss" or not text.isdigit():  # a whole number is some other count
+        if (text := parts[2 * place + 1].replace(",", "")) == "∅":
+            entry.values |= {name: float("nan")} if field in ("loss", "grad_norm") else {}
+        elif format.trust != Trust.UNNAMED or field != "loss" or not text.isdigit():  # a whole number is another count
             entry.put(field, float(text), name)
     if format.finish:
         format.finish(entry, line)
     counted = entry.step is not None or entry.epoch is not None
+    entry.format = LINES[Trust.UNCOUNTED] if format.trust == Trust.COUNTED and not counted else format
     if entry.loss is not None or entry.grad_norm is not None or (counted and entry.scale is not None):
-        entry.format = LINES[Trust.UNCOUNTED] if format.trust == Trust.COUNTED and not counted else format
-    elif entry.validation is not None:
+        return entry
+    if entry.validation is not None:
         entry.role, entry.step = "validation", entry.step if format in TRAINERS else None  # it may count batches
-    elif entry.scale is not None or (is_heading and "%|" not in line):
-        entry.role = "heading" if entry.scale is None else "scale"
+    elif entry.scale is not None or (blank := "∅" in parts and entry.values) or (is_heading and "%|" not in line):
+        entry.role = "scale" if entry.scale is not None else "blank" if blank else "heading"
     elif entry.role != "clock" and entry.skipped is None:
         return None
     return entry
@@ -118,6 +121,10 @@ def _record(line: str) -> Entry | None:
 
 # %% ../../nbs/logs/03_records.ipynb #line-function
 _ALARMING = re.compile(r"nan|inf(?!o)|finite|diverged|invalid|overflow|error|exception")
+_NAN_WORD = re.compile(r"\b(?:nans?|inf|diverged|(?:non-?|in)finite)\b")
+_PATH = r"(?<![\w.@/\\-])(?=[/\\]|[\w.@/\\-]{1,200}?(?:(?<=\w)\.[a-z]|@|[/\\-][\w.]{1,99}[/\\-]))"  # or a dotted name
+_NAME_ERROR = r"(?:import|name|attribute|key|\bos|permission|notfound)error: .*|argument '\w+"
+_SYMBOL = re.compile(rf"{_NAME_ERROR}|{_PATH}(?!(?<=is )nan\.|(?:{NUMBER}/){{1,9}}{NUMBER}(?![\w/]))[\w.@/\\-]+")
 _ASIDE = re.compile(rf"(?!.*(?:error|exception|warning)\W).*(?:{_REMARK}|{_SETTINGS})")
 
 
@@ -134,7 +141,7 @@ def _notice(format: Format, match: re.Match[str], quote: str) -> Entry:
 def _general_entry(line: str, original: str) -> Entry | None:
     record, head = _record(line), line[:600]
     if _ALARMING.search(head) and not _ASIDE.match(head):
-        is_record = record and record.role not in ("heading", "scale")
+        is_record = record and record.role not in ("heading", "scale", "blank")
         for format in ENDINGS if is_record else (*ENDINGS, SKIP, WARNING):
             if match := re.match(format.pattern, head):
                 return _notice(format, match, original[:600])
@@ -144,6 +151,8 @@ def _general_entry(line: str, original: str) -> Entry | None:
 def line_entries(original: str, earlier: Iterable[str] = ()) -> list[Entry]:
     """What a line says, in order. `earlier` has the last few lines before it."""
     line, entries, end = original.lower(), [], 0
+    if "nan" in line or "diverged" in line or "inf" in line.replace("info", "") or "finite" in line:
+        line = _SYMBOL.sub(lambda symbol: _NAN_WORD.sub(lambda word: word[0].upper(), symbol[0]), line)
     notices = [(m, form) for form in NOTICES if form.word in line for m in re.finditer(form.pattern or form.word, line)]
     for match, format in sorted(notices, key=lambda notice: notice[0].start()):
         if not format.after or any(re.search(format.after, text) for text in (*earlier, line)):

@@ -4,6 +4,7 @@
 
 # %% ../../nbs/logs/05_scan.ipynb #imports
 import dataclasses
+import itertools
 import math
 import re
 from collections import deque
@@ -86,8 +87,7 @@ def _without_stump(entry: Entry, line: str, step: int, scale: float | None) -> E
 
 # %% ../../nbs/logs/05_scan.ipynb #line-loop
 _RANK = re.compile(r"(?:rank(?<![a-z_]rank)|default)[ _=:]{0,2}(\d+)|\[\d,(\d{1,6})\]<std|pid=(\d+)|^ {0,4}(\d{1,4}): ")
-
-_BARE_NAN = re.compile(r"(?:[^a-z]|\d[a-z])*\bnan\b")
+_BARE_NAN = re.compile(r"(?:[^a-z]|\d[a-z])*\bnan\b(?![/\\.-](?!nan|inf)[a-z]|@)")
 
 
 def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
@@ -126,7 +126,7 @@ def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
         if entry.role == "heading":
             step, epoch, seen = entry.step, epoch if entry.epoch is None else entry.epoch, set()
             continue
-        if entry.role == "progress" and entry.format in LINES.values():
+        if entry.role in ("progress", "blank") and entry.format in LINES.values():
             if entry.step is not None or not seen.isdisjoint(entry.loss_names):
                 step = None  # the heading was about an earlier record
             seen.update(entry.loss_names if step is not None else ())
@@ -139,14 +139,19 @@ def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
 def scan(chunks: Iterable[str]) -> Iterator[Entry]:
     """The entries of a log, in order."""
     first: Entry | None = None
-    for entry in _under_headings(_entries(chunks)):
+    head = list(itertools.islice(entries := _under_headings(_entries(chunks)), 500))
+    counts = [e for e in head if e.role == "progress" and e.step is not None and e.format in LINES.values()]
+    still = [e.epoch for e in counts if e.step == counts[0].step]  # as Keras' 469/469, which ends every epoch
+    stands_still = len(set(still)) > 1 and 2 * len(still) > len(counts)
+    for entry in itertools.chain(head, entries):
+        entry.step = None if stands_still and entry.format in LINES.values() else entry.step
         is_part = entry.format in (_BLOCKS, *TABLES) and entry.role == "progress" and entry.step is not None
         if first and is_part and first.step == entry.step and entry.epoch in (first.epoch, None):
             names = (*entry.loss_names, *first.loss_names) if entry.nan_loss else (*first.loss_names, *entry.loss_names)
             for field in ("loss", "grad_norm", "validation", "scale"):
                 if (value := getattr(entry, field)) is not None:
                     first.put(field, value)
-            first.loss_names = tuple(dict.fromkeys(names))
+            first.loss_names, first.values = tuple(dict.fromkeys(names)), first.values | entry.values
             continue
         yield from filter(None, [first, None if is_part else entry])
         first = entry if is_part else None

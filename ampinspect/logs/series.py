@@ -41,7 +41,6 @@ class ScalePath:
     """What the verdict needs to know of the scale so far."""
 
     scale: float | None = None
-    first: float | None = None
     top: float | None = None  # where the present burst began
     top_at: Mark | None = None
     peak: float | None = None  # the highest scale at which training went on
@@ -75,7 +74,7 @@ class ScalePath:
     def move(self, scale: float, at: Mark, old_scale: float | None = None) -> None:
         """The log gives a scale. A scaler raises it only after good steps."""
         if self.scale is None:
-            self.first = self.top = self.scale = old_scale or scale
+            self.top = self.scale = old_scale or scale
         if scale != self.scale and (old_scale or scale) > self.scale:  # a copy repeats the old scale too
             self.steady = self.scale = old_scale or scale
             self._settle(at)
@@ -138,12 +137,21 @@ class Losses:
     nan_validation: Mark | None = None  # every validation from here on gave NaN
     has_validated: bool = False  # with a finite result
     recent: deque[tuple[float, float | None]] = field(default_factory=lambda: deque(maxlen=30))  # finite loss, norm
+    gaps: dict[str, tuple[int, int]] = field(default_factory=dict)  # records since each was finite; the most before
+    unused: str = ""  # a part of the loss that was NaN from the start, beside a finite total
     _maybe_began: Mark | None = None
     _good_before: Mark | None = None
     _others: int = 0
 
     def add(self, entry: Entry, at: Mark, steps: int | None) -> bool:
         """Take a record that covers so many steps, and say whether its loss is NaN."""
+        for name, value in entry.values.items():
+            if name in self.gaps or (name and math.isfinite(value) and len(self.gaps) < 1000):
+                gap, longest = self.gaps.get(name, (0, 0))
+                self.gaps[name] = (0, max(gap, longest)) if math.isfinite(value) else (gap + 1, longest)
+        name = "".join(entry.loss_names[:1])
+        if math.isfinite(entry.values.get("loss", math.nan)) and entry.nan_loss and name and name not in self.gaps:
+            entry.loss, self.unused = entry.values["loss"], name
         if entry.grad_norm is not None:
             self.last_norm, self.bad_norms = entry.grad_norm, self.bad_norms + 1 if entry.bad_norm else 0
             self.bad_norms_since = (self.bad_norms_since or at) if self.bad_norms else None
@@ -155,7 +163,7 @@ class Losses:
             self.zero_since = None
         if entry.nan_loss or (zero and (entry.bad_norm or (self.nan_since and entry.grad_norm is None))):
             self._nan((zero and self._maybe_began) or at, zero)
-            self.nan_name = "".join(entry.loss_names[:1])
+            self.nan_name = name
             return True
         if zero and not self.zero_since:
             self.zero_since = at
@@ -176,8 +184,7 @@ class Losses:
     def _nan(self, at: Mark, logged_as_zero: bool) -> None:
         if not self.nan_since and at.step is not None and self.last_good and self.last_good[:2] == at[:2]:
             self.last_good = self._good_before  # another line about the same step was finite
-        self.nan_since = self.nan_since or at
-        self.first_nan = self.first_nan or at
+        self.nan_since, self.first_nan = self.nan_since or at, self.first_nan or at
         self.nan_count, self._others = self.nan_count + 1, 0
         self.logged_as_zero |= logged_as_zero
 

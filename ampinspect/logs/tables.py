@@ -62,14 +62,14 @@ class Table:
     def __init__(self, names: Sequence[str], separator: str) -> None:
         self._separator, self._width, self._decimal = separator, len(names), "." if separator == "," else ""
         self._format, columns = _layout(tuple(names))
-        self._columns = sorted(columns, key=lambda column: column[0] in _COUNTS)  # losses first, for their decimal mark
+        self._columns = sorted(columns, key=lambda c: c[0] in (*_COUNTS, "other"))  # losses first, for the decimal mark
         self._counters = sorted((c for c in columns if c[0] in ("step", "epoch")), key=lambda c: c[0] == "epoch")
         self._gap, self._longest_gap = 0, -1  # rows without a loss; -1 until there has been a loss
-        named = separator != " " and self._format is not _UNNAMED_TABLE
-        self.is_plausible = len(columns) > len(self._counters) and bool(self._counters or named)
+        is_keyed = bool(self._counters) or (separator != " " and self._format is not _UNNAMED_TABLE)
+        self.is_plausible = any(c[0] not in ("step", "epoch", "other") for c in columns) and is_keyed
 
     def _number(self, cell: str, field: str, name: str) -> float | None:
-        text, marks = "".join(cell.split()), re.findall(r"[.,](?=\d)", cell)
+        text, marks = "".join(cell.split()), re.findall(r"[.,](?=\d)", cell) if field != "other" else []
         if marks and (not _GROUPED.fullmatch(text) or (len(marks) == 1 and field not in _COUNTS)):
             self._decimal = marks[-1]
         elif marks and not self._decimal:
@@ -77,7 +77,7 @@ class Table:
         text = text.replace(".", "").replace(",", ".") if self._decimal == "," else re.sub(r",(?=\d)", "", text)
         if number := _CELL.fullmatch(text):
             return float(number[1])
-        if _NO_VALUE.fullmatch(text) or self._format is _UNNAMED_TABLE or self._separator == " ":
+        if _NO_VALUE.fullmatch(text) or field == "other" or self._format is _UNNAMED_TABLE or self._separator == " ":
             return None
         raise FileError(f"{cell[:40]!r} under {name!r} is not a number. Correct that cell, or empty it.")
 

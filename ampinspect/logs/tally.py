@@ -57,21 +57,19 @@ class Tally:
     """What a log has shown so far, going by its progress lines of one level of trust."""
 
     def __init__(self, trust: Trust) -> None:
-        self.trust = trust
         self.trainers: dict[str, None] = {}  # in the order of their first lines
         self.clock, self.overflows, self.losses = Clock(), Overflows(), Losses()
-        self.path, self.outline = ScalePath(), Outline()
+        self.trust, self.path, self.outline = trust, ScalePath(), Outline()
         self.records = self.entries = self.scale_lines = 0
         self.last_scale: float | None = None
         self.stop: tuple[Entry, Mark, ScalePath] | None = None  # the trainer's last word, and how things stood
-        self.reached_minimum = False
+        self.reached_minimum = self._has_progress = False
         self.clue = self.warning = ""
         self._ranks: dict[tuple[Format, Role], Ranks] = defaultdict(Ranks)
         self._scalers: dict[int | None, float] = {}
         self._recent: deque[tuple[float | None, int, float | None]] = deque(maxlen=16)
         self._last_record = Mark()
         self._last_names: tuple[str, ...] = ()
-        self._has_progress = False
 
     def mark(self) -> Mark:
         return Mark(self.clock.step, None, self.records, self.entries)
@@ -79,10 +77,10 @@ class Tally:
     def add(self, entry: Entry) -> None:
         if entry.rank and self._ranks[entry.format, entry.role].is_copy(entry) and not entry.nan_loss:
             return
-        if entry.format.trainer and entry.role not in ("validation", "scale"):
+        if entry.format.trainer and entry.role not in ("validation", "scale", "blank"):
             self.trainers[entry.format.trainer] = None
         self.entries += 1
-        if entry.role in ("progress", "summary"):
+        if entry.role in ("progress", "summary") or (entry.role == "blank" and entry.values.keys() & self.losses.gaps):
             self._record(entry)
         elif entry.role == "scale":
             self._scale_line(entry)
@@ -90,7 +88,7 @@ class Tally:
             self.clue = self.clue or entry.quote
         elif entry.role in ("minimum", "nan_stop"):
             self._stop(entry)
-        else:
+        elif entry.role != "blank":  # one whose loss never had a value may be a setting
             self._tick(entry)
         if entry.role == "warning" or (entry.format is SKIP and entry.scale is None and "nan" in entry.quote.lower()):
             self.warning = entry.quote
@@ -215,9 +213,8 @@ def tally_of(entries: Iterable[Entry]) -> Tally:
     """Take in a whole log."""
     tallies = [Tally(trust) for trust in Trust]
     for entry in entries:
-        is_record = entry.role in ("progress", "summary")
         for tally in tallies:
-            if not is_record or entry.format.trust == tally.trust:
+            if entry.role not in ("progress", "summary") or entry.format.trust == tally.trust:
                 tally.add(entry)
             elif entry.format.trust < tally.trust and (entry.nan_loss or entry.bad_norm):
                 tally.add(Entry(WARNING, "warning", quote="a non-finite value in a line of another format"))

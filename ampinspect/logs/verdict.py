@@ -34,11 +34,10 @@ def _judged_path(tally: Tally) -> ScalePath:
 def _is_stuck(tally: Tally) -> bool:
     """Whether the log ends with every step skipped and a scale that no longer falls."""
     path, ticks = tally.path, tally.clock.ticks
-    if path.scale == 0 and tally.reached_minimum:
+    if tally.reached_minimum and (path.scale == 0 or path.stuck >= _STUCK_AT_FLOOR):
         return True
-    if ticks and any(runs.repeats_since(ticks) >= _STUCK for runs in tally.overflows.runs.values()):
-        return True
-    return path.stuck >= (_STUCK_AT_FLOOR if tally.reached_minimum else _STUCK)
+    repeats = [runs.repeats_since(ticks) for runs in tally.overflows.runs.values() if ticks]
+    return max([path.stuck, *repeats]) >= _STUCK
 
 
 def _is_far(fall: float, scale: float | None, limits: dict[float, int]) -> bool:
@@ -103,8 +102,14 @@ def _doubts(tally: Tally) -> Iterator[str]:
         yield f"the gradient norm is not finite in the last {records}, which may only be the scaler at work"
     if path.stuck >= _STUCK_AT_FLOOR and path.has_begun:
         yield f"the last {path.stuck:,} steps were skipped"
+    if list(losses.recent)[-2:] == [(0, 0)] * 2:
+        yield "the loss and the gradient norm are both exactly 0 at the end, so nothing is being learnt"
     if tally.warning:
         yield f"the log ends on a sign of NaN: {tally.warning.rstrip('.')}"
+    for name in (name for name, (gap, longest) in losses.gaps.items() if gap > 2 * longest):
+        yield f"{name!r} was finite, and is NaN, infinite or empty at the end of the log"
+    if losses.unused and losses.unused not in losses.gaps:
+        yield f"{losses.unused!r} is never finite, though the total loss is. It may only be unused"
 
 
 # %% ../../nbs/logs/09_verdict.ipynb #judge-function
@@ -211,12 +216,11 @@ def evidence(tally: Tally, kind: Kind) -> Iterator[str]:
         yield f"Validation gives NaN{_at('from', losses.nan_validation)}, and it uses no loss scale."
     if tally.clue:
         yield f"fairseq's own detector says: {tally.clue}"
-    if kind in ("normal_backoff", "no_failure"):
-        if path.scale is not None and path.scale < 1:
-            yield "At a scale below 1, small gradients may be rounded to zero."
-    else:
+    if kind not in ("normal_backoff", "no_failure"):
         yield from _rise("loss", [loss for loss, _ in losses.recent], 2)
         yield from _rise("gradient norm", [norm for _, norm in losses.recent if norm is not None], 20)
+    elif path.scale is not None and path.scale < 1:
+        yield "At a scale below 1, small gradients may be rounded to zero."
 
 
 def blind_spots(tally: Tally, kind: Kind) -> str:

@@ -208,6 +208,7 @@ DELEGATING = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # torch 2.5 warns about its own SequentialLR
 @pytest.mark.parametrize("kind", DELEGATING)
 def test_optimizers_and_schedulers_inside_others(kind):
     def build():

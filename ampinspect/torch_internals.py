@@ -182,7 +182,7 @@ def eager() -> contextlib.AbstractContextManager[object]:
 
 
 # %% ../nbs/05_torch_internals.ipynb #call-facts
-CALL_SLOT, CHILD_TABLE = "_compiled_call_impl", "_modules"
+CALL_SLOT = "_compiled_call_impl"
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks"), ("_backward_pre_hooks", "_backward_hooks")
 
 

@@ -358,3 +358,16 @@ def test_a_diverging_run_is_told_so(tmp_path):
             model(torch.ones(1)).square().sum().backward()
             optimizer.step()
     assert "The loss had risen" in str(watcher.diagnosis) and "Upcast" not in watcher.diagnosis.advice
+
+
+def test_an_input_that_cannot_be_looked_into_does_not_break_a_call_without_gradients(watch):
+    class Unlisted(dict):
+        def items(self):
+            raise NotImplementedError
+
+    class Model(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["x"])
+
+    with watch(model := Model(2, 3)), torch.no_grad():
+        assert model(Unlisted(x=torch.ones(2))).shape == (3,)

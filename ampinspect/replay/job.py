@@ -71,7 +71,8 @@ class Job:
 
     def report_unrestored(self, sentence: str) -> None:
         """Tell the user, once, about state that a replay or a rollback has left changed."""
-        self.unrestored += [sentence] * (sentence not in self.unrestored)
+        if sentence not in self.unrestored:
+            self.unrestored.append(sentence)
         self.warn_once(sentence)
 
 

@@ -31,7 +31,7 @@ from ..measure.ranges import ranges_of
 from ..nested import SCALARS, SEQUENCES, Found, parts_of, set_parts, walk
 from ..patch.rules import own_forward
 from ..patch.runtime import PATCH_ATTRIBUTES
-from ..torch_internals import CALL_SLOT, CHILD_TABLE, HOOK_TABLES, versions_of
+from ..torch_internals import CALL_SLOT, HOOK_TABLES, own_children, versions_of
 from .job import Job, with_inner
 from .rng import Generators, saved_generator
 
@@ -143,8 +143,8 @@ def _variables_of(function: FunctionType) -> dict[Any, Any]:
         with contextlib.suppress(ValueError):  # not assigned yet
             variables[name] = cell.cell_contents
     imported = {n: one for n, one in variables.items() if isinstance(one, ModuleType) and not is_library(one.__name__)}
+    used = _names_in(code, "_ATTR|_METHOD")
     for name, owner in (imported | {function.__name__: function}).items():
-        used = _names_in(code, "_ATTR|_METHOD")
         variables |= {f"{name}.{key}": vars(owner)[key] for key in used if key in vars(owner)}
     return variables | (function.__kwdefaults__ or {})
 
@@ -162,7 +162,8 @@ def _references(thing: Any) -> dict[Any, Any]:
     if type(thing) is np.ndarray:
         return {"values": hash(thing.flat[:MAX_OBJECTS].tobytes())}
     if isinstance(thing, nn.Module):
-        tables = {name: vars(thing)[name] for name in (*HOOK_TABLES[0], CHILD_TABLE)} | {"forward": own_forward(thing)}
+        tables = {name: vars(thing)[name] for name in HOOK_TABLES[0]}
+        tables |= {"_modules": own_children(thing), "forward": own_forward(thing)}
         own = [*thing.named_children(), *thing.named_parameters(recurse=False)]
         return dict(sorted(_state_in(thing).items())) | dict(own) | tables | {"__class__": type(thing)}
     if is_plain_data(thing, ()):

@@ -93,22 +93,24 @@ class StepTracker:
     def call(self, name: str, module: nn.Module, proceed: Proceed, args: Any, kwargs: Any) -> Any:
         live, work = None, functools.partial(proceed, *args, **kwargs)
         nested = self._inside or backward_pass_id() is not None or inside_transform()
-        if nested or not self._recorder.wants((args, kwargs)) or self._backend.redirects_call(module):
+        if nested or self._backend.redirects_call(module):
             return work()
         with self._guard():
-            if (training := torch.is_grad_enabled()) and self._loss_trace:
-                self._loss_trace.pause()
-            if training:
+            if training := torch.is_grad_enabled():
+                if self._loss_trace:
+                    self._loss_trace.pause()
                 self._end_skipped_step()
-            live = self._recorder.begin(name, module, args, kwargs)
+            if self._recorder.wants((args, kwargs)):
+                live = self._recorder.begin(name, module, args, kwargs)
+        if live is None:
+            return work()
         try:
-            self._inside, due = True, live and training and module.training and self._sampler.is_due(self.step)
+            self._inside, due = True, training and module.training and self._sampler.is_due(self.step)
             output = self._sampler.observed(name, work) if due else work()
         finally:
             self._inside = False
         with self._guard():
-            if live:
-                self._recorder.finish(live, output)
+            self._recorder.finish(live, output)
             if training and self._loss_trace and self._loss_trace.passes_left:
                 self._loss_trace.start()
         return output

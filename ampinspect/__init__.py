@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .inspector import Inspector
     from .log_report import read_log
     from .patch.config import apply
-    from .watching.watcher import watch
+    from .watcher import watch
 
 __version__ = "0.1.0"
 __all__ = ["Diagnosis", "Error", "Fix", "Inspector", "TrainingFailure", "apply", "read_checkpoint", "read_log", "watch"]
@@ -41,7 +41,7 @@ _HOMES = {
     "apply": ".patch.config",
     "read_checkpoint": ".checkpoints.reading",
     "read_log": ".log_report",
-    "watch": ".watching.watcher",
+    "watch": ".watcher",
 }
 
 

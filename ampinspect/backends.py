@@ -4,10 +4,7 @@
 
 # %% ../nbs/06_backends.ipynb #imports
 import functools
-import gc
-import inspect
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -121,29 +118,22 @@ class Backend:
     def __init__(self, model: Models, optimizers: Any = None, scaler: Any = None) -> None:
         self.model, given = root_of(model), listed(optimizers)
         self.modules = plain_modules(self.model)
+        self._names = {id(module): name for name, module in self.modules.items()}
         self.optimizers = list(dict.fromkeys(map(torch_optimizer, given)))
         scaler = scaler or next((one.scaler for one in given if hasattr(one, "scaler")), None)  # Accelerate's
         self.scaler = scaler if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled() else None
         self.roots = list(map(unwrapped, self.model.children() if isinstance(model, Mapping) else [self.model]))
 
-    def entry_points(self) -> list[tuple[str, nn.Module]]:
-        """The modules that the loop may call, by plain name. Wrappers around the model that we were not given count."""
-        dynamo = sys.modules.get("torch._dynamo.eval_frame")
-        kinds = {nn.DataParallel, *([dynamo.OptimizedModule] if dynamo else [])}
-        around = [thing for thing in gc.get_objects() if type(thing) in kinds and unwrapped(thing) in self.roots]
-        names, found, waiting = {id(m): name for name, m in self.modules.items()}, {}, [self.model, *around]
-        while waiting:
-            module = waiting.pop()
-            if not isinstance(module, nn.parallel.DistributedDataParallel):
-                found[id(module)] = names[id(unwrapped(module))], module
-            if not self.hides_calls(module):
-                waiting += [child for child in module.children() if id(child) not in found]
-        return list(found.values())
+    def name_of(self, module: nn.Module) -> str | None:
+        """The plain name for a module that the loop calls. A wrapper around one of ours counts, also one made later."""
+        if id(module) in self._names or isinstance(module, nn.parallel.DistributedDataParallel):
+            return self._names.get(id(module))
+        return self._names.get(id(unwrapped(module))) if own_children(module) else None
 
     @staticmethod
     def hides_calls(module: nn.Module) -> bool:
         """Whether hooks must stay out of this module. Compiled code must not see them, and replicas would copy them."""
-        compiled_in_place = inspect.isfunction(vars(module).get(CALL_SLOT))
+        compiled_in_place = vars(module).get(CALL_SLOT) is not None
         return compiled_in_place or is_compiled(module) or isinstance(module, nn.DataParallel | torch.jit.ScriptModule)
 
     @staticmethod

@@ -31,8 +31,8 @@ def log_command(path: str, plot: Path | None) -> int:
     result = read_stream(cast(io.BufferedReader, sys.stdin.buffer), "standard input") if path == "-" else read_log(path)
     print(result, flush=True)
     if plot:
-        with replacing(plot) as draft:
-            draft.write_bytes(result.plot()._repr_png_())
+        with replacing(plot) as file:
+            file.write(result.plot()._repr_png_())
         print(f"Wrote {plot}")
     fine = result.kind in ("normal_backoff", "no_failure", "inconclusive") and not result.reached_minimum
     return HEALTHY if fine else FAILURE_FOUND

@@ -6,24 +6,51 @@
 import contextlib
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from .errors import FileError
 
 # %% ../nbs/02_disk.ipynb #write
 StrPath = str | os.PathLike[str]
+STALE_SECONDS = 600  # a draft that is being written has changed more recently
+
+
+def _remove_stale_drafts(folder: Path) -> None:
+    for draft in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.stat().st_mtime > STALE_SECONDS:
+                draft.unlink()
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a draft to write, which then takes the place of `path`. On any failure an existing file is untouched."""
+def _drafting(draft: Path) -> Iterator[BinaryIO]:
+    """A file that has this name when the block ends and, where the system allows it, none before."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.callback(os.close, handles := os.open("/proc/self/fd", os.O_RDONLY))
+            handle = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+        except (AttributeError, OSError):
+            yield stack.enter_context(draft.open("wb"))
+            return
+        yield (file := stack.enter_context(open(handle, "wb")))
+        file.flush()
+        os.link(str(handle), draft, src_dir_fd=handles)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Gives a file to write, which then takes the place of `path`. On any failure an existing file is untouched."""
     target = path.resolve()  # write through a symbolic link, not over it
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
+        _remove_stale_drafts(target.parent)
+        with _drafting(draft) as file:
+            yield file
         if target.is_file():
             shutil.copymode(target, draft)
         draft.replace(target)
@@ -36,6 +63,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_atomically(path: StrPath, text: str) -> Path:
     """Write `text` to `path`, making its folder if needed."""
-    with replacing(path := Path(path).expanduser()) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    with replacing(path := Path(path).expanduser()) as file:
+        file.write(text.encode(errors="backslashreplace"))
     return path

@@ -140,11 +140,15 @@ class Inspector:
     ) -> Self:
         """Reopen the step that `watch` captured, on a freshly built model. It is replayed and diagnosed at once.
 
-        Without `loss_fn`, the recorded gradients stand in for the loss code. With one, its batch is what the model was
-        called with: the one argument, a tuple of them, or a dict of keyword arguments.
+        The capture holds the loss code. A `loss_fn` replaces it, and its batch is what the model was called with: the
+        one argument, a tuple of them, or a dict of keyword arguments.
         """
-        chosen, inspector = choose_device(device, model := root_of(model)), cls.__new__(cls)
-        inspector._adopt(reopen(read_capture(path, chosen), model, loss_fn, chosen))
+        chosen = choose_device(device, model := root_of(model))
+        return cls._on(reopen(read_capture(path, chosen), model, loss_fn, chosen))
+
+    @classmethod
+    def _on(cls, session: Session) -> Self:
+        (inspector := cls.__new__(cls))._adopt(session)
         return inspector
 
     def _adopt(self, session: Session) -> None:

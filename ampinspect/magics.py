@@ -183,9 +183,9 @@ class AmpMagics(Magics):
 
         Usage: %%amp_watch MODEL [OPTIMIZER] [SCALER] [NAME=VALUE ...]
 
-        The names are those of ampinspect.watch: out, on_failure, max_captures and first_step.
+        The names are those of ampinspect.watch: out, on_failure, max_captures, first_step and replay.
         """
-        from ampinspect.watching.watcher import watch
+        from ampinspect.watcher import watch
 
         shell: Any = self.shell
         with _one_line_errors():

@@ -6,10 +6,13 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
+import itertools
 import sys
+import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -48,6 +51,21 @@ def starts_backward(frame: FrameType) -> bool:
 
 
 # %% ../nbs/05_torch_internals.ipynb #tensor-facts
+def inside_custom_function() -> bool:
+    """Whether this is the `forward` of an `autograd.Function`. Unlike `no_grad`, it also stops forward-mode AD."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def half_dtype_behind(tensor: torch.Tensor, most_nodes: int = 32) -> torch.dtype | None:
+    """The half-precision dtype of the nearest op that made this tensor, if one of the last few had any."""
+    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+    for node in itertools.islice(nodes, most_nodes):  # it grows on the way
+        if half := {one.dtype for one in node._input_metadata} & {torch.float16, torch.bfloat16}:
+            return half.pop()  # type: ignore[no-any-return]
+        nodes += [source for source, _ in node.next_functions if source]
+    return None
+
+
 def hook_target(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a whole view of, else itself. An in-place op on a view drops the view's hooks."""
     base = tensor._base
@@ -86,6 +104,11 @@ def scale_each(tensors: list[torch.Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace` is recording, so that any op of ours would end up in its graph."""
+    return torch._C._is_tracing()
+
+
 def inside_transform() -> bool:
     """Whether `vmap`, its relatives or the compiler are tracing, so that tensors have no readable values."""
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
@@ -105,9 +128,35 @@ def function_mode_active(kind: type) -> bool:
     return any(isinstance(mode, kind) for mode in torch.overrides._get_current_function_mode_stack())
 
 
+def dispatch_mode_active() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def place_function_mode(mode: torch.overrides.TorchFunctionMode, present: bool) -> bool:
+    """Take a mode off this thread's stack, or put it under every `with` block's. Returns whether it was there."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    others = [other for other in modes if other is not mode]
+    was_there = len(others) < len(modes)
+    if present:  # `set_default_device` insists on the very bottom
+        default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        others.insert(int(bool(others) and others[0] is default_device), mode)
+    for one in others:
+        torch._C._push_on_torch_function_stack(one)
+    return was_there
+
+
+def dropped_arguments(function: Any, args: Any, kwargs: Any, handler: FrameType) -> dict[str, Any]:
+    """What a Python function of torch's was called with and did not hand on to a mode, as `l1_loss` with `weight`."""
+    code, caller = function.__code__, handler.f_back and handler.f_back.f_back
+    names = code.co_varnames[len(args) : code.co_argcount + code.co_kwonlyargcount]
+    if not (caller and caller.f_code is code):
+        return {}
+    return {name: caller.f_locals[name] for name in names if name not in kwargs}
+
+
 def untraced() -> contextlib.AbstractContextManager[object]:
     """Hide our own measurements from an op trace that may be running."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    return _disable_current_modes() if dispatch_mode_active() else contextlib.nullcontext()
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -118,6 +167,13 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """The module's live table of buffers."""
     return module._buffers
+
+
+def unsaved_buffers(model: torch.nn.Module) -> set[str]:
+    """The names of the buffers that `state_dict` leaves out."""
+    return {
+        f"{at}.{name}".lstrip(".") for at, part in model.named_modules() for name in part._non_persistent_buffers_set
+    }
 
 
 def own_children(module: torch.nn.Module) -> dict[str, Any]:
@@ -181,9 +237,59 @@ def eager() -> contextlib.AbstractContextManager[object]:
     return mock.patch("torch._dynamo.eval_frame._maybe_set_eval_frame", no_frame_hook)
 
 
+# %% ../nbs/05_torch_internals.ipynb #compiled-hook
+def never_compiled(function: Function) -> Function:
+    """Keep the compiler from taking this function's own frame for one of the user's."""
+    importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
+    return function
+
+
+def notice_compiled_code(notice: Callable[[Any, FrameType], Any]) -> Callable[[], None]:
+    """Use `notice(compiler, frame)` in place of each compiler that is switched on or off. Returns what ends that."""
+    dynamo: Any = importlib.import_module("torch._dynamo.eval_frame")
+    switch, is_open = dynamo._maybe_set_eval_frame, True
+
+    @never_compiled
+    def noticed(compiler: Any) -> Any:
+        before = switch(None)
+        switch(notice(compiler, sys._getframe(1)) if is_open else compiler)
+        return before
+
+    def undo() -> None:
+        nonlocal is_open
+        is_open = False
+        if dynamo._maybe_set_eval_frame is noticed:
+            dynamo._maybe_set_eval_frame = switch
+
+    dynamo._maybe_set_eval_frame = noticed
+    return undo
+
+
+@contextlib.contextmanager
+def eager_when_needed() -> Iterator[None]:
+    """`eager` reaches every thread, so this puts it off until this one meets compiled code."""
+    thread = threading.get_ident()
+
+    def notice(compiler: Any, _: FrameType) -> Any:
+        if compiler is None or threading.get_ident() != thread:
+            return compiler
+        later.enter_context(eager())
+        return None
+
+    with Restoring(notice_compiled_code(notice)), contextlib.ExitStack() as later:
+        yield
+
+
 # %% ../nbs/05_torch_internals.ipynb #call-facts
 CALL_SLOT = "_compiled_call_impl"
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks"), ("_backward_pre_hooks", "_backward_hooks")
+
+
+def forward_hooks_of(modules: Iterable[torch.nn.Module]) -> list[Any]:
+    """Every hook that a call of these modules fires, the global ones included."""
+    tables = [vars(torch.nn.modules.module)[f"_global{name}"] for name in HOOK_TABLES[0]]
+    tables += [vars(module)[name] for module in modules for name in HOOK_TABLES[0]]
+    return [hook for table in tables for hook in table.values()]
 
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:

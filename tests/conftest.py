@@ -41,3 +41,17 @@ def seeded_and_tidy(request, monkeypatch):
     before = global_state()
     yield
     assert global_state() == before
+
+
+@pytest.fixture
+def in_a_new_folder(tmp_path, monkeypatch):
+    """So that a test can leave `out` at its default."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def fresh_accelerate():
+    from accelerate.state import AcceleratorState
+
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)

@@ -44,7 +44,8 @@ def global_state():
         modes=[len(torch.overrides._get_current_function_mode_stack()), len(_get_current_dispatch_mode_stack())],
         autocast=[torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"), softmax_dtype],
         nesting=[torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()],
-        functions=[torch.is_autocast_enabled, torch.autocast.__init__],
+        functions=[torch.is_autocast_enabled, torch.autocast.__init__, torch.autograd.backward],
+        call_slot=nn.Module._compiled_call_impl,
         grad=torch.is_grad_enabled(),
     )
 

@@ -3,7 +3,7 @@
     python plain_loop.py CASE.py ...     # checks that each case behaves as its EXPECT says
 
 Autocast runs on the CPU with CUDA's op lists, read from the header that the torch wheel ships. That is enough for
-these cases, not a full model of CUDA: ampinspect's own, in nbs/precision, goes further.
+these cases, not a full model of CUDA: ampinspect's own, in nbs/numerics, goes further.
 """
 
 import contextlib
@@ -108,12 +108,23 @@ def _losses(loss_fn, model, batch, autocast):
         yield loss
 
 
-def train(case, precision=None, patch=None, steps=None, around=None):
-    """Train `case` until it fails.
+def train(case, precision=None, patch=None, steps=None, around=None, keep_going=False):
+    """Train `case` until it fails, or with `keep_going` to the end. The exception that it `RAISES` is a failure too.
 
     `patch(model)` runs on the fresh model, before any cast to half.
     `around(model, optimizer, scaler)` gives a context manager that is held open around the loop.
     """
+    outcome = Outcome()
+    try:
+        _train(case, outcome, precision, patch, steps, around, keep_going)
+    except Exception as error:
+        if type(error).__name__ != getattr(case, "RAISES", None):
+            raise
+        outcome.failure, outcome.failed_step = f"raised {case.RAISES}", len(outcome.losses)
+    return outcome
+
+
+def _train(case, outcome, precision, patch, steps, around, keep_going):
     torch.manual_seed(0)
     job = case.build()
     model, optimizer = job["model"], job["optimizer"]
@@ -131,7 +142,6 @@ def train(case, precision=None, patch=None, steps=None, around=None):
     if not mixed:
         model.to(dtype)
     scaler = torch.amp.GradScaler("cpu", init_scale=job.get("init_scale", 65536.0), enabled=scaled)
-    outcome = Outcome()
     batches = itertools.islice(itertools.cycle(job["batches"]), steps or case.STEPS)
     with cuda_op_lists(), around(model, optimizer, scaler) if around else contextlib.nullcontext():
         for step, batch in enumerate(batches):
@@ -153,6 +163,7 @@ def train(case, precision=None, patch=None, steps=None, around=None):
             outcome.losses.append(total)
             outcome.scales.append(scale)
             outcome.skipped.append(scaler.get_scale() < scale)
+            outcome.failure = None
             if not _finite([torch.tensor(total)]):
                 outcome.failure = "loss is not finite"
             elif not _finite(t for name, t in model.state_dict().items() if name not in masks):
@@ -161,15 +172,15 @@ def train(case, precision=None, patch=None, steps=None, around=None):
                 outcome.failure = "loss scale collapsed"
             if outcome.failure:
                 outcome.failed_step = step
-                break
-    return outcome
+                if not keep_going:
+                    break
 
 
 def check(path):
     """Return whether the case at `path` behaves as its EXPECT says, and print what happened."""
     case = load(path)
     low, full = train(case), train(case, "fp32")
-    if case.EXPECT is None:
+    if case.EXPECT is None or hasattr(case, "DAMAGE"):
         holds = not low.failure and not full.failure
     else:
         holds = bool(low.failure) and (not full.failure) == case.EXPECT["fp32_fixes"]

@@ -64,7 +64,7 @@ def rewritten(path, **header):
         (lambda path: path.write_bytes(V1.read_bytes()[:-1]), "cut short"),
         (lambda path: torch.save({}, path), "not a capture"),
         (lambda path: save_file({"w": torch.ones(1)}, path), "not a capture"),
-        (lambda path: rewritten(path, version="2"), "format version 2"),
+        (lambda path: rewritten(path, version="3"), "format version 3"),
         (lambda path: rewritten(path, capture="{}"), "damaged"),
         (lambda path: rewritten(path, capture="[" * 100_000), "damaged"),
     ],

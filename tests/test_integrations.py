@@ -5,6 +5,7 @@ import csv
 import pytest
 import torch
 from helpers import classify, overflowing_job
+from loops import in_fp16
 from torch import nn
 
 import ampinspect
@@ -33,24 +34,10 @@ class Model(nn.Module):
         )
 
 
-def in_fp16(accelerator):
-    accelerator.state._mixed_precision, accelerator.native_amp = "fp16", True
-    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=128.0)
-    return accelerator
-
-
-@pytest.fixture
-def fresh_accelerate():
-    from accelerate.state import AcceleratorState
-
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
 def test_accelerate(tmp_path, fresh_accelerate):
     from accelerate import Accelerator
 
-    accelerator, model = in_fp16(Accelerator(cpu=True)), Model()
+    accelerator, model = in_fp16(Accelerator(cpu=True), 128.0), Model()
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
     with ampinspect.watch(model, optimizer, out=tmp_path) as watcher:
         for x, labels in overflowing_job()["batches"]:
@@ -80,7 +67,7 @@ def test_the_hugging_face_trainer(tmp_path, fresh_accelerate):
         tmp_path, max_steps=4, logging_steps=1, use_cpu=True, report_to=[], save_strategy="no"
     )
     trainer = InOrder(Model(), arguments, callbacks=[Logger(), callback])
-    in_fp16(trainer.accelerator)
+    in_fp16(trainer.accelerator, 128.0)
     trainer.train()
     assert_caught(callback.watcher)
     assert [entry["amp/loss_scale"] for entry in logged[:4]] == [128, 128, 128, 64]

@@ -349,4 +349,7 @@ def test_a_validation_loop_is_not_taken_for_a_teacher(tmp_path):
     factors = iter([1, torch.nan])
     job = overflowing_job(loss_fn=lambda model, batch: classify(model, batch) * next(factors))
     watcher, _ = train(job, functools.partial(ampinspect.watch, out=tmp_path), steps=2, between=validate)
-    assert watcher.diagnosis.step == 1 and "the loss code" in str(watcher.diagnosis)
+    assert [(found.step, found.cause, found.op) for found in watcher.failures] == [
+        (1, "bad_input", None),
+        (1, "invalid_op", "mul"),
+    ]

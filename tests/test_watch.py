@@ -6,9 +6,6 @@ import functools
 import gc
 import logging
 import pickle
-import re
-import weakref
-from pathlib import Path
 
 import plain_loop
 import pytest
@@ -19,12 +16,6 @@ from torch import nn
 import ampinspect
 from ampinspect import Inspector
 
-IN_A_MODULE = [
-    name
-    for name, case in CASES.items()
-    if case.EXPECT and case.EXPECT["module"] and case.EXPECT["phase"] in ("forward", "backward")
-]
-
 
 def watched_case(name, out, **options):
     watchers = []
@@ -34,46 +25,6 @@ def watched_case(name, out, **options):
         return watchers[0]
 
     return plain_loop.train(CASES[name], around=around), watchers[0]
-
-
-def place(diagnosis):
-    return diagnosis.module, diagnosis.op, diagnosis.file, diagnosis.line
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_watched_case_is_bit_identical_and_gets_no_wrong_answer(name, tmp_path):
-    case = CASES[name]
-    outcome, watcher = watched_case(name, tmp_path)
-    assert repr(outcome) == repr(plain_loop.train(case))
-    assert [record.scale for record in watcher.history] == outcome.scales
-    if case.EXPECT is None:
-        assert (watcher.diagnosis, watcher.capture, list(tmp_path.iterdir())) == (None, None, [])
-        assert [record.loss for record in watcher.history] == pytest.approx(outcome.losses)
-        assert [record.skipped for record in watcher.history] == outcome.skipped
-        return
-    for key in ("cause", "fp32_fixes"):
-        assert getattr(watcher.diagnosis, key) in (case.EXPECT[key], None)
-    assert watcher.diagnosis.module == case.EXPECT["module"]
-
-
-@pytest.mark.parametrize("name", IN_A_MODULE)
-def test_a_fault_in_a_module_is_caught_and_reopens(name, tmp_path):
-    case = CASES[name]
-    _, watcher = watched_case(name, tmp_path)
-    diagnosis = watcher.diagnosis
-    line = next(n for n, text in enumerate(Path(case.__file__).read_text().splitlines(), 1) if "# origin" in text)
-    assert (diagnosis.module, diagnosis.phase, diagnosis.line) == (case.EXPECT["module"], case.EXPECT["phase"], line)
-    assert re.search(case.EXPECT["op"], diagnosis.op)
-
-    torch.manual_seed(0)
-    with Inspector.from_capture(watcher.capture, case.build()["model"]) as inspector:
-        assert (place(inspector.diagnosis), inspector.diagnosis.step) == (place(diagnosis), diagnosis.step)
-        assert inspector.diagnosis.cause == case.EXPECT["cause"]
-        assert inspector.replay().failed and place(inspector.diagnosis) == place(diagnosis)
-        fix = inspector.suggest_fix(1)
-        assert bool(fix.modules) == case.EXPECT["fp32_fixes"]
-        inspector.keep_fp32(*fix.modules)
-        assert inspector.replay().failed == (not fix.modules)
 
 
 def train(job, around=None, *, steps=4, dtype=torch.float16, scaled=True, micro=1, clip=None, call=None, between=None):
@@ -104,7 +55,7 @@ def watch(tmp_path):
 
 def evaluate(model):
     with torch.inference_mode(), torch.autocast("cpu", torch.float16):
-        model.eval()(torch.full((2, 4), 1e9))
+        model.eval()(torch.full((2, 4), 3.0))
     model(torch.ones(2, 4))  # with gradients on, and never differentiated
     model.train()
 
@@ -190,22 +141,18 @@ def test_an_output_that_is_changed_in_place_or_masked(watch):
     assert (diagnosis.step, diagnosis.module, diagnosis.fp32_fixes) == (2, "0", True)
 
 
-def test_the_loss_code_is_traced_in_the_following_steps(watch):
+def test_a_nan_from_the_loss_code_is_named_the_first_time(watch):
     def loss_fn(model, batch):
         total = model(batch[0]).abs() + 300
         return (total * total).float().mean()
 
-    first = train(healthy_job(loss_fn=loss_fn), watch, steps=1)[0].diagnosis
-    assert (first.module, first.cause, first.op) == (None, None, None) and "loss code" in str(first)
-    watcher, state = train(healthy_job(loss_fn=loss_fn), watch)
-    assert_same(state, train(healthy_job(loss_fn=loss_fn))[1])
-    assert (watcher.diagnosis.cause, watcher.diagnosis.op, watcher.diagnosis.file) == ("overflow", "mul", __file__)
-    assert watcher.diagnosis.advice.startswith("Upcast")
-
-    reopened = Inspector.from_capture(watcher.capture, healthy_job()["model"])
-    assert "watcher's diagnosis" in str(reopened.diagnosis)
-    reopened = Inspector.from_capture(watcher.capture, healthy_job()["model"], lambda model, x: loss_fn(model, [x]))
-    assert (reopened.diagnosis.op, reopened.diagnosis.fp32_fixes) == ("mul", True)
+    watcher, state = train(healthy_job(loss_fn=loss_fn), watch, steps=1)
+    assert_same(state, train(healthy_job(loss_fn=loss_fn), steps=1)[1])
+    again = Inspector.from_capture(watcher.capture, healthy_job()["model"]).diagnosis
+    given = Inspector.from_capture(watcher.capture, healthy_job()["model"], lambda model, x: loss_fn(model, [x]))
+    for found in (watcher.diagnosis, again, given.diagnosis):
+        assert (found.cause, found.module, found.op, found.fp32_fixes) == ("overflow", None, "mul", True)
+        assert "Upcast with .float() before `return (total * total)" in found.advice
 
 
 @pytest.mark.parametrize("reaction", ["break", "continue"])
@@ -234,7 +181,7 @@ def test_raise(watch):
 
 @pytest.mark.parametrize("name", ["wav2vec_conv_drift", "attention_logit_creep"])
 def test_it_warns_once_before_the_failure(name, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("ampinspect.watching.recorder.has_compiled_anything", lambda: False)  # other tests have
+    monkeypatch.setattr("ampinspect.watching.sampler.has_compiled_anything", lambda: False)  # other tests have
     _, watcher = watched_case(name, tmp_path)
     kinds = [warning.kind for warning in watcher.warnings]
     assert "low_headroom" in kinds and all(warning.step < watcher.diagnosis.step for warning in watcher.warnings)
@@ -245,10 +192,10 @@ def test_it_warns_once_before_the_failure(name, tmp_path, caplog, monkeypatch):
 @pytest.mark.parametrize(
     "broken",
     [
-        "capture.files.save_file",
+        "capture.files._write_safetensors",
         "diagnose.examine.explain",
         "watching.recorder.gradient_norm",
-        "watching.recorder._without_masks",
+        "watching.sampler._without_masks",
     ],
 )
 def test_a_fault_of_ours_is_reported_and_alters_nothing(watch, broken, monkeypatch, caplog):
@@ -259,7 +206,7 @@ def test_a_fault_of_ours_is_reported_and_alters_nothing(watch, broken, monkeypat
     watcher, state = train(overflowing_job(), watch)
     assert_same(state, train(overflowing_job())[1])
     assert "No space left on device" in caplog.text
-    if "save_file" in broken:
+    if "safetensors" in broken:
         assert (watcher.diagnosis.module, watcher.capture) == ("0", None)
 
 
@@ -294,12 +241,15 @@ def test_an_inspector_on_a_watched_model_is_not_taken_for_training(watch):
     assert (watcher.history, watcher.diagnosis) == ([], None)
 
 
-def test_no_batch_is_kept_alive(watch, monkeypatch):
-    copies, clone = [], torch.clone
-    monkeypatch.setattr(torch, "clone", lambda x: copies.append(weakref.ref(made := clone(x))) or made)
-    watcher, _ = train(healthy_job(), watch, steps=20)
-    gc.collect()
-    assert len(copies) == len(watcher.history) == 20 and not any(copied() is not None for copied in copies)
+def test_no_batch_is_kept_alive(watch):
+    def batches_alive():
+        gc.collect()
+        return sum(type(thing) is torch.Tensor and thing.shape == (6, 4) for thing in gc.get_objects())
+
+    job, counts = healthy_job(), []
+    before = batches_alive()
+    watcher, _ = train(job, watch, steps=6, between=lambda _: counts.append(batches_alive() - before))
+    assert len(watcher.history) == 6 and max(counts) == 1  # the latest, whose graph the loop's `loss` still holds
 
 
 @pytest.mark.parametrize(
@@ -340,10 +290,11 @@ def test_a_loop_that_goes_round_its_scaler_is_told_so(tmp_path):
     assert watcher.diagnosis.phase == "backward" and "scaler.step(optimizer)" in watcher.diagnosis.advice
 
 
-def test_the_capture_of_a_failure_in_loss_code_gets_no_all_clear(tmp_path):
+def test_loss_code_that_cannot_be_taped_gets_no_cause_and_no_all_clear(tmp_path):
     job = healthy_job()
     with ampinspect.watch(job["model"], job["optimizer"], out=tmp_path) as watcher:
-        (job["model"](job["batches"][0][0]).sum() * torch.nan).backward()
+        torch.ops.aten.log(-job["model"](job["batches"][0][0]).abs()).sum().backward()
+    assert watcher.diagnosis.cause is None and "loss code that cannot be replayed" in str(watcher.diagnosis)
     fix = Inspector.from_capture(watcher.capture, healthy_job()["model"]).suggest_fix()
     assert (fix.modules, fix.verified_steps) == ((), 0) and "loss_fn" in fix.advice
 

@@ -13,8 +13,10 @@ from ..text import Readable, module_label, prose_html
 from ..trace.ops import Phase, Place
 from .failure import Cause, Remedy
 
-
 # %% ../../nbs/diagnose/02_diagnosis.ipynb #diagnosis-class
+_PLAIN = ("step", "cause", "phase", "module", "op", "file", "line", "fp32_fixes", "rank", "magnitude", "advice")
+
+
 class GraphOp(NamedTuple):
     """One op near the origin. `inputs` are positions in the same tuple."""
 
@@ -48,6 +50,7 @@ class Diagnosis(Readable):
     advice: str = ""
     path: tuple[Place, ...] = ()  # from the origin to the damage, one op for each module on the way
     rounded_at: Place | None = None
+    raised: str | None = None  # the class and message of the exception that the step ended in
 
     # For the views.
     _finding: str = ""
@@ -57,6 +60,15 @@ class Diagnosis(Readable):
     _graph: tuple[GraphOp, ...] = ()
     _remedy: Remedy | None = field(default=None, compare=False)
     _diverging: bool = field(default=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The public fields, ready for JSON."""
+        return {name: getattr(self, name) for name in _PLAIN} | dict(
+            samples=list(self.samples),
+            path=list(map(dataclasses.asdict, self.path)),
+            rounded_at=self.rounded_at and dataclasses.asdict(self.rounded_at),
+            raised=self.raised,
+        )
 
     def __str__(self) -> str:
         text = dict(self._excerpt).get(self.line or 0, "")
@@ -92,18 +104,9 @@ def details_html(diagnosis: Diagnosis) -> str:
 
 
 # %% ../../nbs/diagnose/02_diagnosis.ipynb #diagnosis-json
-_PLAIN = ("step", "cause", "phase", "module", "op", "file", "line", "fp32_fixes", "rank", "magnitude", "advice")
-
-
 def diagnosis_to_json(diagnosis: Diagnosis) -> dict[str, Any]:
-    return {name: getattr(diagnosis, name) for name in _PLAIN} | dict(
-        samples=diagnosis.samples,
-        path=list(map(dataclasses.asdict, diagnosis.path)),
-        rounded_at=diagnosis.rounded_at and dataclasses.asdict(diagnosis.rounded_at),
-        finding=diagnosis._finding,
-        excerpt=diagnosis._excerpt,
-        evidence=diagnosis._evidence,
-    )
+    words = dict(finding=diagnosis._finding, excerpt=diagnosis._excerpt, evidence=diagnosis._evidence)
+    return diagnosis.to_dict() | words
 
 
 def diagnosis_from_json(fields: dict[str, Any]) -> Diagnosis:
@@ -112,6 +115,7 @@ def diagnosis_from_json(fields: dict[str, Any]) -> Diagnosis:
         samples=tuple(fields["samples"]),
         path=tuple(Place(**place) for place in fields["path"]),
         rounded_at=fields["rounded_at"] and Place(**fields["rounded_at"]),
+        raised=fields.get("raised"),
         _finding=fields["finding"],
         _excerpt=tuple((int(number), str(text)) for number, text in fields["excerpt"]),
         _evidence=tuple(fields["evidence"]),

@@ -15,10 +15,13 @@ import torch
 
 from ..nested import map_tensors, tensors_in
 from ..numerics.formats import FP32, HALF_DTYPES
+from ..replay.job import Job
 from ..replay.replays import Replay, judge
 from ..replay.state import preserved
 from ..replay.step import Outcome, Symptom
+from ..torch_internals import unsaved_buffers
 from ..trace.blame import Node, Origin
+from ..trace.exceptions import nearest_rounding, refused_value
 from ..trace.ops import Place
 from ..trace.rounding import find_rounding
 from ..trace.tracer import Tracer
@@ -31,6 +34,13 @@ def trace_failure(replay: Replay, outcome: Outcome, in_fp32: bool = False) -> tu
     tracer, symptom = Tracer(replay.job.model), outcome.symptom
     options: dict[str, Any] = dict(probe=tracer, forward_only=symptom is Symptom.LOSS, update=symptom is Symptom.STATE)
     again = replay.reference(**options).outcome if in_fp32 else replay.run(scale=outcome.best_scale, **options)
+    if again and again.raised and tracer.ending:
+        sink, proven = refused_value(tracer, again.raised)
+        assert sink.origin
+        facts: dict[str, Any] = dict(sink=sink, refused_at=tracer.ending[1], refused_non_finite=proven)
+        return Failure(replay.step, outcome, sink.origin, replay.recipe, **facts), tracer
+    if symptom is Symptom.RAISED and not in_fp32:
+        return None, tracer
     sinks: list[tuple[Node, str | None]] = [(node, None) for node in tracer.bad_losses]
     sinks += [(tracer.bad_state[name], name) for name in (again.spoiled if again else ())]
     sinks = sinks or [(node, None) for node in tracer.bad_gradients]
@@ -53,6 +63,10 @@ def batch_size(batch: Any) -> int:
     """The most common first dimension among the batch's tensors."""
     sizes = Counter(len(tensor) for tensor in tensors_in(batch) if not tensor.is_nested and tensor.ndim)
     return sizes.most_common(1)[0][0] if sizes else 0
+
+
+def _size_of_last(replay: Replay) -> int:
+    return batch_size(replay.batches[-1]) if replay.job.batch_size is None else replay.job.batch_size
 
 
 def rearranged(batch: Any, samples: Sequence[int]) -> Any:
@@ -82,7 +96,7 @@ def _fails(replay: Replay, samples: Sequence[int], failed: Outcome) -> bool:
 
 def _each_failing(replay: Replay, suspects: tuple[int, ...], innocent: int, failed: Outcome) -> tuple[int, ...]:
     """Those that fail without the other suspects. The rest hold an infinity that something absorbs."""
-    everyone = range(batch_size(replay.batches[-1]))
+    everyone = range(_size_of_last(replay))
 
     def alone(suspect: int) -> list[int]:
         return [innocent if i in suspects and i != suspect else i for i in everyone]
@@ -105,11 +119,15 @@ def _one_by_one(replay: Replay, size: int, failed: Outcome) -> tuple[int, ...]:
 
 def guilty_samples(replay: Replay, origin: Origin, failed: Outcome) -> tuple[int, ...]:
     """Positions along the last batch's first dimension. Empty where it plays no part, or no replay can tell."""
-    size, node = batch_size(replay.batches[-1]), origin.node
+    size, node = _size_of_last(replay), origin.node
     if not size or not node.from_batch or node.place.phase == "optimizer":
         return ()
     if node.source:
         return tuple(origin.bad_indices[0]) if node.shape[:1] == (size,) and origin.bad_indices else ()
+    if replay.job.recorded and node.place.module is None:  # the tape's targets may no longer have a row for each sample
+        shapes = [one.shape for one in node.ancestors(node.index) if one.source and one.source.kind == "batch"]
+        if any(math.prod(shape) > 1 and shape[0] != size for shape in shapes):
+            return ()
     everyone = tuple(range(size))
     if size == 1:
         return everyone
@@ -128,13 +146,14 @@ def guilty_samples(replay: Replay, origin: Origin, failed: Outcome) -> tuple[int
 
 
 # %% ../../nbs/diagnose/01_examine.ipynb #gather-facts
-def _compare_with_fp32(replay: Replay, failure: Failure) -> None:
+def _compare_with_fp32(replay: Replay, failure: Failure) -> Outcome | None:
+    """Returns how the step went in fp32, if it could be run."""
     if failure.recipe == FP32:
         failure.fp32_fixes = False
-        return
+        return failure.outcome
     exact, failure.replay_error = replay.reference(update=failure.outcome.symptom is Symptom.STATE)
     if exact is None:
-        return
+        return None
     failure.fp32_fixes, node = not exact.failed, failure.origin.node
     other, tracer = trace_failure(replay, exact if exact.failed else failure.outcome, in_fp32=True)
     failure.half_by_hand = bool(other and other.origin.node.dtype in HALF_DTYPES and not replay.job.recorded)
@@ -145,20 +164,35 @@ def _compare_with_fp32(replay: Replay, failure: Failure) -> None:
         peaks = [one.peak for one in tracer.nodes if (one.place, one.kernel) == (node.place, node.kernel)]
         close = [peak for peak in peaks if math.isclose(peak, failure.magnitude, rel_tol=0.05)]
         failure.magnitude = max((peak for peak in close if peak > failure.format.max), default=failure.magnitude)
+    return exact
+
+
+def _name_the_input(job: Job, failure: Failure) -> None:
+    """A recorded loop that casts its own batch does so in an op, where a job's batch is cast before the step."""
+    node = failure.origin.node
+    is_cast = node.kernel == "to_copy" and node.place.module is None and failure.cause == "overflow"
+    cast = node.parents[0] if is_cast and node.parents and job.recorded and not failure.recipe.autocast else None
+    if cast and cast.source and cast.source.kind == "batch" and cast.dtype.is_floating_point:
+        node.source, node.place = cast.source, Place("input")
+    if node.source and node.source.kind == "batch":
+        node.source = replace(node.source, name=job.name_input(node.source.name))
 
 
 def _rounded_beforehand(origin: Origin) -> str | None:
     """A recording holds inputs and half weights as they were, so its fp32 replay cannot show what half did to those."""
     node = origin.node
     if node.source:
-        return node.source.name if node.source.kind == "batch" else None
+        return node.source.name if node.source.kind == "batch" and node.dtype in HALF_DTYPES else None
     near = [*node.parents, *(other for other in node.ancestors(2) if other.source and other.source.kind == "buffer")]
     half = (other.source.name for other in near if other.source and other.dtype == torch.float16)
     return next(half, None) if origin.kind == "singular" else None
 
 
 def explain(replay: Replay, outcome: Outcome) -> Failure | None:
-    """The origin, cause and samples of a failed outcome. `None` if it does not repeat. Call it inside `preserved`."""
+    """The origin, cause and samples of a failed outcome. Call it inside `preserved`.
+
+    `None` if it does not repeat, or is an exception that neither a non-finite value nor the precision caused.
+    """
     failure, tracer = trace_failure(replay, outcome)
     if failure is None:
         return None
@@ -169,11 +203,16 @@ def explain(replay: Replay, outcome: Outcome) -> Failure | None:
             failure.origin, failure.rounded_by = rounded.swallowed, None
     if size := failure.origin.magnitude:
         failure.magnitude = size / outcome.best_scale if failure.scaled else size
-    _compare_with_fp32(replay, failure)
+    exact = _compare_with_fp32(replay, failure)
+    if outcome.raised and not (failure.refused_non_finite or (exact and not exact.raised)):
+        return None
+    if failure.cause == "rounding" and (rounded := nearest_rounding(replay, failure.origin.node)):
+        failure.origin, failure.sink = Origin("rounding", rounded), None
+    _name_the_input(job, failure)
     if failure.cause != "underflow":
         failure.rounded_by = None
         if job.recorded and failure.fp32_fixes is False and (name := _rounded_beforehand(failure.origin)):
-            failure.fp32_fixes, failure.maybe_rounded = None, name
+            failure.fp32_fixes, failure.maybe_rounded = None, job.name_input(name)
 
     module = dict(job.model.named_modules()).get(failure.place.module)
     failure.scripted = isinstance(module, torch.jit.ScriptModule)
@@ -181,8 +220,12 @@ def explain(replay: Replay, outcome: Outcome) -> Failure | None:
     failure.eps = tuple(group["eps"] for group in groups if isinstance(group.get("eps"), float))
     number = max(bisect.bisect(tracer.batch_starts, failure.origin.node.index) - 1, 0)
     batches = list(itertools.islice(replay.batches, number + 1))  # later ones would only hide what this one does
-    failure.samples = guilty_samples(replace(replay, batches=batches), failure.origin, outcome)
-    failure.batch_size, failure.batch_number = batch_size(batches[-1]), number if job.accumulate > 1 else None
+    if failure.cause != "rounding":
+        failure.samples = guilty_samples(replace(replay, batches=batches), failure.origin, outcome)
+    failure.batch_size, failure.batch_number = (
+        _size_of_last(replace(replay, batches=batches)),
+        number if job.accumulate > 1 else None,
+    )
     return failure
 
 
@@ -194,15 +237,31 @@ def _first_seen(outcome: Outcome) -> Place:
     return Place("forward", module)
 
 
+def _without_unread_buffers(replay: Replay, outcome: Outcome) -> Outcome:
+    """A buffer that is not saved and that feeds no loss is only a log, and may hold NaN."""
+    job = replay.job
+    with preserved(job, similar=replay.before, light=replay.before.light):
+        replay.run(probe=(tracer := Tracer(job.model)), forward_only=True)
+    feeding = {node for loss in tracer.losses for node in loss.ancestors(len(tracer.nodes))}
+    read = {node.source.name for node in feeding if node.source}
+    read |= {name for name, written in tracer.bad_state.items() if written in feeding}
+    job.unread |= set(outcome.spoiled) - read
+    return replace(outcome, spoiled=tuple(name for name in outcome.spoiled if name in read))
+
+
 def examine(replay: Replay, outcome: Outcome) -> tuple[Outcome, Failure | None]:
     """The outcome of this step as judged, and its failure if it has one. The job is left as it is."""
     job, rewinds = replay.job, not (replay.before.light and outcome.updated)
+    if outcome.symptom is Symptom.STATE and unsaved_buffers(job.model).issuperset(outcome.spoiled):
+        outcome = _without_unread_buffers(replay, outcome)
     if not (outcome := judge(replay, outcome)).failed:
         return outcome, None
     if rewinds:
         replay.before.complete()
         with preserved(job, similar=replay.before):
             failure = explain(replay, outcome)
+        if failure is None and outcome.raised:
+            return outcome, None
         failure = failure or Failure.seen(replay.step, outcome, _first_seen(outcome), Unexplained.NOT_REPEATED)
     else:
         place = Place("optimizer" if outcome.loss_finite else "forward")

@@ -12,13 +12,13 @@ from typing import Any, Literal
 import torch
 
 from ..backends import own_rank
-from ..numerics.formats import FORMATS, FP16, FP32, FloatFormat, Recipe
+from ..numerics.formats import FORMATS, FP32, FloatFormat, Recipe
 from ..replay.step import Outcome
 from ..trace.blame import Node, Origin, Source
 from ..trace.ops import Place
 
 # %% ../../nbs/diagnose/00_failure.ipynb #enums-classes
-Cause = Literal["overflow", "underflow", "invalid_op", "bad_input", "bad_weights"]
+Cause = Literal["overflow", "underflow", "invalid_op", "bad_input", "bad_weights", "rounding"]
 
 
 class Unexplained(Enum):
@@ -26,7 +26,8 @@ class Unexplained(Enum):
 
     NOT_REPEATED = auto()  # the replay was healthy, or raised
     NO_REWIND = auto()  # the update has changed weights of which there is no copy
-    IN_LOSS_CODE = auto()  # a recording has no loss code, and the model's outputs were finite
+    NOT_REPLAYED = auto()  # the user asked for no replay
+    IN_LOSS_CODE = auto()  # some loss code could not be recorded, and the model's outputs were finite
     IN_LOSS_GRADIENT = auto()  # or the gradient that reached them was not
     IN_UPDATE = auto()  # nor has it an optimizer
 
@@ -55,8 +56,19 @@ class Remedy(Enum):
     FIND_INPUT_SOURCE = auto()
     MAKE_REPEATABLE = auto()
     RUN_WITH_REWIND = auto()
+    OPEN_CAPTURE = auto()
+    WATCH_OTHER_MODEL = auto()
     REPLAY_LOSS_CODE = auto()
     REPLAY_UPDATE = auto()
+
+
+PRECISION_CAUSES = ("overflow", "underflow", "rounding")
+_NEXT_MEASUREMENT = {
+    Unexplained.NOT_REPEATED: Remedy.MAKE_REPEATABLE,
+    Unexplained.NOT_REPLAYED: Remedy.OPEN_CAPTURE,
+    Unexplained.NO_REWIND: Remedy.RUN_WITH_REWIND,
+    Unexplained.IN_UPDATE: Remedy.REPLAY_UPDATE,
+}
 
 
 # %% ../../nbs/diagnose/00_failure.ipynb #failure-class
@@ -77,7 +89,8 @@ class Failure:
     first_scaled: float = math.inf  # the index of the first op that depends on the loss scale
     magnitude: float | None = None
     rounded_by: Node | None = None
-    traced_at: int | None = None  # a later step, if the origin is known only from there
+    refused_at: Place | None = None  # where the outcome's exception was raised
+    refused_non_finite: bool = False  # whether the trace alone shows that it was about a non-finite value
     # From the fp32 run.
     fp32_fixes: bool | None = None
     fp32_fails_at: Place | None = None
@@ -91,6 +104,8 @@ class Failure:
     unrestored: tuple[str, ...] = ()  # `Job.unrestored`
     # About a watched loop.
     watched: bool = False
+    evaluation: bool = False  # whether the damage is in a result that no backward pass used
+    in_other_model: bool = False  # whether the origin is in a model that is not watched
     maybe_rounded: str | None = None  # an input of the origin that half precision may have spoiled before we saw it
     input_computed: bool = False  # whether a non-finite input of the model was made by code in the same step
     masked_outputs: bool = False  # whether the model's outputs hold -inf
@@ -118,6 +133,8 @@ class Failure:
     def cause(self) -> Cause | None:
         if self.origin.kind == "overflow" or self.unexplained:
             return "overflow" if self.origin.kind == "overflow" else None
+        if self.origin.kind == "rounding":
+            return "rounding"
         if self.given:
             return "bad_input" if self.given.kind == "batch" else "bad_weights"
         passes_in_fp32 = self.fp32_fixes or self.fp32_fails_at or (self.fp32_fixes is None and self.rounded_by)
@@ -145,13 +162,15 @@ class Failure:
         if self.bypassed_scaler:
             return Remedy.STEP_THROUGH_SCALER
         if self.unexplained:
-            return self._next_measurement(self.unexplained)
+            return _NEXT_MEASUREMENT.get(self.unexplained, Remedy.REPLAY_LOSS_CODE)
         if self.maybe_rounded and self.cause == "bad_input":
             return Remedy.FIND_INPUT_SOURCE
         if self.half_by_hand and self.cause in ("overflow", "invalid_op"):
             return Remedy.REMOVE_CAST
-        if self.maybe_rounded or self.fp32_fixes is False or self.cause not in ("overflow", "underflow"):
+        if self.maybe_rounded or self.fp32_fixes is False or self.cause not in PRECISION_CAUSES:
             return self._repair()
+        if self.in_other_model:
+            return Remedy.WATCH_OTHER_MODEL
         if self.place.phase == "optimizer":
             too_far = self.cause == "overflow" and self.recipe.scales_loss
             return Remedy.LOWER_LEARNING_RATE if too_far else Remedy.USE_MASTER_WEIGHTS
@@ -172,13 +191,3 @@ class Failure:
         if self.origin.kind in ("unmasked", "mask"):
             return Remedy.AVOID_MASK_ARITHMETIC
         return Remedy.BOUND_INPUT if self.cause == "overflow" else Remedy.STAY_IN_DOMAIN
-
-    def _next_measurement(self, why: Unexplained) -> Remedy:
-        if self.cause == "overflow":  # the loss code was traced in a later step
-            fits = self.format is FP16 and (self.magnitude or 0) <= FORMATS[torch.float32].max
-            return Remedy.UPCAST_LINE if fits else Remedy.BOUND_INPUT
-        return {
-            Unexplained.NOT_REPEATED: Remedy.MAKE_REPEATABLE,
-            Unexplained.NO_REWIND: Remedy.RUN_WITH_REWIND,
-            Unexplained.IN_UPDATE: Remedy.REPLAY_UPDATE,
-        }.get(why, Remedy.REPLAY_LOSS_CODE)

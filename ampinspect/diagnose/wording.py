@@ -24,7 +24,9 @@ def _finding(failure: Failure) -> str:
     if failure.place.phase == "optimizer":
         where = f"the optimizer's update of {where if failure.place.module is not None else 'a parameter'}"
     if failure.cause is None:
-        return "NaN or inf made in the loss code" if failure.traced_at is not None else _what_was_seen(failure)
+        return _what_was_seen(failure)
+    if failure.cause == "rounding" and failure.sink:  # no op that rounded was found
+        return f"an exception in {where} that fp32 does not raise"
     if failure.cause == "bad_input":
         return f"the input already holds NaN or inf, in {given}"
     if failure.cause == "bad_weights":
@@ -40,15 +42,18 @@ def _what_was_seen(failure: Failure) -> str:
         case Unexplained.NO_REWIND:
             lost = "with rewind=False the update cannot be undone to find the cause"
             return f"{spoiled or 'the loss'} turned NaN or inf, and {lost}"
+        case Unexplained.NOT_REPLAYED:
+            seen = _damaged(failure) if not failure.outcome.raised else "the model's output"
+            return f"{seen} turned NaN or inf, and with replay=False the cause is not looked for"
         case Unexplained.IN_LOSS_CODE:
             state = "hold -inf, which may be a mask" if failure.masked_outputs else "are finite"
-            return f"the loss code or its targets made the loss NaN or inf, and the model's outputs {state}"
+            return f"loss code that cannot be replayed made the loss NaN or inf, and the model's outputs {state}"
         case Unexplained.IN_LOSS_GRADIENT:
             return "the gradient that the loss code hands to the model is NaN or inf"
         case Unexplained.IN_UPDATE:
             return f"the optimizer's update left NaN or inf in {spoiled}"
         case _ if failure.watched:
-            what = (spoiled or "a gradient") if failure.outcome.loss_finite else "the model's output"
+            what = spoiled or _damaged(failure)
             why = f"the replay raised {error}" if error else "the replay did not show it"
             return f"{what} turned NaN or inf, but {why}, so the cause is unknown"
     return "the step failed, but its replay did not, so the cause is unknown"
@@ -56,9 +61,7 @@ def _what_was_seen(failure: Failure) -> str:
 
 def _evidence(failure: Failure) -> list[str]:
     """The sentences that back the finding."""
-    if failure.traced_at is not None:
-        size = f" The true value is {number(failure.magnitude)}." if failure.magnitude else ""
-        return [f"Traced at step {failure.traced_at:,}, where the loss failed again.{size}"]
+
     if failure.unexplained is Unexplained.NOT_REPEATED and failure.place.module is not None:
         kind, where = "gradient" if failure.place.phase == "backward" else "activation", failure.place.module
         return [f"The first non-finite {kind} was seen at {module_label(where)}, which may be downstream of the cause."]
@@ -66,13 +69,30 @@ def _evidence(failure: Failure) -> list[str]:
         return []
     first = " ".join(filter(None, [_mechanism(failure), _in_fp32(failure)]))
     hidden = "That module is TorchScript, so its submodules and its own source lines cannot be seen." * failure.scripted
-    return [first, hidden, _samples(failure), _path(failure), _loss_scale(failure)]
+    return [first, hidden, _samples(failure), _exception(failure) or _path(failure), _loss_scale(failure)]
+
+
+def _exception(failure: Failure) -> str:
+    at = f" at {failure.refused_at.location}" if failure.refused_at and failure.refused_at.file else ""
+    return f"It ends in an exception{at}. {raised.rstrip(':')}." if (raised := failure.outcome.raised) else ""
+
+
+def _damaged(failure: Failure) -> str:
+    if failure.evaluation:
+        return "the result"
+    spoiled = failure.spoiled or some_of(failure.outcome.spoiled, limit=2) * bool(failure.unexplained)
+    return spoiled or ("the gradients" if failure.outcome.loss_finite else "the loss")
 
 
 def _mechanism(failure: Failure) -> str:
     node, name, size = failure.origin.node, failure.format.name, failure.magnitude
     subject = f"The derivative's {node.kernel}" if node.place.derivative else f"This {node.kernel}"
+    if failure.cause == "rounding":
+        rounds = f" {subject} is the last op before it that rounds its result to {name}." * (failure.sink is None)
+        return f"No value is NaN or inf, and the precision causes an exception.{rounds}"
     if failure.cause == "overflow":
+        if failure.outcome.raised and node is failure.sink and not failure.refused_non_finite and not node.broken:
+            return f"The constant{f' {number(size)}' if size else ''} does not fit in {name}."
         if size is None:
             return f"{subject} has a finite true result, but the result or a step on the way to it is beyond {name}."
         if failure.scaled:
@@ -126,7 +146,7 @@ def _samples(failure: Failure) -> str:
 
 
 def _path(failure: Failure) -> str:
-    damaged = failure.spoiled or ("the gradients" if failure.outcome.loss_finite else "the loss")
+    damaged = _damaged(failure)
     labels = (module_label(place.module) for place in failure.path if place.phase in ("forward", "backward"))
     stops = [f"module {label}" if label.isdigit() else label for label in dict.fromkeys(labels)][1:]
     if len(stops) > 2:
@@ -136,7 +156,7 @@ def _path(failure: Failure) -> str:
 
 def _loss_scale(failure: Failure) -> str:
     tried = failure.outcome.scales_tried
-    if not failure.recipe.scales_loss or failure.cause in ("bad_input", "bad_weights"):
+    if not failure.recipe.scales_loss or failure.evaluation or failure.cause in ("bad_input", "bad_weights"):
         return ""
     if len(tried) > 1:
         return f"No loss scale cures it: gradients overflow at each of {', '.join(map(scale_text, tried))}."
@@ -174,6 +194,9 @@ _ADVICE = {
     Remedy.MAKE_REPEATABLE: "Make the step repeatable: look for state outside the model, and for "
     "non-deterministic kernels.",
     Remedy.RUN_WITH_REWIND: "Start again from a checkpoint, with rewind=True.",
+    Remedy.OPEN_CAPTURE: "Open the capture with Inspector.from_capture, which replays the step and diagnoses it.",
+    Remedy.WATCH_OTHER_MODEL: "That model is not watched. Run it in fp32 with autocast off, or give watch a dict that "
+    "has it too, to find the modules that need fp32.",
     Remedy.REPLAY_LOSS_CODE: _USE_LOSS_FN,
     Remedy.REPLAY_UPDATE: "Let the optimizer update fp32 weights. Inspector replays the update, and names the op.",
 }
@@ -200,10 +223,6 @@ def advice(failure: Failure) -> str:
         domain=_domain_advice(failure),
         eps=eps * bool(lost),
     )
-    if failure.traced_at is not None and remedy is Remedy.UPCAST_LINE:
-        return "Upcast with .float() before this line, and keep the result in fp32."
-    if failure.traced_at is not None and remedy is Remedy.BOUND_INPUT:
-        return f"An upcast to fp32 will not help. {text} {_IF_DIVERGING}"
     if failure.watched and remedy is Remedy.MAKE_REPEATABLE:
         return f"{text} {_USE_LOSS_FN}"
     if failure.maybe_rounded and remedy not in (Remedy.FIND_INPUT_SOURCE, Remedy.STEP_THROUGH_SCALER):
@@ -267,15 +286,16 @@ def describe(failure: Failure, history: Sequence[StepRecord] = ()) -> Diagnosis:
     """The failure in words, in the light of the steps before it."""
     place, rise, text = failure.place, _rise(failure.step, history), advice(failure)
     unsure = failure.input_computed or (failure.maybe_rounded and failure.cause == "invalid_op")
-    warned = failure.traced_at is not None and failure.remedy is Remedy.BOUND_INPUT  # its advice ends that way
     unrestored = failure.unrestored if failure.unexplained is Unexplained.NOT_REPEATED else ()
     return Diagnosis(
         failure.step, None if unsure else failure.cause, "forward" if failure.input_computed else place.phase,
-        place.module, place.op, place.file, place.line, failure.fp32_fixes, failure.rank, failure.magnitude,
+        None if failure.in_other_model else place.module,
+        place.op, place.file, place.line, failure.fp32_fixes, failure.rank, failure.magnitude,
         samples=failure.samples,
-        advice=f"{_IF_DIVERGING} {text}" if rise and not warned else text,
+        advice=f"{_IF_DIVERGING} {text}" if rise else text,
         path=failure.path,
         rounded_at=failure.rounded_by.place if failure.rounded_by else None,
+        raised=failure.outcome.raised,
         _finding=_finding(failure),
         _excerpt=place.excerpt(),
         _evidence=tuple(filter(None, [*_evidence(failure), *unrestored, rise])),

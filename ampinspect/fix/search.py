@@ -99,6 +99,8 @@ def reason_for(module: str, guilty: list[Node], step: int) -> str:
     name = FORMATS[guilty[0].dtype.to_real()].name
     if node.origin is None:
         return f"margin: {subject} reached {number(node.peak)} at step {step:,}, close to the largest {name} number"
+    if node.origin.kind == "rounding":
+        return f"half precision made {node.place} raise an exception at step {step:,}"
     if node.origin.kind != "overflow":
         return f"{subject} failed at step {step:,} on a value that was rounded to half precision"
     size = None if node.scaled else node.origin.magnitude

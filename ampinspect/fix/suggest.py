@@ -155,7 +155,7 @@ def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, 
     elsewhere = origin.place.module and patch.covering(origin.place.module) is None
     notes = [f"That also cures {origin.place}, where the failure began." if elsewhere else "", caveat]
     notes.append(_growth(origin, first, peak, start, end))
-    exact, why_not = Reference(None) if job.recorded else first.reference(forward_only=True)
+    exact, why_not = Reference(None) if job.stand_in_loss else first.reference(forward_only=True)
     bf16_works, bf16 = _try_bf16(search.trials, search.steps_to_failure, update=search.steps_to_failure > 1)
     said = "\n".join(filter(None, [*notes, why_not and no_reference(why_not), bf16]))
     return Fix(
@@ -166,7 +166,7 @@ def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, 
         verified_seeds=seeds,
         weight_share=weight_share(job.model, patch.modules),
         matmul_share=matmul_share,
-        loss=None if job.recorded else loss,  # a stand-in loss means nothing to the user
+        loss=None if job.stand_in_loss else loss,  # a stand-in loss means nothing to the user
         fp32_loss=exact.loss if exact else None,
         bf16_works=bf16_works,
         _notes=said,

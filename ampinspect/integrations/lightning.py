@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..watching.watcher import Watcher, watch
+from ..watcher import Watcher, watch
 
 if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning.pytorch" in sys.modules:
     from lightning.pytorch import Callback
@@ -28,8 +28,8 @@ class WatchCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         defaults = {"out": Path(trainer.default_root_dir, "ampinspect-out"), "first_step": trainer.global_step}
-        optimizer, scaler = next(iter(trainer.optimizers), None), getattr(trainer.precision_plugin, "scaler", None)
-        self.watcher = watch(pl_module, optimizer, scaler, **defaults | self._options)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.watcher = watch(pl_module, trainer.optimizers, scaler, **defaults | self._options)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self.watcher:
@@ -45,4 +45,4 @@ class WatchCallback(Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self.watcher:
-            self.watcher.__exit__(type(exception))
+            self.watcher.__exit__(type(exception), exception)

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..watching.watcher import Watcher, watch
+from ..watcher import Watcher, watch
 
 
 # %% ../../nbs/integrations/00_transformers.ipynb #callback

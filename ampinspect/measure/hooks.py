@@ -126,7 +126,7 @@ class StepRecord(Readable):
 
     def __str__(self) -> str:
         figures = f"loss {self.loss:.4g}, loss scale {scale_text(self.scale)}, gradient norm {number(self.grad_norm)}"
-        state = " (failed)" if self.failed else " (skipped: a lower scale cures it)" if self.skipped else ""
+        state = " (failed)" if self.failed else " (skipped: the gradients overflowed)" if self.skipped else ""
         return f"Step {self.step:,}: {figures}".replace("nan", "NaN") + state
 
 

@@ -5,6 +5,7 @@
 # %% ../../nbs/numerics/02_autocast.ipynb #imports
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from torch.amp import autocast_mode
 
 from ampinspect.torch_internals import (
     aten_op,
+    backward_pass_id,
     below_cpu_autocast,
     cpu_multiplies_bf16,
     ops_with_kernel,
@@ -44,11 +46,17 @@ def override_autocast(override: Override) -> Iterator[None]:
         yield
 
 
-def only_to(dtype: torch.dtype | None) -> Override:
+def only_to(dtype: torch.dtype | None, other_threads: bool = True) -> Override:
     """Code may switch autocast off, but not to another dtype. With `None` it may not switch it on."""
+    thread = threading.current_thread()
+
+    def applies() -> bool:
+        now = threading.current_thread()  # Python knows a GPU's backward thread only as a dummy
+        return other_threads or now is thread or (backward_pass_id() is not None and now.name.startswith("Dummy"))
+
     return {
-        (torch, "set_autocast_enabled"): lambda args, _: (*args[:-1], args[-1] and dtype is not None),
-        (torch, "set_autocast_dtype"): lambda args, _: (*args[:-1], dtype or args[-1]),
+        (torch, "set_autocast_enabled"): lambda args, _: (*args[:-1], False) if not dtype and applies() else args,
+        (torch, "set_autocast_dtype"): lambda args, _: (*args[:-1], dtype) if dtype and applies() else args,
     }
 
 

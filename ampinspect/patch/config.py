@@ -210,8 +210,9 @@ def _kept_by(content: bytes) -> int | None:
 def _back_up(path: Path) -> None:
     names = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
     backup = next(name for name in names if not name.exists() or filecmp.cmp(name, path, shallow=False))
-    with replacing(backup) as draft:
-        shutil.copy(path, draft)
+    with replacing(backup) as file:
+        file.write(path.read_bytes())
+    shutil.copymode(path, backup)
     log.warning("%s held something else, which is now in %s.", path, backup)
 
 
@@ -221,8 +222,10 @@ def export_config(config: PrecisionConfig, path: StrPath, strict: bool = False) 
         raise UsageError(f"Cannot export to {path}: use a name ending in .json for a config, or in .py for a snippet.")
     if strict and not config.patch:
         raise UsageError("No module is kept in fp32, so there is nothing to export. Tick one, or press Find fix.")
-    with replacing(path) as draft:
-        draft.write_text(config.to_json() if suffix == ".json" else snippet_of(config), "utf-8", "backslashreplace")
+    with replacing(path) as file:
+        file.write(
+            new := (config.to_json() if suffix == ".json" else snippet_of(config)).encode(errors="backslashreplace")
+        )
         old = path.read_bytes() if path.is_file() else b""
         kept = _kept_by(old) if old else 0
         if kept and not config.patch:
@@ -232,6 +235,6 @@ def export_config(config: PrecisionConfig, path: StrPath, strict: bool = False) 
             )
         if strict and kept is None:
             raise UsageError(f"{path} exists and is not an earlier export. Choose a name for a new file.")
-        if kept != 0 and old != draft.read_bytes():
+        if kept != 0 and old != new:
             _back_up(path)
     return path

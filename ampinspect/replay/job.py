@@ -24,6 +24,7 @@ from .rng import RngState
 
 # %% ../../nbs/replay/01_job.ipynb #job-class
 LossFn = Callable[[Any, Any], Any]
+Isolation = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 @dataclass(eq=False)
@@ -41,7 +42,12 @@ class Job:
     scaler: LossScaler = SCALERS["torch"]
     like_cuda: bool = True  # whether a CPU is given CUDA's numerics
     recorded: bool = False  # whether the model and its inputs were taken from a running job, in the dtypes they had
-    shared: bool = False  # whether a running job has the model too, whose threads may write to its lists at any time
+    stand_in_loss: bool = False  # whether its loss only says if the model's outputs are finite
+    isolation: Isolation | None = None  # held around each try, if a running job shares the process and some state
+    catches: str | None = None  # the class of an exception that is an outcome of the step, and is not passed on
+    name_input: Callable[[str], str] = str  # from a tensor's path in the batch to what the user calls it
+    batch_size: int | None = None  # where the batch also holds constants, among which it cannot be counted
+    unread: set[str] = field(default_factory=set)  # unsaved buffers that a trace has shown to feed nothing
     rank: int | None = None  # the rank that it was recorded on, if that is not this process
     rng_jumps: dict[nn.Module, tuple[RngState, RngState]] = field(default_factory=dict)  # see `materialise`
     meter: Meter = field(default_factory=Meter)  # kept from step to step, to spare its allocations

@@ -5,6 +5,7 @@
 # %% ../../nbs/replay/04_python_state.ipynb #imports
 import argparse
 import contextlib
+import copy
 import dis
 import functools
 import io
@@ -13,7 +14,8 @@ import logging
 import operator
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -28,7 +30,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from ..measure.ranges import ranges_of
-from ..nested import SCALARS, SEQUENCES, Found, parts_of, set_parts, walk
+from ..nested import SCALARS, SEQUENCES, Found, parts_of, set_parts, walk, with_parts
 from ..patch.rules import own_forward
 from ..patch.runtime import PATCH_ATTRIBUTES
 from ..torch_internals import CALL_SLOT, HOOK_TABLES, own_children, versions_of
@@ -64,13 +66,14 @@ def is_plain_data(thing: object, packages: Collection[str]) -> bool:
 
 
 # %% ../../nbs/replay/04_python_state.ipynb #python-state-class
-_MODULE_SETTINGS = frozenset([*vars(nn.Module()), *PATCH_ATTRIBUTES, CALL_SLOT]) - {"training"}
+WATCHER_SLOT = "_ampinspect_watcher"  # where a watched model holds its watcher
+MODULE_SETTINGS = frozenset([*vars(nn.Module()), *PATCH_ATTRIBUTES, CALL_SLOT, WATCHER_SLOT]) - {"training"}
 MAX_OBJECTS = 100_000
 
 
 def _state_in(thing: object) -> dict[Any, Any]:
     if isinstance(thing, nn.Module):
-        return {name: vars(thing)[name] for name in vars(thing).keys() - _MODULE_SETTINGS}
+        return {name: vars(thing)[name] for name in vars(thing).keys() - MODULE_SETTINGS}
     parts = parts_of(thing)
     is_setting = re.compile(r"_optimizer_.*_hooks|step|update|optimizer").fullmatch
     return {k: v for k, v in parts.items() if not is_setting(k)} if isinstance(thing, _TRAINING_OBJECTS) else parts
@@ -80,19 +83,18 @@ def _is_same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
 
 
-def _same(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
+def same_parts(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
     return len(one) == len(other) and all(map(_is_same, [*one, *one.values()], [*other, *other.values()]))
 
 
 class PythonState:
     """What these objects hold now, and the plain data that they lead to. Of a module, only its attributes."""
 
-    def __init__(self, roots: Sequence[object], packages: Collection[str] | None) -> None:
-        """Without `packages`, nothing but the roots is looked into."""
+    def __init__(self, roots: Sequence[object], packages: Collection[str]) -> None:
         ids, entered = set(map(id, roots)), list[tuple[object, dict[Any, Any]]]()
 
         def inside(thing: object) -> dict[Any, Any]:
-            if id(thing) not in ids and not (packages is not None and is_plain_data(thing, packages)):
+            if id(thing) not in ids and not is_plain_data(thing, packages):
                 return {}
             entered.append((thing, _state_in(thing)))
             return entered[-1][1]
@@ -117,9 +119,44 @@ class PythonState:
                 for name in now.keys() - saved.keys():
                     del vars(thing)[name]
                 vars(thing).update(saved)
-            elif not _same(now, saved):
+            elif not same_parts(now, saved):
                 set_parts(thing, saved)
 
+
+# %% ../../nbs/replay/04_python_state.ipynb #copier-class
+class Copier:
+    """Copies plain data and generators, each once. Modules, parameters and whatever cannot be copied are shared."""
+
+    def __init__(self, packages: Collection[str], tensor: Callable[[torch.Tensor], Any] = lambda same: same) -> None:
+        self._packages, self._tensor = packages, tensor
+        self.made: dict[int, tuple[object, Any]] = {}
+
+    def __call__(self, thing: Any) -> Any:
+        if isinstance(thing, SCALARS):
+            return thing
+        if id(thing) not in self.made:
+            self.made[id(thing)] = thing, thing  # ends a cycle
+            self.made[id(thing)] = thing, self.copy(thing)
+        return self.made[id(thing)][1]
+
+    def copy(self, thing: Any) -> Any:
+        if isinstance(thing, torch.Tensor):
+            return thing if isinstance(thing, nn.Parameter) else self._tensor(thing)
+        if isinstance(thing, torch.Generator):
+            return torch.Generator(thing.device).set_state(thing.get_state())
+        with contextlib.suppress(TypeError, RecursionError, NotImplementedError):
+            if isinstance(thing, Generators) or (type(thing) is np.ndarray and thing.size <= MAX_OBJECTS):
+                return copy.deepcopy(thing)
+            if isinstance(thing, _COPYABLE_ITERATORS):
+                with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                    return copy.copy(thing)
+            # An object with no attributes is a marker, and is known by its identity.
+            if is_plain_data(thing, self._packages) and ((parts := parts_of(thing)) or isinstance(thing, Sized)):
+                return with_parts(thing, {key: self(part) for key, part in parts.items()})
+        return thing
+
+
+_COPYABLE_ITERATORS: tuple[type, ...] = (itertools.count, *(type(iter(empty)) for empty in (list[int](), (), range(0))))
 
 # %% ../../nbs/replay/04_python_state.ipynb #references
 _REWOUND = (nn.Module, *_TRAINING_OBJECTS, *get_args(Generators))
@@ -127,23 +164,23 @@ _MOST_FOLLOWED = 1000  # a longer container is taken for data, and only its leng
 
 
 @functools.lru_cache(4096)
-def _names_in(code: CodeType, kind: str) -> list[str]:
+def names_in(code: CodeType, kind: str) -> list[str]:
     """The globals or the attributes that the code uses. `kind` is a pattern for the names of their instructions."""
-    inner = (name for one in code.co_consts if isinstance(one, CodeType) for name in _names_in(one, kind))
+    inner = (name for one in code.co_consts if isinstance(one, CodeType) for name in names_in(one, kind))
     return [*(step.argval for step in dis.get_instructions(code) if re.search(kind, step.opname)), *inner]
 
 
-def _variables_of(function: FunctionType) -> dict[Any, Any]:
+def variables_of(function: FunctionType) -> dict[Any, Any]:
     code, scope = function.__code__, function.__globals__
     if is_library(scope.get("__name__")):
         return {"__wrapped__": getattr(function, "__wrapped__", None)}
-    variables = {name: scope[name] for name in _names_in(code, "_GLOBAL|_NAME") if name in scope}
+    variables = {name: scope[name] for name in names_in(code, "_GLOBAL|_NAME") if name in scope}
     variables |= zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             variables[name] = cell.cell_contents
     imported = {n: one for n, one in variables.items() if isinstance(one, ModuleType) and not is_library(one.__name__)}
-    used = _names_in(code, "_ATTR|_METHOD")
+    used = names_in(code, "_ATTR|_METHOD")
     for name, owner in (imported | {function.__name__: function}).items():
         variables |= {f"{name}.{key}": vars(owner)[key] for key in used if key in vars(owner)}
     return variables | (function.__kwdefaults__ or {})
@@ -151,7 +188,7 @@ def _variables_of(function: FunctionType) -> dict[Any, Any]:
 
 def _references(thing: Any) -> dict[Any, Any]:
     if isinstance(thing, FunctionType):
-        return _variables_of(thing)
+        return variables_of(thing)
     if isinstance(thing, MethodType | partial):
         return {n: getattr(thing, n) for n in ("__self__", "__func__", "func", "args", "keywords") if hasattr(thing, n)}
     if isinstance(thing, type):
@@ -210,7 +247,7 @@ class ChangeDetector:
         """The names of what differs now, and of iterators, which do not show whether they have moved."""
         names = [f"the iterator `{_name_of(at)}`" for at in self._found if _may_have_moved(at.value)]
         for at in self._found:
-            if not isinstance(at.value, (torch.Tensor, *_REWOUND)) and not _same(
+            if not isinstance(at.value, (torch.Tensor, *_REWOUND)) and not same_parts(
                 now := _references(at.value), at.parts
             ):
                 rebound = [name for name, part in now.items() if not _is_same(part, at.parts.get(name))]

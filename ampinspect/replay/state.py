@@ -114,7 +114,7 @@ class TrainingState:
         self._modules = {name: module for name, module in job.model.named_modules() if module not in without}
         modules, outside = list(self._modules.values()), list(job.outside.values())
         everyone = modules + _of_class(nn.Module, outside)
-        self._packages = None if job.shared else packages_of(everyone)
+        self._packages = packages_of(everyone)
         self._parameters = [(own_parameters(m), dict(own_parameters(m).items())) for m in modules]
         self._trainable = [(p, p.requires_grad) for p in _tensors_of(saved for _, saved in self._parameters)]
         self._buffers = [(own_buffers(m), dict(own_buffers(m).items())) for m in everyone]
@@ -204,7 +204,7 @@ _PRESERVED: list[Job] = []
 @contextlib.contextmanager
 def preserved(job: Job, similar: TrainingState | None = None, light: bool = False) -> Iterator[TrainingState]:
     """Undo whatever the block does to the job, its gradients and its patch included."""
-    outermost, depth = job not in _PRESERVED and not (job.recorded or job.shared), len(_PRESERVED)
+    outermost, depth = job not in _PRESERVED and not job.recorded, len(_PRESERVED)
     references = find_references(job) if outermost else []
     state, patch = TrainingState(job, similar, light=light), Patch.on(job.model)
     detector, gradients = ChangeDetector(references, state.tensor_ids()), [(p, p.grad) for p in job.parameters()]

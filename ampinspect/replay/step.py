@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ampinspect.torch_internals import (
     eager,
+    eager_when_needed,
     is_compiled,
     is_stock_optimizer,
     own_buffers,
@@ -30,7 +31,7 @@ from ampinspect.torch_internals import (
     versions_of,
 )
 
-from ..errors import UsageError
+from ..errors import UsageError, error_text
 from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
 from ..measure.ranges import Range, Readings, is_spoiled, range_of, ranges_of
@@ -47,8 +48,9 @@ from .update import Probe, Updates
 
 # %% ../../nbs/replay/07_step.ipynb #outcome-class
 class Symptom(Enum):
-    """What a step left non-finite, the gravest first."""
+    """What a step ended in or left non-finite, the gravest first."""
 
+    RAISED = auto()
     LOSS = auto()
     STATE = auto()
     GRADIENTS = auto()
@@ -67,6 +69,7 @@ class Outcome:
     updated: bool = False
     updates_midway: bool = False  # whether the loss function named an optimizer, so that any replay changes weights
     stats: StepStats = field(default_factory=StepStats)
+    raised: str | None = None  # the exception's class and message
     # What `judge` finds out about overflowing gradients.
     cured: bool = False
     lower_scale: float | None = None  # one that cures them or, failing that, the lowest that leaves the loss finite
@@ -74,7 +77,7 @@ class Outcome:
 
     @property
     def symptom(self) -> Symptom | None:
-        signs = [not self.loss_finite, self.spoiled, not self.gradients_finite]
+        signs = [self.raised, not self.loss_finite, self.spoiled, not self.gradients_finite]
         return next(itertools.compress(Symptom, signs), None)
 
     @property
@@ -123,7 +126,9 @@ def _ambient_state(job: Job, modules: Iterable[nn.Module], no_autocast: bool) ->
             job.outside[id(optimizer)] = optimizer
 
     numerics = cuda_numerics(job.device, job.recipe.dtype) if job.like_cuda else contextlib.nullcontext()
-    with keeping_interrupts(), Restoring(undo), numerics, eager(), torch.enable_grad(), ExitStack() as stack:
+    with keeping_interrupts(), Restoring(undo), numerics, torch.enable_grad(), ExitStack() as stack:
+        stack.enter_context(eager_when_needed() if job.isolation else eager())
+        stack.enter_context((job.isolation or contextlib.nullcontext)())
         _STEPS_UNDER_WAY.append(job)
         if any(map(is_compiled, modules)):  # our hooks expect to fire for the wrapper too
             stack.enter_context(warnings.catch_warnings())
@@ -132,7 +137,7 @@ def _ambient_state(job: Job, modules: Iterable[nn.Module], no_autocast: bool) ->
         handles += [m.register_forward_pre_hook(functools.partial(_jump, *jump)) for m, jump in job.rng_jumps.items()]
         torch.set_autocast_enabled(kind, False)
         torch.clear_autocast_cache()
-        with override_autocast(only_to(None) if no_autocast else {}):
+        with override_autocast(only_to(None, other_threads=not job.isolation) if no_autocast else {}):
             yield
 
 
@@ -238,7 +243,13 @@ def attempt(
 
     updates = Updates(job, scale, probe, measure_gradients)
     with _ambient_state(job, modules.values(), no_autocast):
-        losses = _backpropagate(job, batches, updates, observer, probe, forward_only)
+        try:
+            losses = _backpropagate(job, batches, updates, observer, probe, forward_only)
+        except Exception as error:
+            if type(error).__name__ != job.catches:
+                raise
+            probe.saw_error(error)
+            return Outcome(math.nan, scale, stats=observer.stats(job.meter.read()), raised=error_text(error))
         waiting, midway = updates.waiting(), bool(updates.done)
         trains = not (forward_only or job.recorded) and any(p.requires_grad for p in parameters)
         if trains and all(p.grad is None for p in parameters):
@@ -263,6 +274,5 @@ def attempt(
     norm, updated = math.hypot(*(one.norm for one in updates.done)), any(one.applied for one in updates.done)
     if job.recipe.scales_loss:
         job.scaler = job.scaler.after(overflow=not finite)
-    return Outcome(
-        loss, scale, norm, math.isfinite(loss), finite, _spoiled(bad, earlier), updated, midway, observer.stats(ranges)
-    )
+    spoiled = tuple(name for name in _spoiled(bad, earlier) if name not in job.unread)
+    return Outcome(loss, scale, norm, math.isfinite(loss), finite, spoiled, updated, midway, observer.stats(ranges))

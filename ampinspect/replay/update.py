@@ -42,6 +42,18 @@ def gradient_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     return torch.linalg.vector_norm(torch.stack(norms).double()) if norms else torch.zeros(())
 
 
+# %% ../../nbs/replay/06_update.ipynb #optimizer-state-function
+def optimizer_tensors(optimizer: Optimizer) -> list[tuple[torch.Tensor, str, torch.Tensor]]:
+    """Each weight, with the name and the values of each tensor that the optimizer keeps for its entries."""
+    return [
+        (weight, key, values)
+        for weight, state in optimizer.state.items()
+        if isinstance(weight, torch.Tensor) and isinstance(state, dict)
+        for key, values in state.items()
+        if isinstance(values, torch.Tensor) and values.shape == weight.shape
+    ]
+
+
 # %% ../../nbs/replay/06_update.ipynb #update-class
 class Update:
     """An optimizer's gradients, unscaled when this is made. Their norm goes to the job's meter."""
@@ -91,6 +103,9 @@ class Probe:
 
     def saw_state(self) -> None:
         """Weights or buffers may have changed."""
+
+    def saw_error(self, error: Exception) -> None:
+        """The step has ended in the exception that the job catches."""
 
 
 # %% ../../nbs/replay/06_update.ipynb #trainer-class

@@ -12,11 +12,12 @@ from torch import nn
 from ..backends import plain_modules, plain_names
 from ..capture.files import Capture
 from ..capture.playback import RecordedCall, recorded_job
-from ..errors import FileError, UsageError, some_of
+from ..diagnose.diagnosis import Diagnosis
+from ..errors import FileError, UsageError, error_text, some_of
 from ..patch.rules import Patch
 from ..replay.batches import Batches
 from ..replay.casting import own_tensors, saved_placement, use_patch, use_recipe
-from ..replay.job import LossFn, check_job
+from ..replay.job import Isolation, LossFn, check_job
 from ..torch_internals import own_buffers
 from .run import Run, lazy_modules
 from .session import Session
@@ -27,7 +28,7 @@ def _check_fit(modules: dict[str, nn.Module], capture: Capture) -> None:
     own = {f"{owner}.{name}".lstrip("."): t for owner, module in modules.items() for name, t in own_tensors(module)}
     weights = {name: tensor for name, tensor in own.items() if isinstance(tensor, nn.Parameter)}
     saved = {id(weights[name]) for name in weights.keys() & capture.state.keys()}
-    wanted = [call.module for call in capture.recording.calls] + list(capture.patch.modules)
+    wanted = [call.module for call in capture.recording.calls if call.module is not None] + list(capture.patch.modules)
     buffers = {f"{owner}.{name}".lstrip(".") for owner, m in modules.items() for name, _ in own_buffers(m).items()}
     problems = {
         "Not in the capture": [name for name, tensor in weights.items() if id(tensor) not in saved],
@@ -62,13 +63,43 @@ def _model_input(call: RecordedCall) -> Any:
 
 
 # %% ../../nbs/session/02_reopening.ipynb #reopen-function
-def reopen(capture: Capture, model: nn.Module, loss_fn: LossFn | None, device: torch.device) -> Session:
-    """A session on the captured step. A `loss_fn` gets the input of the first recorded call as its batch."""
+def _replayed(session: Session, capture: Capture) -> Diagnosis:
+    """The replay's diagnosis or, where it cannot give one, the watcher's with the reason."""
+    stored, recorded = capture.diagnosis, session.job.recorded
+    try:
+        found = session.run_until_failure(1)
+    except Exception as error:
+        if not (recorded and stored.cause):
+            raise
+        found, why = None, f"The replay here raised {error_text(error)}."
+    else:
+        why = "The replay here did not fail" + ", perhaps because this device draws other random numbers" * bool(
+            stored.cause
+        )
+    if recorded and capture.recording.partial:
+        found, why = None, "The capture does not hold the code in which the value was born"
+    if found is None:
+        return replace(stored, _evidence=(*stored._evidence, f"This is the watcher's diagnosis. {why.rstrip('.')}."))
+    same_line = (found.file, found.line) == (stored.file, stored.line)
+    return replace(found, _excerpt=stored._excerpt) if same_line and not found._excerpt else found
+
+
+def reopen(
+    capture: Capture, model: nn.Module, loss_fn: LossFn | None, device: torch.device, isolation: Isolation | None = None
+) -> Session:
+    """A session on the captured step. A `loss_fn` gets the input of the first trained call as its batch."""
     recording, stored = capture.recording, capture.diagnosis
-    job, batch = recorded_job(model, recording, device), recording.calls
-    job.rank = stored.rank
+    job, batch, rng = recorded_job(model, recording, device), recording.calls, recording.rng
+    job.rank, job.isolation = stored.rank, isolation
+    calls = sorted((call for call in recording.calls if call.module is not None), key=lambda call: not call.grad)
     if loss_fn is not None:
-        job.loss_fn, job.recorded, batch = loss_fn, False, _model_input(recording.calls[0])
+        if not calls:
+            raise UsageError(
+                "The step ended before it called the model, so there is no batch for loss_fn. Leave it out."
+            )
+        job.loss_fn, job.recorded, job.stand_in_loss, job.name_input = loss_fn, False, False, str
+        job.batch_size = None
+        batch, rng = _model_input(calls[0]), calls[0].rng or rng
     check_job(job)
     if lazy_modules(model):
         raise UsageError("The model has lazy modules with no weights yet. Run one batch through it first.")
@@ -78,18 +109,13 @@ def reopen(capture: Capture, model: nn.Module, loss_fn: LossFn | None, device: t
         use_recipe(job, job.recipe)
         _load(modules, capture)
         use_patch(job, Patch.on(model) | capture.patch.renamed({plain: n for n, plain in plain_names(model).items()}))
-        recording.calls[0].rng.restore()
+        rng.restore()
         run = Run(job, Batches([batch], job), stored.step)
         if len(capture.history.modules) == len(run.history.modules):
-            run.history.records, run.history.headroom = capture.history.records, capture.history.headroom
+            run.history.records, run.history.headroom = list(capture.history.records), list(capture.history.headroom)
         session = Session(run, give_back, one_step_only=True)
-        session.run_until_failure(1)
+        run.diagnosis = _replayed(session, capture)
     except BaseException:
         give_back()
         raise
-    if not run.diagnosis:
-        note = "This is the watcher's diagnosis. The replay here did not fail" + (
-            "." if stored.cause is None else ", perhaps because this device draws other random numbers."
-        )
-        run.diagnosis = replace(stored, _evidence=(*stored._evidence, note))
     return session

@@ -24,7 +24,7 @@ from ..fix.compare import Comparison, compare
 from ..fix.suggest import Fix, suggest_fix
 from ..health.headroom import ScaleWindow, Survey, glance, survey
 from ..health.monitor import NumericWarning
-from ..interrupts import guarded, uninterrupted
+from ..interrupts import Restoring, guarded, uninterrupted
 from ..measure.hooks import StepRecord
 from ..numerics.autocast import cuda_policy
 from ..numerics.formats import Recipe
@@ -33,6 +33,7 @@ from ..patch.config import PrecisionConfig, export_config
 from ..patch.rules import Patch, is_within, select_modules
 from ..replay.casting import cast_model, saved_placement, use_patch, use_recipe
 from ..replay.replays import Tick, judge
+from ..replay.rng import RngState
 from ..text import count, module_label, scale_text
 from ..torch_internals import saved_global_state
 from .run import Run
@@ -122,7 +123,11 @@ class Session:
             raise UsageError("This inspector is closed. Make a new one to go on.")
 
         def with_policy() -> Result:
-            with cuda_policy(self.job.device) if self.job.like_cuda else contextlib.nullcontext():
+            job = self.job
+            with (
+                cuda_policy(job.device) if job.like_cuda else contextlib.nullcontext(),
+                Restoring(RngState.now(job.device).restore) if job.isolation else contextlib.nullcontext(),
+            ):
                 return task()
 
         try:
@@ -315,7 +320,7 @@ def status_line(session: Session) -> str:
     parts = [", ".join(models) if isinstance(models, dict) else type(models).__name__, job.recipe.name]
     parts += [f"{job.accumulate:,} batches a step"] * (job.accumulate > 1)
     parts.append("CPU with CUDA's numerics" if job.device.type == "cpu" and job.like_cuda else str(job.device))
-    parts += ["from a capture" + ", with a stand-in loss" * job.recorded] * session.one_step_only
+    parts += ["from a capture" + ", with a stand-in loss" * job.stand_in_loss] * session.one_step_only
     parts += ["no optimizer, so no weight changes"] * (not job.optimizers)
     parts += [f"loss scale {scale_text(job.scale)}"] * job.recipe.scales_loss
     parts.append(f"{count(len(session.patch), 'module')} in fp32")

@@ -71,9 +71,10 @@ class Origin:
 
     An `overflow` has a finite true result; a `singular` op has none. A `mask` was written on purpose, and is `unmasked`
     when an op turns it into NaN. A `given` value was there before the step. An `unknown` one was seen, not traced.
+    A `rounding` made nothing non-finite, and led to an exception.
     """
 
-    kind: Literal["overflow", "singular", "mask", "unmasked", "given", "unknown"]
+    kind: Literal["overflow", "singular", "mask", "unmasked", "given", "unknown", "rounding"]
     node: Node
     magnitude: float | None = None
     inputs: tuple[tuple[torch.dtype, Range], ...] = ()

@@ -9,6 +9,7 @@ import linecache
 import re
 import sys
 import textwrap
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
@@ -78,16 +79,28 @@ _PLUMBING = {"torch", "ampinspect", "contextlib", "functools"}
 _STEP_CODE = Job.__module__.removesuffix("job")  # the package that calls the user's code
 
 
-def _user_line() -> tuple[str | None, int | None]:
-    frame: FrameType | None = sys._getframe(3)  # above `Locator.here` and the dispatch mode that called it
+def at_line(file: str | None, line: int | None, work: Callable[[], Any]) -> Any:
+    """Do some work as if this line had asked for it. That is how a recorded call keeps its place."""
+    return work()
+
+
+def user_line(frame: FrameType | None) -> tuple[str | None, int | None]:
+    """The innermost line of the user's that this frame was called from, itself included."""
     while frame and not starts_backward(frame):
         name = frame.f_globals.get("__name__") or ""
+        if frame.f_code is at_line.__code__:
+            return frame.f_locals["file"], frame.f_locals["line"]
         if name.startswith(_STEP_CODE):
             break
-        if name.partition(".")[0] not in _PLUMBING and not frame.f_code.co_filename.startswith("<eval_with_key>"):
+        if not is_plumbing(frame):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None, None
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    package = (frame.f_globals.get("__name__") or "").partition(".")[0]
+    return package in _PLUMBING or frame.f_code.co_filename.startswith("<eval_with_key>")
 
 
 # %% ../../nbs/trace/00_ops.ipynb #locator-class
@@ -113,6 +126,18 @@ class Locator:
             yield
         self.phase = outer  # an update may come in the middle of the forward code
 
+    def of_error(self, error: BaseException) -> Place:
+        """Where an exception was raised."""
+        frames = list(traceback.walk_tb(error.__traceback__))
+        selves = (frame.f_locals.get("self") for frame, _ in reversed(frames))
+        module = next((self.names[id(one)] for one in selves if id(one) in self.names), None)
+        for frame, line in reversed(frames):
+            if frame.f_code is at_line.__code__:
+                return Place("forward", module, None, *user_line(frame))
+            if not is_plumbing(frame):
+                return Place("forward", module, None, frame.f_code.co_filename, line)
+        return Place("forward", module)
+
     @property
     def module(self) -> str | None:
         """The innermost one that is running."""
@@ -120,7 +145,7 @@ class Locator:
 
     def here(self, op: str, writes: bool = False) -> Place:
         """The place of `op`, which is about to run."""
-        place = Place(self.phase, self.module, op, *_user_line())
+        place = Place(self.phase, self.module, op, *user_line(sys._getframe(2)))  # above the mode that asks
         entered_in = self._stack[-1][1] if self._stack else None
         if (running := running_node()) and entered_in != backward_pass_id():
             number, node = running
@@ -200,7 +225,7 @@ class Call:
         self, change: Callable[[torch.Tensor], torch.Tensor] | None = None, exact: bool = False
     ) -> list[torch.Tensor] | None:
         """The outputs for changed inputs, in fp64 if `exact`. `None` if the op is random or refuses."""
-        if torch.Tag.nondeterministic_seeded in self.op.tags and "attention" not in self.name:
+        if (is_random := torch.Tag.nondeterministic_seeded in self.op.tags) and "attention" not in self.name:
             return None
 
         def prepared(tensor: torch.Tensor) -> torch.Tensor:
@@ -213,7 +238,7 @@ class Call:
             arguments |= dict.fromkeys(floats, torch.float64)
             arguments |= {"half_to_float": False} if "half_to_float" in arguments else {}
         try:
-            with torch.random.fork_rng(devices=[t.device for t in self.inputs[:1] if t.is_cuda]):
+            with torch.random.fork_rng(devices=[t.device for t in self.inputs[:1] if t.is_cuda], enabled=is_random):
                 result = self.op(**arguments)
         except (RuntimeError, TypeError):
             return None

@@ -7,7 +7,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -64,11 +64,21 @@ _OPTIMIZER_STATE = Source("other", "the optimizer's state")
 _UNMEASURED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set", "unsafe_view"}
 
 
+class LastOp(NamedTuple):
+    """The latest op that was begun. `made` is `None` if it raised."""
+
+    call: Call
+    place: Place
+    parents: list[Node]
+    made: list[Node] | None = None
+
+
 class _OpRecorder(TorchDispatchMode):
     def __init__(self, locator: Locator, storages: Storages, listener: Listener | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.locator, self.storages, self.listener = locator, storages, listener
         self.nodes: list[Node] = []
+        self.last: LastOp | None = None
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op_name(func)
@@ -77,6 +87,7 @@ class _OpRecorder(TorchDispatchMode):
             return func(*args, **kwargs)
         calls = [call.frozen() for call in calls_of(func, args, kwargs)]
         inputs = [[self.node_of(tensor, place) for tensor in call.inputs] for call in calls]
+        self.last = LastOp(calls[0], place, inputs[0]) if calls else None
         result = func(*args, **kwargs)
         for call, parents in zip(calls, inputs, strict=True):
             self._record(call, parents, call.outputs(result), place)
@@ -113,6 +124,7 @@ class _OpRecorder(TorchDispatchMode):
             self.storages[output] = node
             self.nodes.append(node)
             made.append(node)
+        self.last = LastOp(call, place, parents, made)
         if self.listener and made:
             self.listener(call, parents, outputs, made)
 
@@ -146,6 +158,8 @@ class Tracer(Probe):
         self.bad_losses: list[Node] = []
         self.bad_gradients: list[Node] = []
         self.bad_state: dict[str, Node] = {}
+        self.losses: list[Node] = []
+        self.ending: tuple[LastOp | None, Place] | None = None  # of an exception: the op before it, and its own place
 
     def saw_inputs(self, batch: Any, given: Any) -> None:
         originals, first = dict(named_tensors(batch, "batch")), len(self.nodes) or -1
@@ -165,7 +179,11 @@ class Tracer(Probe):
     def saw_loss(self, loss: torch.Tensor, seed: torch.Tensor) -> None:
         with untraced():
             self._recorder.node_of(seed, Place("backward")).scaled = True
+            self.losses.append(self._recorder.node_of(loss, Place("forward")))
             self.bad_losses += self._damaged([loss])
+
+    def saw_error(self, error: Exception) -> None:
+        self.ending = self._recorder.last, self._locator.of_error(error)
 
     def saw_gradients(self, gradients: list[torch.Tensor]) -> None:
         self.bad_gradients += self._damaged(gradients)

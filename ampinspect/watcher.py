@@ -43,7 +43,7 @@ from .text import Readable, count
 from .torch_internals import CALL_SLOT
 from .watching.isolation import IsolatedCopy
 from .watching.loop import StepTracker
-from .watching.ranks import ranks_of_this_job
+from .watching.ranks import ranks_watching
 from .watching.recorder import Recorder
 from .watching.reporting import Reporter
 from .watching.snapshots import Snapshot
@@ -263,5 +263,6 @@ def watch(
     if not isinstance(replay, bool):
         raise UsageError(f"replay must be True or False, not {replay!r}.")
     backend = Backend(model, optimizer, scaler)
-    parts = Recorder(backend, TAPE.provenance), Monitor(backend.modules), ranks_of_this_job(), Path(out).expanduser()
-    return Watcher(Reporter(backend, *parts, max_captures, replay), first_step, raises=on_failure == "raise")
+    parts = Recorder(backend, TAPE.provenance), Monitor(backend.modules), ranks_watching(backend.modules)
+    reporter = Reporter(backend, *parts, Path(out).expanduser(), max_captures, replay)
+    return Watcher(reporter, first_step, raises=on_failure == "raise")

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
+import multiprocessing
 import statistics
-import tempfile
 import warnings
 
 import torch
@@ -58,8 +58,35 @@ def peak_bytes(work):
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
+@functools.cache
+def step_in_this_process(size, watched):
+    transformers.logging.set_verbosity_error()
+    job = gpt2(*size)
+    if watched:
+        ampinspect.watch(job["model"], job["optimizer"], max_captures=0)
+    return bf16_step(job)
+
+
+def measured(measure, size, watched):
+    with cuda_numerics(DEVICE, torch.bfloat16):
+        return measure(step_in_this_process(size, watched))
+
+
+def watching(size, steps):
+    """A watcher intercepts calls in its whole process, so the bare step takes its turns in another."""
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Pool(1) as bare, spawn.Pool(1) as watched:
+
+        def both(measure):
+            return [pool.apply(measured, (measure, size, pool is watched)) for pool in (bare, watched)]
+
+        times = [sum(spent) for spent in zip(*[both(seconds) for _ in range(WARM_UP + steps)][WARM_UP:], strict=True)]
+        peaks = both(peak_bytes)
+    print(f"  watch: {times[1] / times[0]:.3f}x, peak memory {peaks[1] / peaks[0]:.3f}x")
+
+
 def observing(size, steps):
-    bare, watched, patched, debugged, anomalous = (gpt2(*size) for _ in range(5))
+    bare, patched, debugged, anomalous = (gpt2(*size) for _ in range(4))
     inspector = Inspector(**gpt2(*size), precision="bf16-mixed")
     Patch.of({"transformer.h.0.mlp.c_proj": ""}).install(patched["model"])
     DebugUnderflowOverflow(debugged["model"])
@@ -70,20 +97,15 @@ def observing(size, steps):
 
     contenders = {
         "bare": bf16_step(bare),
-        "watch": bf16_step(watched),
         "Inspector.step": inspector.step,
         "one module in fp32": bf16_step(patched),
         "DebugUnderflowOverflow": bf16_step(debugged),
         "detect_anomaly": detect_anomaly,
     }
-    with (
-        cuda_numerics(DEVICE, torch.bfloat16),
-        tempfile.TemporaryDirectory() as out,
-        ampinspect.watch(watched["model"], watched["optimizer"], out=out),
-    ):
-        times = mean_seconds(contenders, steps, brief=list(contenders)[3:])
+    with cuda_numerics(DEVICE, torch.bfloat16):
+        times = mean_seconds(contenders, steps, brief=list(contenders)[2:])
         times["Inspector.step"] += seconds(inspector.headroom) / SURVEY_EVERY
-        peaks = {name: peak_bytes(contenders[name]) for name in ("bare", "watch", "Inspector.step")}
+        peaks = {name: peak_bytes(contenders[name]) for name in ("bare", "Inspector.step")}
     print(f"  bare bf16 step: {times['bare'] * 1e3:.0f} ms, peak {peaks['bare'] / 2**20:.0f} MiB")
     for name in list(times)[1:]:
         memory = f", peak memory {peaks[name] / peaks['bare']:.3f}x" if name in peaks else ""
@@ -132,6 +154,7 @@ if __name__ == "__main__":
     for name, (*size, steps) in reversed(SIZES.items()):
         print(name)
         bare[name] = observing(size, steps)
+        watching(tuple(size), 2 * steps)
         in_fp16(size, 50)
     for name, (*size, _) in SIZES.items():
         print(f"torchlens, {name}, one traced forward pass: {with_torchlens(size) / bare[name]:.1f}x")

@@ -38,6 +38,7 @@ def seeded_and_tidy(request, monkeypatch):
             "ampinspect.inspector.choose_device", lambda device, model: choose_device(device or "cpu", model)
         )
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile switches that off for good
     before = global_state()
     yield
     assert global_state() == before

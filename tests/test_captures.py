@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import TESTS, assert_same, healthy_job, overflowing_job
+from helpers import CASES, TESTS, assert_same, healthy_job, overflowing_job
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from test_watch import train
@@ -14,8 +14,56 @@ from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.capture.files import read_capture
 
 V1 = TESTS / "data/released/capture_v1.safetensors"  # `overflowing_job` under test_watch.train
+V2 = TESTS / "data/released/capture_v2.safetensors"
+
+
+def test_version_2_opens_whole():
+    inspector = Inspector.from_capture(V2, CASES["gradient_penalty_sqrt"].build()["model"])
+    found = inspector.diagnosis
+    assert (found.cause, found.phase, found.module, found.op, found.line) == ("underflow", "backward", None, "sqrt", 31)
+    assert "steepness = squared.sqrt()" in str(found) and "watcher's diagnosis" not in str(found)
+    assert inspector.compare(1)["fp32"][0].loss == pytest.approx(10, abs=0.01)  # the real loss, and no stand-in
+
+
+def with_last_call(path, **changes):
+    with safe_open(V2, "pt") as opened:
+        header = opened.metadata()
+    fields = json.loads(header["capture"])
+    fields["calls"][-1]["dict"] = list((dict(fields["calls"][-1]["dict"]) | changes).items())
+    save_file(load_file(V2), path, header | {"capture": json.dumps(fields)})
+    return path
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(function="torch.save"), "not among the functions"),
+        (dict(function="os.system"), "not among the functions"),
+        (dict(function="Tensor.apply_"), "not among the functions"),
+        (dict(args=[{"object": [["ampinspect.trace.ops", "Place"], {}]}]), "cannot hold a Place"),
+        (dict(links={"dict": [[0, [10_000, "0"]]]}), "do not fit together"),
+    ],
+)
+def test_a_tape_may_call_only_what_is_on_the_list(changes, message, tmp_path):
+    with pytest.raises(ampinspect.Error, match=message):
+        Inspector.from_capture(
+            with_last_call(tmp_path / "c", **changes), CASES["gradient_penalty_sqrt"].build()["model"]
+        )
+
+
+def test_every_dtype_that_is_written_is_read_back(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x, others):
+            return super().forward(x)
+
+    dtypes = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.float64, torch.float8_e5m2]
+    others = [*(torch.arange(3).to(dtype) for dtype in dtypes), torch.ones(0, 2), torch.eye(3)[:, 0], torch.tensor(2)]
+    with ampinspect.watch(model := Model(1, 1), out=tmp_path) as watcher:
+        model(torch.tensor([torch.nan]), others).backward()
+    assert_same(read_capture(watcher.capture, torch.device("cpu")).recording.calls[0].args[1], others)
 
 
 def test_version_1_opens_whole(tmp_path):

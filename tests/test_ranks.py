@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import two_ranks
 
 from ampinspect import Inspector
+from ampinspect.watching.ranks import Ranks
 
 GATE = [3, 1, "encoder.moe.gate", "exp"]
 
@@ -27,7 +29,7 @@ def ranks(tmp_path_factory):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     each = [json.loads((out / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-    return {name: [results[name] for results in each] for name in two_ranks.SCENARIOS}
+    return {name: [results[name] for results in each] for name in each[0]}
 
 
 @pytest.fixture(autouse=True)
@@ -66,3 +68,15 @@ def test_back_off_is_quiet(ranks):
 )
 def test_what_cannot_be_replayed_is_said_and_nothing_hangs(ranks, name, why):
     assert ranks[name][1]["found"] == [3, 1, None, None] and why in ranks[name][1]["text"]
+
+
+@pytest.mark.parametrize("name", ["validation", "joined"])
+def test_a_rank_that_fails_alone_examines_alone_and_the_other_hears_of_it(ranks, name):
+    assert of("found", ranks[name]) == [[GATE[1:]]] * 2
+
+
+def test_a_rank_that_dies_while_it_examines_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr("ampinspect.watching.ranks.SILENCE", 0.2)
+    store = torch.distributed.HashStore()
+    alive, _ = Ranks(store, 0, 2), Ranks(store, 1, 2)
+    assert alive.share("mine") == ["mine"]

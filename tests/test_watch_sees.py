@@ -420,3 +420,14 @@ def test_a_failure_that_repeats_is_logged_and_captured_once(caplog, tmp_path):
                 loss = square_loss(model, batch(loud=True))
             update(loss, optimizer, scaler)
     assert len(watcher.failures) == len(caplog.records) == len(list(tmp_path.glob("*/*"))) == 1
+
+
+@pytest.mark.parametrize("asking", [False, True])
+def test_two_forward_passes_and_then_their_backward_passes(asking):
+    model = nn.Linear(8, 1)
+    with ampinspect.watch(model) as watcher:
+        losses = [model(batch()).sum(), (model(batch()) * 0).sqrt().sum()]
+        assert not (asking and watcher.diagnosis)
+        for loss in losses:
+            loss.backward()
+    assert named(watcher.diagnosis) == (1, "invalid_op", None)

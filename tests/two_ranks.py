@@ -8,6 +8,7 @@ import sys
 import torch
 from helpers import CASES, CPU_FSDP2
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 
 import ampinspect
@@ -76,6 +77,22 @@ def train(kind, out, faulty_rank=1, watching=(0, 1), give_scaler=True, init_scal
     )
 
 
+def on_one_rank(kind, out):
+    """Rank 1 fails where rank 0 sees nothing of it: in validation, or after rank 0 has run out of data."""
+    rank, model = torch.distributed.get_rank(), nn.parallel.DistributedDataParallel(build())
+    optimizer, rare = torch.optim.SGD(model.parameters(), lr=1e-4), torch.arange(8) + 4
+    with ampinspect.watch(model, optimizer, out=out) as watcher:
+        with Join([model], enable=kind == "joined"):
+            for step in range(2 + 2 * rank * (kind == "joined")):
+                with torch.autocast("cpu", torch.float16):
+                    MOE.loss_fn(model, rare if step == 3 else torch.arange(8)).backward()
+                optimizer.step()
+        with torch.no_grad(), torch.autocast("cpu", torch.float16):
+            model.module.eval()(rare if (kind, rank) == ("validation", 1) else torch.arange(8))
+        torch.distributed.barrier()
+    return dict(found=[[found.rank, found.module, found.op] for found in watcher.failures])
+
+
 SCENARIOS = {
     "ddp unwatched": dict(kind="ddp", watching=()),
     "ddp": dict(kind="ddp"),
@@ -93,6 +110,7 @@ SCENARIOS = {name: options for name, options in SCENARIOS.items() if CPU_FSDP2 o
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     results = {name: train(out=f"{sys.argv[1]}/{name}", **options) for name, options in SCENARIOS.items()}
+    results |= {kind: on_one_rank(kind, f"{sys.argv[1]}/{kind}") for kind in ("validation", "joined")}
     with open(f"{sys.argv[1]}/rank{torch.distributed.get_rank()}.json", "w") as file:
         json.dump(results, file)
     torch.distributed.barrier()

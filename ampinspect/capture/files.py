@@ -104,7 +104,7 @@ def write_capture(capture: Capture, path: Path) -> Path:
     return path
 
 
-_RECORDING_FIELDS = ("like_cuda", "spoils_loss", "loss", "loss_factor", "raised", "partial")
+_RECORDING_FIELDS = ("like_cuda", "spoils_loss", "loss", "loss_factor", "raised", "evaluation", "partial")
 
 
 # %% ../../nbs/capture/03_files.ipynb #read-function

@@ -72,6 +72,7 @@ class Recording:
     loss: Link | None = None  # without one, the calls' recorded gradients stand in for the loss code
     loss_factor: float = 1.0  # a loss scale that the calls apply themselves
     raised: str | None = None  # the exception that the last call ended in
+    evaluation: bool = False  # whether nobody trains on the result
     partial: bool = False  # whether the origin lies in code that the calls do not hold
 
     @property
@@ -278,6 +279,6 @@ def recorded_job(model: nn.Module, recording: Recording, device: torch.device) -
 def use_recording(job: Job, recording: Recording) -> None:
     """Make the job play this recording."""
     job.loss_fn, job.stand_in_loss = RecordedLoss(recording, job), recording.loss is None
-    job.name_input = partial(_input_name, recording.calls)
+    job.name_input, job.evaluates = partial(_input_name, recording.calls), recording.evaluation
     job.batch_size = next((batch_size((one.args, one.kwargs)) for one in recording.calls if one.module is not None), 0)
     job.catches = recording.raised and recording.raised.partition(":")[0]

@@ -196,7 +196,7 @@ def explain(replay: Replay, outcome: Outcome) -> Failure | None:
     failure, tracer = trace_failure(replay, outcome)
     if failure is None:
         return None
-    job = replay.job
+    job, failure.evaluation = replay.job, replay.job.evaluates
     if failure.origin.kind == "singular" and replay.recipe != FP32:
         failure.rounded_by = rounded = find_rounding(replay, failure.origin, outcome.best_scale)
         if rounded and rounded.swallowed and rounded.swallowed.node.index < len(tracer.nodes):

@@ -43,6 +43,7 @@ class Job:
     like_cuda: bool = True  # whether a CPU is given CUDA's numerics
     recorded: bool = False  # whether the model and its inputs were taken from a running job, in the dtypes they had
     stand_in_loss: bool = False  # whether its loss only says if the model's outputs are finite
+    evaluates: bool = False  # whether it stands for a result that nobody trains on
     isolation: Isolation | None = None  # held around each try, if a running job shares the process and some state
     catches: str | None = None  # the class of an exception that is an outcome of the step, and is not passed on
     name_input: Callable[[str], str] = str  # from a tensor's path in the batch to what the user calls it

@@ -48,8 +48,8 @@ class ModuleCall(TapedCall):
 
     @property
     def has_graph(self) -> bool:
-        """Whether a backward pass could still reach it."""
-        return self.in_function or any(hook() is not None for hook in self.hooks)
+        """Whether a backward pass could still reach it. A reentrant checkpoint builds its graph only then."""
+        return any(hook() is not None for hook in self.hooks)
 
     def gave_nan(self, used: Collection[str] = ()) -> bool:
         """Whether an output, or one of those that were `used`, holds NaN or `+inf`, which no mask does."""

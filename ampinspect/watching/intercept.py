@@ -266,5 +266,12 @@ def _uninstall() -> None:
         TAPE.provenance.clear()
 
 
-if hasattr(os, "register_at_fork"):  # a data loader's worker has no loss code
-    os.register_at_fork(after_in_child=suspend_tape)
+def _stop_taping() -> None:
+    """A data loader's worker has no loss code."""
+    _INSTALLED[:] = [one._replace(thread=threading.Thread()) for one in _INSTALLED]
+    THREAD.suspended = False
+    place_function_mode(TAPE, False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_taping)

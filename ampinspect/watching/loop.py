@@ -22,7 +22,7 @@ from ..errors import TrainingFailure, log
 from ..health.monitor import NumericWarning
 from ..measure.hooks import StepRecord
 from ..measure.ranges import Range, is_spoiled, ranges_of
-from ..numerics.formats import HALF_DTYPES
+from ..numerics.formats import FP32, HALF_DTYPES
 from ..replay.job import parameters_of
 from ..replay.rng import RngState
 from ..replay.step import Outcome, Symptom
@@ -158,8 +158,8 @@ class StepTracker:
         with self._guard():
             call.autocast_inside, THREAD.looking = THREAD.autocast, False
             self._recorder.finish(call, (args, kwargs), output)
-            TAPE.in_forward |= call.has_graph
-            if not (call.has_graph or call.training) and call.layout and call.layout.is_trained:
+            TAPE.in_forward |= (builds_graph := call.has_graph or call.in_function)
+            if not (builds_graph or call.training) and call.layout and call.layout.is_trained:
                 self._saw_all(waiting.bad_passes(lambda other: other is call))  # before the loop swaps its weights back
         return output
 
@@ -289,8 +289,8 @@ class StepTracker:
             self.step += 1
 
     def _saw_hidden_damage(self, done: Pass) -> None:
-        if "swallowed_overflow" not in self.warnings and not self._repeats.continues(done, step=0):
-            self._repeats.add(done, self.step)
+        if "swallowed_overflow" not in self.warnings and self._repeats.is_due(done, self.step):
+            self._repeats.add(done, self.step, dismissed=True)
             self._warn(filter(None, [self.reporter.hidden_damage(done, self.step)]))
 
     def _saw_update(self, optimizer: Any, applied: bool = False) -> None:
@@ -383,7 +383,7 @@ class StepTracker:
             return self._back_off.persists(scale)
         arrived = [gradient for gradients in done.arrived.values() for gradient in gradients.values()]
         if self._back_off.is_suspect(scale, gradients_of(self._recorder.parameters) + arrived):
-            self._back_off.cured(scale)  # it will have been, or else the run has failed
+            self._back_off.examined(scale)
             return True
         return not self.reporter.ranks and IsolatedCopy(self.backend, Snapshot({}, {}), {}).is_proven()
 
@@ -400,8 +400,11 @@ class StepTracker:
         seen = done.kind is PassKind.ABANDONED or any(call.gave_nan() for call in done.calls)
         if not ((self.reporter.replay or seen) and self._repeats.is_due(done, self.step)):
             return False
-        self._repeats.add(done, self.step)
+        if done.kind is PassKind.METRIC and recipe_of(self.backend, done) == FP32:
+            return False
+        self._hear_news(now=True)  # another rank may have spoiled the weights
         self._report(report := self.reporter.alone(done, self.step))
+        self._repeats.add(done, self.step, dismissed=report is None)
         return report is not None
 
     def _report(self, report: Report | None) -> None:

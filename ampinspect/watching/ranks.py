@@ -4,11 +4,11 @@
 
 # %% ../../nbs/watching/09_ranks.ipynb #imports
 import contextlib
-import itertools
 import json
 import threading
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from ..torch_internals import process_store
 
 # %% ../../nbs/watching/09_ranks.ipynb #ranks-class
 _OFF, _FLAG = "off", 2**20
-_WATCHERS = itertools.count()
 ROLL_CALL, ROLL_CALL_AFTER_A_MISS, SILENCE, NEWS_EVERY = 3.0, 0.25, 10.0, 1.0  # seconds
 
 
@@ -27,7 +26,8 @@ class Ranks:
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store, self._rank, self._size, self._is_open = store, rank, size, True
-        self._patience, self._round, self._messages, self._news, self._looked = ROLL_CALL, 0, 0, 0, 0.0
+        self._patience, self._round, self._messages, self._looked = ROLL_CALL, 0, 0, 0.0
+        self._news = store.add("news", 0)  # what was posted until now is about an earlier run
         store.add("present", 1)
 
     def roll_call(self, *flags: bool) -> list[bool] | None:
@@ -114,10 +114,11 @@ class Ranks:
             self._is_open = False
 
 
-def ranks_of_this_job() -> Ranks | None:
-    """`None` unless this process is one of several."""
+def ranks_watching(names: Iterable[str]) -> Ranks | None:
+    """The ranks that watch a model with these modules. `None` unless this process is one of several."""
     distributed = torch.distributed
     if not (is_distributed() and distributed.get_world_size() > 1):
         return None
-    store = distributed.PrefixStore(f"ampinspect/{next(_WATCHERS)}", process_store())  # type: ignore[attr-defined]
+    model = zlib.crc32(" ".join(names).encode())
+    store = distributed.PrefixStore(f"ampinspect/{model}", process_store())  # type: ignore[attr-defined]
     return Ranks(store, distributed.get_rank(), distributed.get_world_size())

@@ -100,6 +100,7 @@ class Unanswered:
         self.calls: list[ModuleCall] = []
         self._tested: list[tuple[Value, torch.Tensor]] = []  # each with its lowest and highest entry
         self._answered: weakref.WeakSet[Entry] = weakref.WeakSet()
+        self._looked_at: weakref.WeakSet[Entry] = weakref.WeakSet()
         self._read: tuple[Value, object, Frame] | None = None
         self._raised: tuple[TapedCall, int, str] | None = None
 
@@ -146,10 +147,11 @@ class Unanswered:
                 self.answer(calls)
             elif not any(call.gave_nan() or call.got_nan() for call in calls):
                 found.append(Pass(PassKind.METRIC, _NOT_FINITE, entries, calls, item[0]))
-        over = [call for call in self.calls if is_over(call)]
+        over = [call for call in self.calls if is_over(call) and call not in self._looked_at]
+        self._looked_at.update(over)
         extents = iter(ranges_of(ends for call in over for ends in call.ends.values()))
         bad = [call for call in over if any([is_broken(next(extents)) for _ in call.ends])]  # noqa: C419 - reads them all
-        self.calls = [call for call in self.calls if call not in set(over)] if len(over) < len(self.calls) else []
+        self.calls = [call for call in self.calls if call not in self._looked_at or call.has_graph]
         for call in bad:
             entries = leading_to(call) if call.got_nan() else [call]
             if self._answered.isdisjoint(one for one in self.own_calls(entries) if one.gave_nan()):
@@ -185,7 +187,8 @@ class Unanswered:
             return None
         (value, result, frame), frames = self._read, traceback.walk_tb(error.__traceback__)
         is_number = isinstance(result, int | float) and not isinstance(result, bool) and math.isfinite(result)
-        if not any(one.f_code is frame.code and (line == frame.line or not is_number) for one, line in frames):
+        lines = [line for one, line in frames if id(one) == frame.identity and one.f_code is frame.code]
+        if not lines or (is_number and frame.line not in lines):
             return None
         seen = result if isinstance(result, bool) else int(result) if is_number else None  # type: ignore[call-overload]
         return FunctionCall(function=READ, args=(value, seen), parents=[value.entry], frame=frame)
@@ -239,20 +242,19 @@ class Recorder:
         """The bad passes that this one shows to be over, and then this one, unless it was another model's."""
         waiting, value = self.unanswered, None if loss is None else self._provenance.use(loss, Entry(), copy=False)
         entries = leading_to(value.entry) if value else []
-        reached = [call for call in self._candidates() if call.arrived or (call.in_function and call in waiting.calls)]
+        checkpointed = [call for call in [*waiting.calls, *waiting.own_calls(entries)] if call.in_function]
+        reached = list({*checkpointed, *(call for call in self._candidates() if call.arrived)})
         if not reached:
             return []
         done = Pass(PassKind.TRAINING, _NOT_FINITE, entries, sorted(reached, key=lambda call: call.number), value)
         done.arrived = {call: dict(call.arrived) for call in reached}
         self._forget_gradients()
         self._judge(done, loss, factor)
-        feeding = [call for call in waiting.own_calls(entries) if call in waiting.calls and not call.has_graph]
+        used = {*reached, *entries}.intersection(waiting.calls)  # also a generator's call, in its discriminator's pass
+        feeding = [call for call in waiting.calls if call in used and not (call.hooks or call.in_function)]
         hidden = [] if done.outcome.symptom else [call for call in feeding if call.gave_nan()]
-        self._used[1] += [call for call in waiting.calls if call in done.arrived]
-        later = [call for call in waiting.calls if call.hooks and call.has_graph and call not in done.arrived]
-        kept = set(later).intersection(entries)  # a generator's call, in its discriminator's pass
+        self._used[1] += [call for call in waiting.calls if call in used and call.has_graph]
         waiting.answer([*reached, *entries])
-        self._used[1] += kept
         caught = waiting.ending(None)
         names = {call.name for call in reached}
         over = waiting.bad_passes(lambda call: call.name in names or not call.has_graph)
@@ -270,7 +272,7 @@ class Recorder:
         )
 
     def end_step(self) -> None:
-        self._used = [[call for call in self._used[1] if call.has_graph and not call.in_function], []]
+        self._used = [[call for call in self._used[1] if call.has_graph], []]
         self.unanswered.forget_step()
 
     def _forget_gradients(self) -> None:

@@ -4,7 +4,7 @@
 
 # %% ../../nbs/watching/06_recordings.ipynb #imports
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from ..replay.python_state import MODULE_SETTINGS
 from ..replay.rng import RngState
 from ..torch_internals import sharded_dtype, versions_of
 from .calls import ModuleCall, is_broken
-from .recorder import Pass, is_scalers
+from .recorder import Pass, PassKind, is_scalers
 from .tape import Constant, Entry, FunctionCall, TapedCall, Value, leading_to
 
 
@@ -114,9 +114,9 @@ class RecordingWriter:
     def _recording(self, calls: list[RecordedCall], **settings: Any) -> Recording:
         calls[0].rng = calls[0].rng or next((call.rng for call in calls if call.rng), RngState.now(self.device))
         like_cuda = not self.recipe.autocast or _has_cuda_policy(self.device)
-        return replace(
-            Recording(calls, self.recipe, self.scaler, like_cuda, raised=self.done.outcome.raised), **settings
-        )
+        evaluation = self.done.kind in (PassKind.EVALUATION, PassKind.METRIC, PassKind.SWALLOWED)
+        settings = dict(raised=self.done.outcome.raised, evaluation=evaluation) | settings
+        return Recording(calls, self.recipe, self.scaler, like_cuda, **settings)
 
     def _unscaled_loss(self) -> tuple[Value | None, float]:
         """A replay brings its own loss scale, so the scaler's multiplication is left out or divided out."""
@@ -136,7 +136,7 @@ class RecordingWriter:
         return [self._call(entry, positions, seen) for entry in entries]
 
     def _call(self, entry: TapedCall, positions: Mapping[Entry, int], seen: set[str]) -> RecordedCall:
-        (code, line), autocast = entry.frame, _autocast_around(entry)
+        (code, line, _), autocast = entry.frame, _autocast_around(entry)
         call = RecordedCall(None, entry.args, entry.kwargs, entry.rng, bool(autocast), autocast_dtype=autocast)
         call.grad, call.file, call.line = entry.grad or entry.in_function, code and code.co_filename, line
         if isinstance(entry, ModuleCall):

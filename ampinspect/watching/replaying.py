@@ -104,7 +104,7 @@ def _believed(failure: Failure, recording: Recording, done: Pass) -> bool:
         return False
     custom = any(getattr(entry, "own_derivative", False) for entry in done.entries) and recording.loss is not None
     inside = [call.frame for call in done.entries if isinstance(call, TapedCall) and call.in_function]
-    lines = {(code.co_filename, line) for code, line in inside if code}
+    lines = {(code.co_filename, line) for code, line, _ in inside if code}
     return not (custom and place.derivative and (place.file, place.line) in lines)
 
 
@@ -130,7 +130,7 @@ def _in_other_model(done: Pass, step: int) -> Failure | None:
     writer = RecordingWriter(Backend(backend), alone, LossScaler(1.0), {})
     (recording := writer.of_calls()).calls[0].gradients = dict.fromkeys(call.result_names)
     if failure := _played(_isolated_state(writer, recording, {}), recording, alone, step):
-        failure.in_other_model = failure.evaluation = True
+        failure.in_other_model = True
     return failure
 
 
@@ -168,7 +168,6 @@ def examine_pass(
                 failure, error = None, error or error_text(raised)
             recorder.unread |= state.job.unread
             if failure and _believed(failure, recording, done):
-                failure.evaluation = done.kind in (PassKind.EVALUATION, PassKind.METRIC, PassKind.SWALLOWED)
                 stands_in = recording.loss is None and not recording.calls[-1].links
                 if failure.given and failure.cause == "bad_input" and stands_in and _input_computed(done):
                     failure.input_computed, failure.maybe_rounded, failure.fp32_fixes = True, failure.given.name, None

@@ -12,7 +12,7 @@ from ..measure.hooks import StepRecord
 from ..measure.ranges import float_values, ranges_of
 from ..numerics.formats import FP16
 from ..numerics.scalers import LOWEST_USABLE_SCALE
-from .recorder import Pass
+from .recorder import Pass, PassKind
 
 # %% ../../nbs/watching/08_schedule.ipynb #back-off-class
 LOW_SCALE, MOST_SKIPS_AT_ONE_SCALE, MOST_SKIPS_AT_THE_END = 8.0, 4, 3
@@ -28,7 +28,7 @@ class BackOff:
     """Follows the skipped steps of a run."""
 
     def __init__(self) -> None:
-        self._low, self._patience, self._was_cured = LOW_SCALE, MOST_SKIPS_AT_ONE_SCALE, False
+        self._low, self._patience, self._was_examined = LOW_SCALE, MOST_SKIPS_AT_ONE_SCALE, False
         self.skipped: list[float] = []  # the scales of the steps that were skipped since the last update
 
     def add(self, record: StepRecord) -> None:
@@ -42,12 +42,12 @@ class BackOff:
     def is_suspect(self, scale: float, gradients: list[torch.Tensor]) -> bool:
         """Whether it is reason enough for a replay."""
         low = scale <= max(self._low, LOWEST_USABLE_SCALE)
-        return low or self.persists(scale) or (not self._was_cured and _unlike_an_overflow(gradients))
+        return low or self.persists(scale) or (not self._was_examined and _unlike_an_overflow(gradients))
 
-    def cured(self, scale: float) -> None:
-        """A replay that was not provably harmless has found nothing."""
-        self._was_cured, self._low = True, scale / 16 if scale <= self._low else self._low
-        self._patience *= 16 if self.skipped.count(scale) + 1 >= self._patience else 1
+    def examined(self, scale: float) -> None:
+        """A sign has led to a replay at this scale."""
+        self._was_examined, self._low = True, scale / 4 if scale <= self._low else self._low
+        self._patience *= 4 if self.skipped.count(scale) + 1 >= self._patience else 1
 
 
 # %% ../../nbs/watching/08_schedule.ipynb #repeats-class
@@ -56,11 +56,13 @@ class _Streak:
     last: int
     number: int = 1
     length: int = 1
+    dismissed: bool = False
 
 
 def _looks(done: Pass) -> tuple[object, ...]:
     calls = tuple(dict.fromkeys((call.name, call.got_nan(), call.gave_nan()) for call in done.calls))
-    raised = done.outcome.raised and (done.outcome.raised.partition(":")[0], getattr(done.entries[-1], "frame", None))
+    line = getattr(done.entries[-1], "frame", ())[:2] if done.kind in (PassKind.RAISED, PassKind.METRIC) else None
+    raised = (done.outcome.raised or "").partition(":")[0], line
     return done.kind, done.outcome.symptom, done.outcome.spoiled, calls, raised
 
 
@@ -70,8 +72,9 @@ class Repeats:
     def __init__(self) -> None:
         self._streaks: dict[tuple[object, ...], _Streak] = {}
 
-    def add(self, done: Pass, step: int) -> None:
-        self._streaks.setdefault(_looks(done), _Streak(step))
+    def add(self, done: Pass, step: int, dismissed: bool = False) -> None:
+        """One that is `dismissed` was no failure, and its like is never examined again."""
+        self._streaks.setdefault(_looks(done), _Streak(step, dismissed=dismissed))
 
     def continues(self, done: Pass, step: int) -> bool:
         """Whether the step before failed in this way too."""
@@ -84,4 +87,5 @@ class Repeats:
             return True
         goes_on, streak.last = step - streak.last <= 1, step
         streak.number, streak.length = streak.number + (not goes_on), streak.length + 1 if goes_on else 1
-        return streak.length.bit_count() == 1 and (streak.number <= 16 or streak.number.bit_count() == 1)
+        is_chosen = streak.number <= 16 or streak.number.bit_count() == 1
+        return is_chosen and streak.length.bit_count() == 1 and not streak.dismissed

@@ -80,10 +80,10 @@ class Layout:
         """The tensors with a graph that a call has put in attributes, such as an auxiliary loss."""
         for name in self._own_code:
             now, then = vars(self.modules[name]), before.attributes[name]
-            if len(now) != len(then) or not all(map(operator.is_, now.values(), then.values())):
-                for key, value in now.items():
-                    if value is not then.get(key) and isinstance(value, torch.Tensor | list | tuple | dict):
-                        yield from (found for found in kept_by(name, key, value) if found[1].grad_fn is not None)
+            differs = itertools.chain(map(operator.is_not, now.values(), then.values()), itertools.repeat(True))
+            for key, value in itertools.compress(now.items(), differs):
+                if isinstance(value, (torch.Tensor, list, tuple, dict)) and value is not then.get(key):
+                    yield from (found for found in kept_by(name, key, value) if found[1].grad_fn is not None)
 
 
 def state_names(module: nn.Module) -> set[str]:

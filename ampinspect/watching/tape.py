@@ -94,15 +94,18 @@ class FunctionCall(TapedCall):
 
 
 class Frame(NamedTuple):
+    """Where the user's code was. The frame itself would keep its variables alive."""
+
     code: CodeType | None
     line: int | None
+    identity: int = 0
 
 
 def user_frame() -> Frame:
     frame: FrameType | None = sys._getframe(1)
     while frame and is_plumbing(frame):
         frame = frame.f_back
-    return Frame(frame.f_code, frame.f_lineno) if frame else Frame(None, None)
+    return Frame(frame.f_code, frame.f_lineno, id(frame)) if frame else Frame(None, None)
 
 
 def autocast_dtype() -> torch.dtype | None:
@@ -206,7 +209,7 @@ class Provenance:
 _READS = {getattr(torch.Tensor, name) for name in ("item", "__bool__", "__float__", "__int__", "__index__")}
 _EXPORTS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
 _TESTS, _GRADIENT = {"isnan", "isinf", "isfinite"}, inspect.getattr_static(torch.Tensor, "grad").__get__
-_PLAIN = (torch.Tensor, nn.Parameter)
+_PLAIN, _RESULTS = (torch.Tensor, nn.Parameter), (torch.Tensor, tuple, list, float, int, np.ndarray)
 
 
 class TapeListener(Protocol):
@@ -240,7 +243,7 @@ class Tape(TorchFunctionMode):
             raise
         if call:
             self._safely(self._finish, call, args, result)
-        elif is_known and args and isinstance(result, (torch.Tensor, tuple, list, float, int, np.ndarray)):
+        elif is_known and args and type(args[0]) is not nn.Parameter and isinstance(result, _RESULTS):
             self._safely(self._saw_other, func, args, result)
         return result
 

@@ -4,9 +4,11 @@
 
 # %% ../nbs/00_errors.ipynb #imports
 import difflib
+import dis
 import logging
 import numbers
 from collections.abc import Iterable, Sequence
+from types import FrameType
 
 # %% ../nbs/00_errors.ipynb #classes
 log = logging.getLogger("ampinspect")  # for what must not raise
@@ -65,3 +67,13 @@ def whole_number(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return int(value)
+
+
+# %% ../nbs/00_errors.ipynb #raising-frame
+def raising_frame(error: BaseException | None) -> FrameType | None:
+    """The frame whose `raise` or `assert` statement raised this, if one did."""
+    trace = error.__traceback__ if error else None
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    deliberate = trace and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    return trace.tb_frame if trace and deliberate else None

@@ -9,8 +9,9 @@ import signal
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 
 # %% ../nbs/04_interrupts.ipynb #uninterrupted-function
@@ -109,3 +110,28 @@ def deferring_sigint() -> Iterator[None]:
     finally:
         if len(received) == 1:
             handler(*received[0])
+
+
+# %% ../nbs/04_interrupts.ipynb #weak-table
+class WeakTable(Generic[Value]):
+    """Values by the identity of an object, for as long as that object lives."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[object, Value]] = {}
+
+    def __contains__(self, owner: object) -> bool:
+        return id(owner) in self._entries
+
+    def __setitem__(self, owner: object, value: Value) -> None:
+        self._entries[id(owner)] = weakref.ref(owner, functools.partial(self._entries.pop, id(owner))), value
+
+    def get(self, owner: object) -> Value | None:
+        return entry[1] if (entry := self._entries.get(id(owner))) else None
+
+    def remove_where(self, is_unwanted: Callable[[Value], bool]) -> None:
+        for key, (_, value) in self._entries.copy().items():
+            if is_unwanted(value):
+                self._entries.pop(key, None)
+
+    def clear(self) -> None:
+        self._entries.clear()

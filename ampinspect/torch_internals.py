@@ -114,6 +114,11 @@ def inside_transform() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether this stands for a batch of gradients, as in `jacobian(vectorize=True)`. Most ops refuse it."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 @functools.cache
 def op_signature(op: OpOverload) -> tuple[str, tuple[str, ...], frozenset[str]]:
     """An op's name, its argument names, and those of the arguments that it writes to."""

@@ -123,6 +123,14 @@ def test_a_bad_file_gets_a_clear_error(write, message, tmp_path):
         Inspector.from_capture(tmp_path / "capture", overflowing_job()["model"])
 
 
+@pytest.mark.parametrize("damage", [dict(raised=5), dict(frozen=None), dict(loss=[99, ""]), dict(loss_factor="x")])
+def test_a_damaged_field_gets_a_clear_error(damage, tmp_path):
+    with safe_open(V1, "pt") as opened:
+        rewritten(tmp_path / "capture", capture=json.dumps(json.loads(opened.metadata()["capture"]) | damage))
+    with pytest.raises(ampinspect.Error, match="damaged"):
+        Inspector.from_capture(tmp_path / "capture", overflowing_job()["model"])
+
+
 @pytest.mark.parametrize("make", [lambda: healthy_job()["model"], lambda: nn.Linear(4, 8)])
 def test_another_model_is_refused_and_unchanged(make):
     model = make()

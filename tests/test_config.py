@@ -6,7 +6,6 @@ import runpy
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -92,19 +91,20 @@ def test_a_missing_file_and_swapped_arguments(tmp_path):
         ampinspect.apply("p.json", nn.ReLU())
 
 
-def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+def test_a_failed_write_keeps_the_old_file(tmp_path):
     inspector = Inspector(**overflowing_job())
     path = inspector.export(tmp_path / "precision.json")
     old = path.read_text()
     inspector.keep_fp32("0")
 
-    def full_disk(path, *args, **kwargs):
-        path.write_bytes(b"{")
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(Path, "write_text", full_disk)
-    with pytest.raises(ampinspect.Error, match="No space left"):
-        inspector.export(path)
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+        with pytest.raises(ampinspect.Error, match="File too large"):
+            inspector.export(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_text() == old and list(tmp_path.iterdir()) == [path]
 
 

@@ -325,6 +325,11 @@ def test_modes_that_open_and_close_around_a_watcher():
         assert torch.ones(1).is_meta
         watcher.close()
     assert not torch.ones(1).is_meta
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="set_default_device(None) breaks get_default_device there")
+def test_a_default_device_that_is_set_under_a_watcher():
+    model = nn.Linear(8, 1)
     try:
         torch.set_default_device("cpu")
         with ampinspect.watch(model):
@@ -365,3 +370,85 @@ def test_elsewhere_the_next_capture_removes_an_old_draft(tmp_path, monkeypatch):
     old.touch(), busy.touch(), os.utime(old, (0, 0))
     watcher = run(nn.Linear(8, 1), 1, loud_at=[0], out=tmp_path)
     assert set(tmp_path.iterdir()) == {busy, watcher.capture}
+
+
+class Stop(Exception):
+    pass
+
+
+def test_an_exception_that_the_loop_means_and_catches_is_not_replayed():
+    model, calls = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)), (n for n in itertools.count())
+
+    def stop_early(_, __, output):
+        if next(calls) % 2 == 0:
+            raise Stop
+
+    model[0].register_forward_hook(stop_early)
+    optimizer, scaler = tools(model)
+    with ampinspect.watch(model, optimizer, scaler) as watcher:
+        for _ in range(3):
+            with half():
+                with contextlib.suppress(Stop):
+                    model(batch())
+                loss = model(batch()).float().square().mean()
+            update(loss, optimizer, scaler)
+            assert watcher.diagnosis is None
+    assert next(calls) == 6
+
+
+USES = {
+    "jacobian": lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
+    "sparse gradient": lambda model, x: torch.autograd.grad(
+        model(x).gather(0, torch.zeros(1, 1).long(), sparse_grad=True).sum(), model[0].bias
+    )[0].to_dense(),
+    "jit.trace": lambda model, x: torch.tensor(len(str(torch.jit.trace(model, x).inlined_graph).splitlines())),
+    "save an output": lambda model, x: torch.save(output := model(x), io.BytesIO()) or output,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("use", USES)
+def test_other_uses_of_a_watched_model(use, caplog):
+    model, x = nn.Sequential(nn.Linear(8, 8), Apply(lambda y: y * 2)), batch()
+    expected = USES[use](model, x)
+    with ampinspect.watch(model):
+        for _ in range(3):  # some steps are sampled
+            assert USES[use](model, x).equal(expected)
+            model(x).sum().backward()
+    assert not caplog.records
+
+
+def test_backward_passes_with_no_update_do_not_pile_up():
+    model = nn.Linear(77, 1)
+    with ampinspect.watch(model, torch.optim.SGD(model.parameters())):
+        for _ in range(100):
+            model(torch.randn(4, 77)).sum().backward()
+        gc.collect()
+        assert sum(type(thing) is torch.Tensor and thing.shape == (4, 77) for thing in gc.get_objects()) < 4
+
+
+@pytest.mark.parametrize("size", [1, 2**21])
+@pytest.mark.parametrize("where", ["closure", "attribute"])
+def test_a_tensor_that_forward_writes_to_is_put_back(where, size):
+    total = torch.zeros(size)
+
+    class Net(nn.Sequential):
+        def forward(self, x):
+            (total if where == "closure" else self.total).data.add_(1)
+            return super().forward(x)
+
+    model = Net(*loud_model())
+    model.total = total if where == "attribute" else None
+    with ampinspect.watch(model) as watcher, half():
+        model(batch(loud=True)).sum().backward()
+    assert watcher.diagnosis.cause == "overflow" and total.max() == 1
+
+
+def test_a_running_minimum_that_the_loop_resets_is_no_failure():
+    model = nn.Linear(8, 1)
+    model.register_buffer("best", torch.zeros(2))
+    with ampinspect.watch(model) as watcher:
+        for _ in range(3):
+            model(batch()).sum().backward()
+            model.best.fill_(torch.inf)
+    assert watcher.failures == []

@@ -270,6 +270,7 @@ def test_a_large_model_that_is_not_watched():
     for found in (watcher.diagnosis, again):
         assert (found.cause, found.module, found.fp32_fixes) == ("overflow", None, True)
         assert "Sequential.1" in str(found) and "not watched" in found.advice
+    assert "not watched" in watcher.inspect().suggest_fix().advice
     assert "does not hold the code" in str(again) and watcher.capture.stat().st_size < 2**18
 
 
@@ -431,3 +432,136 @@ def test_two_forward_passes_and_then_their_backward_passes(asking):
         for loss in losses:
             loss.backward()
     assert named(watcher.diagnosis) == (1, "invalid_op", None)
+
+
+@pytest.mark.parametrize("seed", [1.0, -1.0])
+def test_backward_with_a_seed(seed):
+    model = loud_model()
+    with ampinspect.watch(model) as watcher, half():
+        square_loss(model, batch(loud=True)).backward(torch.tensor(seed))
+    assert named(watcher.diagnosis) == (0, "overflow", "1")
+
+
+SKIPS = {
+    "not itself": lambda loss: loss != loss,
+    "a limit": lambda loss: not loss < 1e4,
+    "numpy": lambda loss: np.isnan(loss.detach().numpy()),
+}
+
+
+@pytest.mark.parametrize("kind", SKIPS)
+def test_any_test_by_which_a_loop_skips_its_loss(kind):
+    model = nn.Linear(8, 1)
+    with ampinspect.watch(model) as watcher:
+        assert SKIPS[kind]((model(batch()) - 99).log().mean())
+    assert (watcher.diagnosis.cause, watcher.diagnosis.op) == ("invalid_op", "log")
+
+
+@pytest.mark.parametrize("factor", [lambda y: (y.abs() + 300).mul(300).sum(), lambda y: (y * 1e-9).abs().sum()])
+def test_a_number_that_went_through_python_is_not_called_undefined(factor):
+    def loss_fn(model, x):
+        size = factor(y := model(x)).item()
+        return (y.float() / size + size).sum()
+
+    found = one_step(nn.Linear(8, 1), loss_fn).diagnosis
+    assert (found.cause, found.fp32_fixes) == (None, None)
+
+
+def test_a_nan_that_the_code_writes():
+    def loss_fn(model, x):
+        (y := model(x).clone())[0] = math.nan
+        return y.sum()
+
+    found = one_step(nn.Linear(8, 1), loss_fn).diagnosis
+    assert found.cause == "invalid_op" and "math.nan" in found.path[0].source
+
+
+def test_an_unrelated_exception_after_a_nan_was_logged():
+    def step():
+        logged = square_loss(model, batch(loud=True)).item()
+        return {}[logged]
+
+    model = loud_model()
+    with pytest.raises(KeyError), ampinspect.watch(model) as watcher, half():
+        step()
+    assert [(found.module, found.raised) for found in watcher.failures] == [("1", None)]
+
+
+def test_an_op_that_refuses_the_dtype_is_named_itself():
+    model = nn.Linear(8, 4)
+    with pytest.raises(RuntimeError), ampinspect.watch(model) as watcher:  # noqa: PT012
+        with half():
+            y = model(batch())
+        y @ torch.ones(4, 1)
+    assert (watcher.diagnosis.cause, watcher.diagnosis.op, watcher.diagnosis.module) == ("rounding", "mm", None)
+
+
+def test_a_random_op_that_refuses_a_nan_which_fp32_has_too():
+    model = nn.Linear(8, 4)
+    with pytest.raises(RuntimeError), ampinspect.watch(model) as watcher:
+        torch.multinomial((model(batch()) - 99).sqrt(), 1)
+    assert watcher.diagnosis.op == "sqrt" and "probability tensor" in watcher.diagnosis.raised
+
+
+def test_a_penalty_with_a_backward_pass_of_its_own():
+    model = nn.Linear(8, 1)
+    nn.init.zeros_(model.bias)
+    with ampinspect.watch(model, torch.optim.SGD(model.parameters())) as watcher:
+        square_loss(model, batch()).backward()
+        model.bias.square().sum().sqrt().backward()
+    assert [(found.phase, found.op) for found in both(watcher, nn.Linear(8, 1))] == [("backward", "sqrt")] * 2
+
+
+def test_a_weight_outside_the_model_that_makes_every_step_skip():
+    model, temperature = nn.Linear(8, 1), nn.Parameter(torch.zeros(()))
+    optimizer, scaler = torch.optim.SGD([*model.parameters(), temperature]), torch.amp.GradScaler("cpu")
+    with ampinspect.watch(model, optimizer, scaler) as watcher:
+        for _ in range(40):
+            with half():
+                loss = square_loss(model, batch()) + temperature.sqrt()
+            update(loss, optimizer, scaler)
+    assert watcher.diagnosis.phase == "backward" and all(record.skipped for record in watcher.history)
+
+
+@pytest.mark.parametrize("student", [torch.bfloat16, None])
+def test_a_half_teacher_outside_autocast(student):
+    def build():
+        return dict(teacher=loud_model().half().requires_grad_(False), student=nn.Linear(8, 1))
+
+    models, x = build(), batch(loud=True)
+    with ampinspect.watch(models) as watcher:
+        with torch.no_grad():
+            target = models["teacher"](x.half())
+        with torch.autocast("cpu", student, enabled=bool(student)):
+            guess = models["student"](x)
+        F.mse_loss(guess.float(), target.float()).backward()
+    for found in (*both(watcher, build()), watcher.inspect().diagnosis):
+        assert (found.cause, found.module, found.fp32_fixes) == ("overflow", "teacher.1", True)
+
+
+def test_a_flag_that_is_set_for_the_first_call_only():
+    class Switched(nn.Sequential):
+        def __init__(self):
+            super().__init__(*loud_model())
+            self.gain = 1
+
+        def forward(self, x):
+            return super().forward(x * self.gain)
+
+    def loss_fn(model, x):
+        model.gain = 1000
+        reference, model.gain = model(x), 1
+        return (model(x) - reference).float().mean()
+
+    assert [found.module for found in both(one_step(Switched(), loss_fn), Switched())] == ["1", "1"]
+
+
+def test_without_a_replay_a_low_scale_that_works_is_no_failure():
+    model = nn.Linear(1, 1)
+    optimizer, scaler = tools(model, 65536.0)
+    with ampinspect.watch(model, optimizer, scaler, replay=False) as watcher:
+        for _ in range(20):
+            with half():
+                loss = model(torch.ones(1)).float().sum() * 12_000
+            update(loss, optimizer, scaler)
+    assert scaler.get_scale() == 4 and watcher.failures == []

@@ -36,7 +36,8 @@ _OPERATORS = """
     or pos pow radd rand rdiv rfloordiv rmatmul rmod rmul ror rpow rshift rsub rtruediv sub truediv xor
 """
 _ELEMENTWISE = """
-    abs absolute acos acosh add addcdiv addcmul angle arccos arcsin arctan arctan2 arctanh asin asinh atan atan2 atanh
+    abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh
+    atan atan2 atanh gammainc gammaincc igamma igammac multigammaln mvlgamma psi zeta
     bitwise_and bitwise_not bitwise_or bitwise_xor ceil celu clamp clamp_max clamp_min clip complex conj copysign cos
     cosh deg2rad digamma div divide elu entr eq erf erfc erfcx erfinv exp exp2 expit expm1 fill fix float_power floor
     floor_divide fmax fmin fmod frac gammaln ge gelu glu greater greater_equal gt hardshrink hardsigmoid hardswish

@@ -18,6 +18,7 @@ from ..diagnose.diagnosis import Diagnosis, diagnosis_from_json, diagnosis_to_js
 from ..disk import StrPath, replacing
 from ..errors import FileError, UsageError
 from ..measure.hooks import History, StepRecord
+from ..nested import tensors_in
 from ..numerics.formats import HALF_DTYPES, recipe_named
 from ..numerics.scalers import LossScaler
 from ..patch.rules import Patch
@@ -138,8 +139,13 @@ def _recording(fields: dict[str, Any], tensors: Tensors, device: torch.device) -
     settings = {name: fields[name] for name in _RECORDING_FIELDS if name in fields}
     recording = Recording(calls, recipe_named(fields["precision"]), LossScaler(**fields["scaler"]), **settings)
     links = [(position, at) for position, call in enumerate(calls) for at, _ in call.links.values()]
-    if not any(call.rng for call in calls) or any(not WEIGHT <= at < position for position, at in links):
+    links += [(len(calls), at) for at, _ in filter(None, [recording.loss])]
+    used = ((call, at) for call in calls for at in (*call.links, *call.needing_gradients))
+    in_range = all(0 <= at < len(tensors_in((call.args, call.kwargs))) for call, at in used)
+    if not (in_range and any(call.rng for call in calls) and all(WEIGHT <= at < position for position, at in links)):
         raise ValueError("its calls do not fit together")
+    if not (isinstance(recording.raised, str | None) and isinstance(recording.loss_factor, int | float)):
+        raise ValueError("a field has the wrong type")
     return recording
 
 
@@ -150,7 +156,7 @@ def _capture(fields: dict[str, Any], tensors: Tensors, device: torch.device) -> 
     return Capture(
         _recording(fields, tensors, device),
         {key.removeprefix("state/"): tensor for key, tensor in tensors.items() if key.startswith("state/")},
-        *(fields["frozen"], fields["evaluating"], Patch.of(fields["fp32_modules"])),
+        *(list(fields["frozen"]), list(fields["evaluating"]), Patch.of(fields["fp32_modules"])),
         *(history, diagnosis_from_json(fields["diagnosis"])),
     )
 

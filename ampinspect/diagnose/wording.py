@@ -167,7 +167,7 @@ def _loss_scale(failure: Failure) -> str:
 
 
 # %% ../../nbs/diagnose/03_wording.ipynb #advice-text
-_USE_LOSS_FN = "To replay the loss code too, give your loss_fn to from_capture, or to Inspector with a checkpoint."
+USE_LOSS_FN = "To replay the loss code too, give your loss_fn to from_capture, or to Inspector with a checkpoint."
 _IF_DIVERGING = "If the run was diverging, first lower the learning rate or clip the gradients."
 _ADVICE = {
     Remedy.PATCH_MODULES: "suggest_fix() finds the modules to keep in fp32.",
@@ -197,7 +197,7 @@ _ADVICE = {
     Remedy.OPEN_CAPTURE: "Open the capture with Inspector.from_capture, which replays the step and diagnoses it.",
     Remedy.WATCH_OTHER_MODEL: "That model is not watched. Run it in fp32 with autocast off, or give watch a dict that "
     "has it too, to find the modules that need fp32.",
-    Remedy.REPLAY_LOSS_CODE: _USE_LOSS_FN,
+    Remedy.REPLAY_LOSS_CODE: USE_LOSS_FN,
     Remedy.REPLAY_UPDATE: "Let the optimizer update fp32 weights. Inspector replays the update, and names the op.",
 }
 _EMPTY_AVERAGE = "An average over nothing is NaN: skip empty selections, and batches whose targets are all ignored."
@@ -224,7 +224,7 @@ def advice(failure: Failure) -> str:
         eps=eps * bool(lost),
     )
     if failure.watched and remedy is Remedy.MAKE_REPEATABLE:
-        return f"{text} {_USE_LOSS_FN}"
+        return f"{text} {USE_LOSS_FN}"
     if failure.maybe_rounded and remedy not in (Remedy.FIND_INPUT_SOURCE, Remedy.STEP_THROUGH_SCALER):
         look = f"Look at {failure.maybe_rounded} before its cast to fp16."
         return f"{look} If the cast spoils it, keep it in fp32 or rescale it. Otherwise: {text}"

@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.utils.hooks import unserializable_hook
 
 from ..nested import tensors_in
 from ..numerics.formats import Peak, tightest
 from ..text import Readable, number, scale_text
-from ..torch_internals import backward_pass_id, hook_target, inside_transform, untraced
+from ..torch_internals import backward_pass_id, hook_target, inside_transform, is_batched, untraced
 from .ranges import EMPTY, Histogram, Meter, Readings, histogram_of
 
 # %% ../../nbs/measure/01_hooks.ipynb #step-stats
@@ -98,7 +99,7 @@ class Observer:
         return StepStats(list(self._queued), readings, self._histograms)
 
     def _saw(self, kind: Kind, module: str, tensor: torch.Tensor | None) -> None:
-        if self._active and tensor is not None and not inside_transform():
+        if self._active and tensor is not None and not (inside_transform() or is_batched(tensor)):
             with untraced():
                 self.measure(kind, module, tensor)
 
@@ -109,7 +110,7 @@ class Observer:
             if backward_pass_id() is None:
                 self._saw("activation", name, tensor)
             if tensor.grad_fn is not None:  # a hook on a returned Parameter would outlive the step
-                hook_target(tensor).register_hook(partial(self._saw, "gradient", name))
+                hook_target(tensor).register_hook(unserializable_hook(partial(self._saw, "gradient", name)))
 
 
 # %% ../../nbs/measure/01_hooks.ipynb #record

@@ -98,7 +98,7 @@ def use_recipe(job: Job, recipe: Recipe) -> None:
     for module in job.model.modules():
         for name, tensor in own_tensors(module):
             stays = tensor.dtype == recipe.dtype and not (recipe.scales_loss and tensor.requires_grad)
-            widen = tensor.dtype in HALF_DTYPES and not stays
+            widen = tensor.dtype in HALF_DTYPES and not (stays or (job.recorded and recipe.autocast))
             place_tensor(module, name, job.device, torch.float32 if widen else tensor.dtype)
     job.recipe = recipe
     place_optimizer_state(job, job.outside.values(), recipe.model_dtype)  # these step while the model is cast

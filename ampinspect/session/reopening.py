@@ -13,10 +13,11 @@ from ..backends import plain_modules, plain_names
 from ..capture.files import Capture
 from ..capture.playback import RecordedCall, recorded_job
 from ..diagnose.diagnosis import Diagnosis
+from ..diagnose.wording import USE_LOSS_FN
 from ..errors import FileError, UsageError, error_text, some_of
 from ..patch.rules import Patch
 from ..replay.batches import Batches
-from ..replay.casting import own_tensors, saved_placement, use_patch, use_recipe
+from ..replay.casting import own_tensors, place_tensor, saved_placement, use_patch, use_recipe
 from ..replay.job import Isolation, LossFn, check_job
 from ..torch_internals import own_buffers
 from .run import Run, lazy_modules
@@ -43,12 +44,16 @@ def _check_fit(modules: dict[str, nn.Module], capture: Capture) -> None:
 
 
 # %% ../../nbs/session/02_reopening.ipynb #load
-def _load(modules: dict[str, nn.Module], capture: Capture) -> None:
+def _load(modules: dict[str, nn.Module], capture: Capture, as_recorded: bool) -> None:
+    """With `as_recorded` each tensor also gets the dtype that it had, as a half teacher needs."""
     for owner, module in modules.items():
         module.training = owner not in capture.evaluating
     for path, values in capture.state.items():
         owner, _, name = path.rpartition(".")
         present = getattr(modules[owner], name)
+        if as_recorded and present is not None and present.is_floating_point() and values.is_floating_point():
+            place_tensor(modules[owner], name, present.device, values.dtype)
+            present = getattr(modules[owner], name)
         if isinstance(present, nn.Parameter):
             present.requires_grad_(path not in capture.frozen).data.copy_(values)
         elif present is None or not present.to("cpu", values.dtype).equal(values):
@@ -79,7 +84,10 @@ def _replayed(session: Session, capture: Capture) -> Diagnosis:
     if recorded and capture.recording.partial:
         found, why = None, "The capture does not hold the code in which the value was born"
     if found is None:
-        return replace(stored, _evidence=(*stored._evidence, f"This is the watcher's diagnosis. {why.rstrip('.')}."))
+        evidence = (*stored._evidence, f"This is the watcher's diagnosis. {why.rstrip('.')}.")
+        return replace(
+            stored, _evidence=evidence, advice=USE_LOSS_FN if recorded and not stored.file else stored.advice
+        )
     same_line = (found.file, found.line) == (stored.file, stored.line)
     return replace(found, _excerpt=stored._excerpt) if same_line and not found._excerpt else found
 
@@ -107,13 +115,14 @@ def reopen(
     give_back = saved_placement(job)
     try:
         use_recipe(job, job.recipe)
-        _load(modules, capture)
+        _load(modules, capture, job.recorded and job.recipe.autocast)
         use_patch(job, Patch.on(model) | capture.patch.renamed({plain: n for n, plain in plain_names(model).items()}))
         rng.restore()
         run = Run(job, Batches([batch], job), stored.step)
         if len(capture.history.modules) == len(run.history.modules):
             run.history.records, run.history.headroom = list(capture.history.records), list(capture.history.headroom)
         session = Session(run, give_back, one_step_only=True)
+        session.no_fix = stored.advice if job.recorded and recording.partial else None
         run.diagnosis = _replayed(session, capture)
     except BaseException:
         give_back()

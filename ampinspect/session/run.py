@@ -4,7 +4,6 @@
 
 # %% ../../nbs/session/00_run.ipynb #imports
 import contextlib
-import dis
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,7 +15,7 @@ from torch import nn
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.examine import examine
 from ..diagnose.wording import describe
-from ..errors import OutOfBatches, UsageError, some_of
+from ..errors import OutOfBatches, UsageError, raising_frame, some_of
 from ..health.headroom import Survey, survey
 from ..health.monitor import Monitor
 from ..interrupts import Restoring, uninterrupted
@@ -35,11 +34,7 @@ from ..torch_internals import versions_of
 # %% ../../nbs/session/00_run.ipynb #run-class
 def _raised_by(error: BaseException | None) -> object:
     """The object in whose method a `raise` statement raised this, if any."""
-    trace = error.__traceback__ if error else None
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    deliberate = trace and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
-    return trace.tb_frame.f_locals.get("self") if trace and deliberate else None
+    return frame.f_locals.get("self") if (frame := raising_frame(error)) else None
 
 
 class Run:

@@ -75,6 +75,7 @@ class Session:
         self.run, self.job, self.closed = run, run.job, False
         self.switches: dict[int, str] = {}  # the step from which on each new precision was trained with
         self.fix: Fix | None = None
+        self.no_fix: str | None = None  # what to do instead, where the job does not hold the guilty code
         self.progress: Progress = lambda *_: contextlib.nullcontext(lambda _: None)
         self.listeners: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
         self.restored = Restored() if restored is None else restored
@@ -210,6 +211,9 @@ class Session:
 
     @_action
     def suggest_fix(self, steps: int) -> Fix:
+        if self.no_fix:
+            self.fix = Fix((), 0, self.no_fix)
+            return self.fix
         with self.progress("Trying patches", None) as tick, self.run.trials(bool(self.diagnosis)) as trials:
             fix = suggest_fix(trials, 1 if self.one_step_only else steps, tick, self.run.start)
         self.fix = self._with_what_is_left(fix) if fix.verified_steps and not fix.modules else fix

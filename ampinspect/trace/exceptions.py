@@ -35,6 +35,13 @@ def _constant_too_large(last: LastOp) -> float | None:
     return max(sizes) if sizes and dtype in FORMATS and max(sizes) > FORMATS[dtype].max else None
 
 
+def _refuses_dtype(last: LastOp, message: str) -> bool:
+    """Whether the exception is about a format, so that no rounding before it is to blame."""
+    if last.made is None:
+        return last.call.rerun(exact=True, random=True) is not None
+    return bool(re.search(r"(?i)dtype|scalar ?type|autocast|\bhalf\b|b?float16", message))
+
+
 def refused_value(tracer: Tracer, message: str) -> tuple[Node, bool]:
     """The node that a traced exception is about, with an origin. Also whether the trace alone proves it non-finite."""
     assert tracer.ending
@@ -42,8 +49,8 @@ def refused_value(tracer: Tracer, message: str) -> tuple[Node, bool]:
     in_op = last is not None and last.made is None
     if last and (damaged := _damaged_behind(last.made or last.parents)):
         # An op may refuse a NaN, or a shape. Only in the first case does it accept other values.
-        return damaged, not in_op or last.call.rerun(lambda t: t.nan_to_num(1, 1, 1)) is not None
-    parents = tuple(last.made or last.parents) if last else ()
+        return damaged, not in_op or last.call.rerun(lambda t: t.nan_to_num(1, 1, 1), random=True) is not None
+    parents = tuple(last.made or last.parents) if last and not _refuses_dtype(last, message) else ()
     node = Node(len(tracer.nodes), last.place if last and in_op else place, torch.float16, (), parents=parents)
     node.kernel = node.place.op
     if re.search(r"type \S*Half without overflow", message):

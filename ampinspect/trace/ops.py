@@ -197,7 +197,7 @@ class Call:
     def inputs(self) -> list[torch.Tensor]:
         """The tensors whose values the op reads."""
         name, written = self.name, op_signature(self.op)[2]
-        if name.endswith("_like") or name.startswith("new_"):
+        if name.endswith("_like") or name.startswith(("new_", "lift_fresh")):
             return []
         unread = written if name in _OVERWRITES else {"out"}
         return op_tensors(value for key, value in self.arguments.items() if key not in unread)
@@ -222,10 +222,11 @@ class Call:
         return self.stand_ins.get(id(tensor), tensor)
 
     def rerun(
-        self, change: Callable[[torch.Tensor], torch.Tensor] | None = None, exact: bool = False
+        self, change: Callable[[torch.Tensor], torch.Tensor] | None = None, exact: bool = False, random: bool = False
     ) -> list[torch.Tensor] | None:
-        """The outputs for changed inputs, in fp64 if `exact`. `None` if the op is random or refuses."""
-        if (is_random := torch.Tag.nondeterministic_seeded in self.op.tags) and "attention" not in self.name:
+        """The outputs for changed inputs, in fp64 if `exact`. `None` if it refuses, or is random and may not be."""
+        is_random = torch.Tag.nondeterministic_seeded in self.op.tags
+        if is_random and not random and "attention" not in self.name:
             return None
 
         def prepared(tensor: torch.Tensor) -> torch.Tensor:

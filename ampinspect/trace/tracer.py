@@ -83,7 +83,8 @@ class _OpRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op_name(func)
         place = self.locator.here(name, writes=bool(op_signature(func)[2]))
-        if func.is_view or name in _UNMEASURED or func.namespace == "profiler":
+        is_literal_nan = name == "lift_fresh" and args[0].numel() == 1 and range_of(args[0]).has_nan
+        if (func.is_view and not is_literal_nan) or name in _UNMEASURED or func.namespace == "profiler":
             return func(*args, **kwargs)
         calls = [call.frozen() for call in calls_of(func, args, kwargs)]
         inputs = [[self.node_of(tensor, place) for tensor in call.inputs] for call in calls]

@@ -19,13 +19,13 @@ from ..numerics.formats import HALF_DTYPES
 from ..patch.rules import own_forward
 from ..replay.python_state import Copier, packages_of
 from ..replay.rng import RngState
-from ..torch_internals import half_dtype_behind, hook_target, versions_of
+from ..torch_internals import half_dtype_behind, hook_target, inside_transform, is_batched, versions_of
 from .snapshots import Layout, Snapshot
 from .tape import Constant, Provenance, TapedCall, Value
 
 # %% ../../nbs/watching/02_calls.ipynb #call-class
 _MOST_COPIED_INPUTS, _MOST_OUTPUTS_WITHOUT_GRAPH = 8, 8
-_MOST_CACHE_BYTES = 2**28
+_MOST_CACHE_BYTES, _BYTES_OF_A_CALL = 2**28, 2**16  # the second is mostly random state
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -45,6 +45,9 @@ class ModuleCall(TapedCall):
     arrived: dict[str, torch.Tensor] = field(default_factory=dict)  # the gradients at its outputs, in this pass
     result_names: list[str] = field(default_factory=list)
     hooks: list["weakref.ref[Any]"] = field(default_factory=list)
+    recorder: object = None  # stands for whoever watches that module
+    looked_at: bool = False  # whether its results have been read
+    answered: bool = False  # whether it has been used or reported
 
     @property
     def has_graph(self) -> bool:
@@ -89,7 +92,7 @@ def begin_call(call: ModuleCall, args: Any, kwargs: Any, provenance: Provenance)
         call.inputs[id(made)] = value
         return made
 
-    provenance.hold(0 if builds_graph else size)
+    provenance.hold(0 if builds_graph else size + _BYTES_OF_A_CALL)
     provenance.count_call()
     if builds_graph or len(tensors) <= _MOST_COPIED_INPUTS or size <= _MOST_CACHE_BYTES:
         copy = Copier(call.layout.packages if call.layout else packages_of([call.module]))
@@ -104,8 +107,8 @@ def begin_call(call: ModuleCall, args: Any, kwargs: Any, provenance: Provenance)
 
 # %% ../../nbs/watching/02_calls.ipynb #finish-function
 def _note_gradient(arrived: dict[str, torch.Tensor], name: str, shape: torch.Size, gradient: Any) -> None:
-    if gradient is not None and not torch.compiler.is_compiling():
-        arrived[name] = gradient.detach().reshape(shape)
+    if gradient is not None and not (inside_transform() or is_batched(gradient)):
+        arrived[name] = gradient.detach().to_dense().reshape(shape)
 
 
 def finish_call(call: ModuleCall, given: Any, output: object, provenance: Provenance) -> None:
@@ -130,7 +133,8 @@ def finish_call(call: ModuleCall, given: Any, output: object, provenance: Proven
     for name, tensor in with_graph.items():
         whole = hook_target(tensor)  # its gradient must have the output's own order
         target = whole if whole.is_contiguous() and tensor.is_contiguous() else tensor
-        target.register_hook(hook := functools.partial(_note_gradient, call.arrived, name, tensor.shape))
+        hook = functools.partial(_note_gradient, call.arrived, name, tensor.shape)
+        target.register_hook(torch.utils.hooks.unserializable_hook(hook))
         call.hooks.append(weakref.ref(hook))
 
     dtypes = {tensor.dtype for tensor in dense.values()}

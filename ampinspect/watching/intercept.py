@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ampinspect.torch_internals import (
     CALL_SLOT,
     backward_pass_id,
     inside_transform,
+    is_tracing,
     never_compiled,
     notice_compiled_code,
     place_function_mode,
@@ -29,6 +29,8 @@ from ampinspect.torch_internals import (
 
 from ..backends import Backend, unwrapped
 from ..errors import log
+from ..interrupts import WeakTable
+from ..nested import op_tensors
 from ..replay.step import stepping
 from .calls import ModuleCall, begin_call, finish_call
 from .sampler import FAST_PATH
@@ -98,7 +100,7 @@ def resume_tape() -> None:
 
 # %% ../../nbs/watching/11_intercept.ipynb #module-call
 _MOST_TAPED_MODULES, _MOST_TAPED_WEIGHTS = 100, 2**20
-_IS_TAPED: Any = WeakIdKeyDictionary()
+_IS_TAPED = WeakTable[bool]()
 
 
 def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,12 +115,16 @@ def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return outermost_call(module, plain_call(module), args, kwargs)
 
 
+def _is_symbolic() -> bool:
+    return inside_transform() or is_tracing()
+
+
 def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Make a call of the loop's, and tell whoever watches that module."""
     work, followers = functools.partial(proceed, *args, **kwargs), _followers()
     if not followers:
         _uninstall()
-    if THREAD.inside or not followers or stepping() or backward_pass_id() is not None or inside_transform():
+    if THREAD.inside or not followers or stepping() or backward_pass_id() is not None or _is_symbolic():
         return unseen(work) if followers else work()
     resume_tape()
     names = [] if Backend.redirects_call(module) else [(one, one.backend.name_of(module)) for one in followers]
@@ -130,7 +136,7 @@ def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kw
         return work()
     if module not in _IS_TAPED:
         _IS_TAPED[module] = unseen(lambda: _is_taped(module, followers))
-    if not _IS_TAPED[module]:
+    if not _IS_TAPED.get(module):
         return unseen(lambda: _other_model(module, work, args, kwargs))
     was_in_module, TAPE.in_module = TAPE.in_module, True
     fused = isinstance(module, FAST_PATH) and place_function_mode(TAPE, False)
@@ -169,16 +175,19 @@ def _backward(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     work = functools.partial(proceed, *args, **kwargs)
     if not (THREAD.inside or stepping() or backward_pass_id() is not None):
         roots = args[0] if args else kwargs.get("tensors")
-        loss = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
-        seeds = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
+        loss = unseen(lambda: _loss(roots, args[1] if len(args) > 1 else kwargs.get("grad_tensors")))
         for follower in _followers():
-            work = functools.partial(_told, follower, work, loss if seeds is None else None)
+            work = functools.partial(follower.backward, work, loss)
         TAPE.in_forward = False
     return unseen(work)
 
 
-def _told(follower: Follower, work: Callable[[], Any], loss: object) -> Any:
-    return follower.backward(work, loss if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None)
+def _loss(roots: object, seeds: object) -> torch.Tensor | None:
+    """The one number that a backward pass differentiates, if there is one."""
+    roots, seeds = op_tensors([roots]), op_tensors([seeds])
+    if len(roots) != 1 or any(tensor.numel() != 1 or tensor.is_meta for tensor in (*roots, *seeds)):
+        return None
+    return roots[0].detach() * seeds[0].item() if seeds and seeds[0].item() != 1 else roots[0]
 
 
 def _compiler_switched(compiler: Any, frame: FrameType) -> Any:

@@ -37,7 +37,6 @@ from ampinspect.torch_internals import (
     dispatch_mode_active,
     forward_hooks_of,
     own_buffers,
-    versions_of,
 )
 
 from ..backends import Backend, is_distributed, plain_names, unwrapped
@@ -47,13 +46,19 @@ from ..patch.rules import Patch, own_forward
 from ..patch.runtime import PATCH_ATTRIBUTES
 from ..replay.casting import own_tensors
 from ..replay.rng import Generators, saved_generator
-from .snapshots import LARGEST_COPIED, Snapshot, kept, state_names
-
+from .snapshots import LARGEST_COPIED, Snapshot, state_names
 
 # %% ../../nbs/watching/05_isolation.ipynb #copier
+_LARGEST_RESTORED = 2**26  # elements
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone() if tensor.numel() <= _LARGEST_RESTORED else tensor
+
+
 class _ModelCopier(Copier):
     def __init__(self, backend: Backend, before: Snapshot, whole: Mapping[int, torch.Tensor]) -> None:
-        super().__init__(packages_of(backend.model.modules()), kept)
+        super().__init__(packages_of(backend.model.modules()), _own_copy)
         self._backend, self._before, self._whole = backend, before, whole
 
     def __call__(self, thing: Any) -> Any:
@@ -116,13 +121,19 @@ def _named_by(thing: Any, used: set[str]) -> dict[Any, Any]:
         members = {} if is_library(thing.__module__) else vars(thing) | {"__bases__": thing.__bases__}
         return {name: one for name, one in members.items() if name in used or _is_operator(name, one)}
     if isinstance(thing, nn.Module):
-        wanted = (state_names(thing) & used).union(HOOK_TABLES[0])
+        wanted = _state_used(thing, used).union(HOOK_TABLES[0])
         own = {name: one for name, one in vars(thing).items() if name in wanted or isinstance(one, _CODE)}
         own = {name: one for name, one in own.items() if name not in (*PATCH_ATTRIBUTES, CALL_SLOT)}
         own |= dict([*thing.named_children(), *own_tensors(thing)])
         return own | {"forward": own_forward(thing), "__class__": type(thing)}
     parts = parts_of(thing) | {"__class__": type(thing)} if is_plain_data(thing, ()) else {}
     return {name: part for name, part in parts.items() if name in used}
+
+
+def _state_used(module: nn.Module, names: set[str]) -> set[str]:
+    """We do not read a library's code, so a module of one, such as a metric, may use all of its attributes."""
+    is_unread = is_library(type(module).__module__) and bool(packages_of([module]))
+    return state_names(module) if is_unread else state_names(module) & names
 
 
 def _is_operator(name: str, member: object) -> bool:
@@ -177,9 +188,10 @@ def _saved_values(thing: Any, assigned: set[str]) -> Iterator[Callable[[], objec
         yield functools.partial(setattr, thing, "grad", thing.grad)
         thing.grad = None
     elif isinstance(thing, torch.Tensor):
-        if thing.numel() <= LARGEST_COPIED and thing.layout == torch.strided and not thing.is_nested:
-            values, version = thing.detach().clone(), versions_of([thing])
-            yield lambda: versions_of([thing]) == version or thing.data.copy_(values)
+        is_dense = thing.layout == torch.strided and not (thing.is_nested or thing.is_meta or thing.is_inference())
+        if is_dense and thing.numel() <= _LARGEST_RESTORED and 0 not in thing.stride():
+            values = thing.detach().clone()  # a write through `.data` leaves the version as it was
+            yield lambda: thing.equal(values) or thing.data.copy_(values)
     elif isinstance(thing, Generators):
         yield saved_generator(thing)
     elif type(thing) is np.ndarray and thing.flags.writeable and thing.size <= LARGEST_COPIED:
@@ -188,7 +200,9 @@ def _saved_values(thing: Any, assigned: set[str]) -> Iterator[Callable[[], objec
         parts = parts_of(thing)
         yield lambda: None if same_parts(parts_of(thing), parts) else set_parts(thing, parts)
     elif isinstance(thing, nn.Module):
-        yield from (_saved_entry(vars(thing), name) for name in assigned - MODULE_SETTINGS)
+        yield from (
+            _saved_entry(vars(thing), name) for name in (assigned - MODULE_SETTINGS) | _state_used(thing, set())
+        )
         yield from (_saved_entry(own_buffers(thing), name) for name in assigned & set(own_buffers(thing).keys()))
     elif isinstance(thing, type | FunctionType | ModuleType) or is_plain_data(thing, ()):
         yield from (_saved_attribute(thing, name, part) for name, part in parts_of(thing).items() if name in assigned)
@@ -247,7 +261,7 @@ def _is_users_module(thing: object) -> bool:
 _PURE_PACKAGES = {"torch", "math", "einops", "itertools", "operator", "_operator"}
 _PURE_BUILTINS = {"abs", "all", "any", "bool", "dict", "divmod", "enumerate", "float", "int", "isinstance", "len"}
 _PURE_BUILTINS |= {"list", "map", "max", "min", "range", "reversed", "round", "sorted", "sum", "super", "tuple", "zip"}
-_INERT = (tuple, torch.Tensor, torch.dtype, torch.device, MethodType, staticmethod, classmethod, property)
+_INERT = (tuple, torch.dtype, torch.device, MethodType, staticmethod, classmethod, property)
 
 
 def _package(thing: object) -> str:
@@ -258,7 +272,7 @@ def _is_inert(thing: object) -> bool:
     if isinstance(thing, type | FunctionType | BuiltinFunctionType):
         is_users = isinstance(thing, type | FunctionType) and not is_library(thing.__module__)
         return is_users or thing is object or _package(thing) in _PURE_PACKAGES
-    return isinstance(thing, _INERT)
+    return thing.numel() <= _LARGEST_RESTORED if isinstance(thing, torch.Tensor) else isinstance(thing, _INERT)
 
 
 def _assigns_only_to_self(code: CodeType) -> bool:

@@ -129,6 +129,7 @@ class StepTracker:
         self._back_off, self._repeats, self._updates = BackOff(), Repeats(), _UpdateCheck(self.backend)
         self._broken = self._said_blind = self._check_update = False
         self._untested: Pass | None = None  # of the latest step, if it was skipped and not examined
+        self._caught: Pass | None = None  # the latest that ended in an exception which the loop may have meant
         self._to_raise: TrainingFailure | None = None
         self.untested_skips = 0
         self.warnings: dict[str, NumericWarning] = {}  # the first of each kind
@@ -139,6 +140,7 @@ class StepTracker:
             if training:
                 self._end_skipped_step()
                 self._untested = None
+            self._caught = None
             if training or is_taping_thread():
                 self._saw_all(waiting.piled_up())
                 call = self._recorder.begin(name, args, kwargs)
@@ -216,7 +218,8 @@ class StepTracker:
     def catch_up(self, error: BaseException | None, leaving: bool = False) -> None:
         """Look at whatever is still waiting. `error` is the latest exception, which may be `leaving` the loop."""
         with self._guard(raising=False):
-            self._saw_exception(self._recorder.unanswered.ending(error, leaving))
+            ending = self._recorder.unanswered.ending(error, leaving) or self._caught
+            self._saw_exception(ending, is_final=bool(ending and ending.error_id == id(error)))
             for done in self._recorder.unanswered.bad_passes():
                 self._examine(done)
             self._hear_news(now=True)
@@ -227,7 +230,7 @@ class StepTracker:
             self._hear_news(now=True)
             if self.reporter.ranks:
                 self.reporter.ranks.leave()
-            self._saw_exception(self._recorder.unanswered.ending(error, leaving))
+            self._saw_exception(self._recorder.unanswered.ending(error, leaving) or self._caught, is_final=True)
             self._saw_all(self._recorder.unanswered.bad_passes())
             self._end_step()
             if self._untested and len(self._back_off.skipped) >= MOST_SKIPS_AT_THE_END and self.reporter.replay:
@@ -249,7 +252,11 @@ class StepTracker:
             self._end_step()
             raise failure
 
-    def _saw_exception(self, done: Pass | None) -> None:
+    def _saw_exception(self, done: Pass | None, is_final: bool = False) -> None:
+        """A loop may raise on purpose, as to stop a model early. With no sign of a NaN, we wait until it is over."""
+        self._caught = None
+        if done and not (is_final or done.looks_numeric or any(call.gave_nan() for call in done.calls)):
+            self._caught, done = (None, done) if self._replay_is_harmless() else (done, None)
         if done and self._examine(done):
             self._recorder.unanswered.answer(done.entries)
             self._to_raise = None  # the loop's own exception wins
@@ -260,6 +267,9 @@ class StepTracker:
                 self._saw(done, explained=any(other.kind is PassKind.EVALUATION for other in passes))
             elif done.kind is PassKind.SWALLOWED:
                 self._saw_hidden_damage(done)
+            elif done.kind is PassKind.RAISED:
+                self._saw_exception(done)
+                self._caught = None
             else:
                 self._examine(done)
             if done.kind is PassKind.ABANDONED:
@@ -332,6 +342,7 @@ class StepTracker:
         self._recorder.end_step()
         if forget:
             TAPE.provenance.clear()
+            self._caught = None
         record, self._now, self.step = now.record(self.step, applied), _Passes(), self.step + 1
         self._check_update = is_due or record.grad_norm > _HUGE_NORM
         self._untested = now.suspect if record.skipped and not (now.examined or now.failed) else None
@@ -380,11 +391,14 @@ class StepTracker:
     def _is_more_than_back_off(self, done: Pass) -> bool:
         scale = done.outcome.scale
         if not self.reporter.replay or done.scale_in_loss:
-            return self._back_off.persists(scale)
+            return self._back_off.persists(scale, low=1.0)
         arrived = [gradient for gradients in done.arrived.values() for gradient in gradients.values()]
         if self._back_off.is_suspect(scale, gradients_of(self._recorder.parameters) + arrived):
             self._back_off.examined(scale)
             return True
+        return self._replay_is_harmless()
+
+    def _replay_is_harmless(self) -> bool:
         return not self.reporter.ranks and IsolatedCopy(self.backend, Snapshot({}, {}), {}).is_proven()
 
     def _took(self, done: Pass | None, report: Report | None) -> None:

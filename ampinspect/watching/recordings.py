@@ -43,6 +43,10 @@ def recipe_of(backend: Backend, done: Pass) -> Recipe:
         seen += [call.autocast_inside for call in calls] + [getattr(one, "autocast", None) for one in done.entries]
     if autocast := next(filter(None, seen), None):
         return FP16_MIXED if autocast == torch.float16 else BF16_MIXED
+    if stored and any(
+        call.grad and call.layout and call.layout.is_trained and not call.layout.is_half for call in calls
+    ):
+        return FP16_MIXED if stored == torch.float16 else BF16_MIXED  # each model keeps its dtype, with no autocast
     if stored:
         return FP16_MASTER if stored == torch.float16 else BF16_TRUE
     by_hand = [bare(one.function) for one in done.entries if isinstance(one, FunctionCall)]

@@ -28,25 +28,28 @@ class BackOff:
     """Follows the skipped steps of a run."""
 
     def __init__(self) -> None:
-        self._low, self._patience, self._was_examined = LOW_SCALE, MOST_SKIPS_AT_ONE_SCALE, False
+        self._low, self._patience = LOW_SCALE, MOST_SKIPS_AT_ONE_SCALE
+        self._saw_nan, self._nan_misleads = False, False  # in this step; and whether that has been back-off before
         self.skipped: list[float] = []  # the scales of the steps that were skipped since the last update
 
     def add(self, record: StepRecord) -> None:
         self.skipped = [*self.skipped[-1000:], record.scale] if record.skipped and not record.failed else []
+        self._saw_nan, self._nan_misleads = False, self._nan_misleads or (self._saw_nan and not record.failed)
 
-    def persists(self, scale: float) -> bool:
+    def persists(self, scale: float, low: float = 0.0) -> bool:
         """Whether skipping this step too is reason enough to look, with no replay to tell."""
         stuck = self.skipped.count(scale) + 1 >= self._patience
-        return stuck or (scale <= self._low and len(self.skipped) >= 2)
+        return stuck or (scale <= low and len(self.skipped) >= 2)
 
     def is_suspect(self, scale: float, gradients: list[torch.Tensor]) -> bool:
         """Whether it is reason enough for a replay."""
         low = scale <= max(self._low, LOWEST_USABLE_SCALE)
-        return low or self.persists(scale) or (not self._was_examined and _unlike_an_overflow(gradients))
+        self._saw_nan = not self._nan_misleads and _unlike_an_overflow(gradients)
+        return low or self.persists(scale) or self._saw_nan
 
     def examined(self, scale: float) -> None:
         """A sign has led to a replay at this scale."""
-        self._was_examined, self._low = True, scale / 4 if scale <= self._low else self._low
+        self._low = scale / 4 if scale <= self._low else self._low
         self._patience *= 4 if self.skipped.count(scale) + 1 >= self._patience else 1
 
 

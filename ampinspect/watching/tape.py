@@ -5,9 +5,10 @@
 # %% ../../nbs/watching/01_tape.ipynb #imports
 import inspect
 import itertools
+import math
 import re
 import sys
-import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
@@ -17,7 +18,6 @@ import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ampinspect.torch_internals import (
     dropped_arguments,
@@ -31,6 +31,7 @@ from ampinspect.torch_internals import (
 from ..capture.allowed import CASTS, MOVES, NAME_OF, RANDOM, bare, map_arguments, writes
 from ..capture.files import MAX_CALLS
 from ..capture.playback import function_results
+from ..interrupts import WeakTable
 from ..nested import op_tensors
 from ..numerics.formats import HALF_DTYPES
 from ..patch.runtime import autocast_device
@@ -131,18 +132,19 @@ class Provenance:
     """For each tensor that is still alive, the entry that made it."""
 
     def __init__(self) -> None:
+        self._values, self._writes = WeakTable[Value](), WeakTable[Value]()  # the second has each storage's last
         self.clear()
 
     def clear(self) -> None:
-        self._values: Any = WeakIdKeyDictionary()
-        self._writes: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()  # the last, by storage
+        self._values.clear()
+        self._writes.clear()
         self._bytes = self._calls = 0
+        self.edge_reads: deque[float] = deque(maxlen=8)  # zeros and non-finite numbers that Python read from the tape
 
     def forget_detached(self) -> None:
         """Keep only what a backward pass may still go through."""
         for table in (self._values, self._writes):
-            for key in [key for key, value in list(table.items()) if not value.requires_grad]:
-                table.pop(key, None)
+            table.remove_where(lambda value: not value.requires_grad)
         self._bytes = 0
 
     def is_taped(self, tensor: torch.Tensor) -> bool:
@@ -209,6 +211,7 @@ class Provenance:
 _READS = {getattr(torch.Tensor, name) for name in ("item", "__bool__", "__float__", "__int__", "__index__")}
 _EXPORTS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
 _TESTS, _GRADIENT = {"isnan", "isinf", "isfinite"}, inspect.getattr_static(torch.Tensor, "grad").__get__
+_COMPARISONS = {"ne", "eq", "lt", "le", "gt", "ge"}
 _PLAIN, _RESULTS = (torch.Tensor, nn.Parameter), (torch.Tensor, tuple, list, float, int, np.ndarray)
 
 
@@ -239,7 +242,7 @@ class Tape(TorchFunctionMode):
         except Exception as error:
             if call:
                 for listener in self._listeners():
-                    listener.saw_error(call, error)
+                    self._safely(listener.saw_error, call, error)
             raise
         if call:
             self._safely(self._finish, call, args, result)
@@ -289,14 +292,24 @@ class Tape(TorchFunctionMode):
             call.args, call.kwargs = map_arguments(value_of, (args, kwargs))
         except TypeError:
             return None
+        if any(self._hides_origin(number) for number in (*args, *kwargs.values()) if isinstance(number, float)):
+            call.parents.append(Constant(tensor=torch.tensor(math.nan), computed=True))
         call.rng = RngState.now(inputs[0].device) if bare(name) in RANDOM else None
         self.provenance.count_call()
         return call
 
+    def _hides_origin(self, number: float) -> bool:
+        """Whether a Python number may carry an overflow or an underflow, which no replay would compute again."""
+        reads = self.provenance.edge_reads
+        return any(number is read or not (math.isfinite(number) or math.isfinite(read)) for read in reads)
+
     def _finish(self, call: FunctionCall, args: Any, result: Any) -> None:
         for name, tensor in function_results(call.function, args, result):
             self.provenance.add(tensor, call, name)
-        if bare(call.function) in _TESTS and args and args[0].is_floating_point():
+        name, tested = bare(call.function).strip("_"), args[0] if args and type(args[0]) in _PLAIN else None
+        if tested is None or not tested.is_floating_point():
+            return
+        if name in _TESTS or (name in _COMPARISONS and tested.requires_grad and tested.numel() == 1):
             for listener in self._listeners():
                 listener.saw_test(call.args[0], args[0])
 
@@ -305,8 +318,12 @@ class Tape(TorchFunctionMode):
         if func in _READS or func in _EXPORTS:
             if provenance.is_taped(args[0]):
                 value = provenance.use(args[0], Entry(), copy=False)
+                if isinstance(result, float) and not 0 < abs(result) < math.inf:
+                    provenance.edge_reads.append(result)
                 for listener in self._listeners():
                     listener.saw_read(value, result if func in _READS else None, user_frame())
+                    if func in _EXPORTS and args[0].numel() == 1:
+                        listener.saw_test(value, args[0])
         elif made := [t for t in op_tensors([result]) if type(t) is torch.Tensor and not provenance.has_seen(t)]:
             is_gradient = func == _GRADIENT and provenance.has_seen(args[0])
             fills = getattr(func, "__name__", "").endswith("_like") or getattr(func, "__name__", "").startswith("new")

@@ -399,7 +399,7 @@ def test_an_exception_that_the_loop_means_and_catches_is_not_replayed():
 USES = {
     "jacobian": lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
     "sparse gradient": lambda model, x: torch.autograd.grad(
-        model(x).gather(0, torch.zeros(1, 1).long(), sparse_grad=True).sum(), model[0].bias
+        (output := model(x)).gather(0, torch.zeros(1, 1).long(), sparse_grad=True).sum(), output
     )[0].to_dense(),
     "jit.trace": lambda model, x: torch.tensor(len(str(torch.jit.trace(model, x).inlined_graph).splitlines())),
     "save an output": lambda model, x: torch.save(output := model(x), io.BytesIO()) or output,

@@ -25,11 +25,23 @@ if TYPE_CHECKING:
     from .fix.suggest import Fix
     from .inspector import Inspector
     from .log_report import read_log
+    from .patch.block import fp32
     from .patch.config import apply
     from .watcher import watch
 
 __version__ = "0.1.0"
-__all__ = ["Diagnosis", "Error", "Fix", "Inspector", "TrainingFailure", "apply", "read_checkpoint", "read_log", "watch"]
+__all__ = [
+    "Diagnosis",
+    "Error",
+    "Fix",
+    "Inspector",
+    "TrainingFailure",
+    "apply",
+    "fp32",
+    "read_checkpoint",
+    "read_log",
+    "watch",
+]
 
 # Each name is imported on first use, so that a training job that only calls `apply` loads nothing else.
 _HOMES = {
@@ -39,6 +51,7 @@ _HOMES = {
     "Inspector": ".inspector",
     "TrainingFailure": ".errors",
     "apply": ".patch.config",
+    "fp32": ".patch.block",
     "read_checkpoint": ".checkpoints.reading",
     "read_log": ".log_report",
     "watch": ".watcher",

@@ -13,8 +13,10 @@ from typing import Any
 
 from .diagnose.diagnosis import Diagnosis
 from .errors import FileError, OutOfBatches, did_you_mean
+from .fix.suggest import without_next_call
 from .inspector import Inspector
 from .replay.rng import seed_everything
+from .session.exporting import export_names
 
 
 # %% ../nbs/12_check.ipynb #loaded-job
@@ -54,7 +56,7 @@ MOST_VERIFIED_STEPS = 200
 
 
 def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: int) -> Diagnosis | None:
-    """Step the job in a file, and write `report.html` and, where there is a fix, `precision.json`."""
+    """Step the job in a file, and write `report.html` and, where there is a fix, `precision.json` or `fix.diff`."""
     seed_everything(seed)
     with loaded_job(path) as module:
         arguments, known = build_job(module), inspect.signature(Inspector).parameters
@@ -73,10 +75,11 @@ def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: in
             print(diagnosis or inspector, *(f"Warning: {warning}" for warning in warnings), sep="\n", flush=True)
             fix = inspector.suggest_fix(min(steps, MOST_VERIFIED_STEPS)) if diagnosis and diagnosis.fp32_fixes else None
             if fix:
-                print(f"\n{fix}")
+                print(f"\n{without_next_call(fix)}")
             print(f"\nWrote {inspector.report(out / 'report.html')}")
-            if fix and fix.modules:
-                inspector.keep_fp32(*fix.modules)
-                config = inspector.export(out / "precision.json")
-                print(f"Wrote {config}. In training, call ampinspect.apply(model, {str(config)!r}).")
+            if fix:
+                inspector.keep_fp32(*fix.modules, *fix.lines)
+                for name in export_names(inspector._session.patch):
+                    written = inspector._session.export(out / name)
+                    print(written.wrote, written.use)
     return diagnosis

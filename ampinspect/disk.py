@@ -4,6 +4,8 @@
 
 # %% ../nbs/02_disk.ipynb #imports
 import contextlib
+import filecmp
+import itertools
 import os
 import shutil
 import time
@@ -12,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import FileError
+from .errors import FileError, log
 
 # %% ../nbs/02_disk.ipynb #write
 StrPath = str | os.PathLike[str]
@@ -59,6 +61,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def back_up(path: Path) -> None:
+    """Copy a file that is about to be replaced to the first free `NAME.bak`."""
+    names = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
+    backup = next(name for name in names if not name.exists() or filecmp.cmp(name, path, shallow=False))
+    with replacing(backup) as file:
+        file.write(path.read_bytes())
+    shutil.copymode(path, backup)
+    log.warning("%s held something else, which is now in %s.", path, backup)
 
 
 def write_atomically(path: StrPath, text: str) -> Path:

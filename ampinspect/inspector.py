@@ -6,7 +6,7 @@
 import math
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -20,7 +20,7 @@ from .checkpoints.reading import open_checkpoint
 from .checkpoints.restoring import Restored, restore_checkpoint
 from .diagnose.diagnosis import Diagnosis
 from .disk import StrPath, write_atomically
-from .errors import whole_number
+from .errors import UsageError, log, whole_number
 from .fix.compare import Comparison
 from .fix.suggest import Fix
 from .health.headroom import Headroom, ScaleWindow
@@ -164,6 +164,16 @@ class Inspector:
         """Step on until the first real failure, and return its diagnosis. The state is then as before that step."""
         return self._session.run_until_failure(whole_number("steps", steps, least=0))
 
+    def evaluate(self, call: Callable[[Any], object]) -> Diagnosis | None:
+        """Run `call(model)` with no gradient, in the current precision, and diagnose NaN or inf in it.
+
+        It may be a validation batch or `generate()`. Call `model.eval()` inside it if you want that mode: the model is
+        left as it was. Until the next step, `replay`, `suggest_fix` and the views act on this call.
+        """
+        if not callable(call) or isinstance(call, torch.nn.Module):
+            raise UsageError("evaluate takes a function of the model, such as lambda model: model(batch).")
+        return self._session.evaluate(call)
+
     def replay(self) -> StepRecord:
         """Run the last or failed step again under the current fp32 set. It updates `diagnosis` and trains nothing."""
         return self._session.replay()
@@ -226,12 +236,17 @@ class Inspector:
         """The names of the modules that are kept in fp32."""
         return list(self._session.patch.modules)
 
+    @property
+    def fp32_lines(self) -> list[str]:
+        """The statements that are kept in fp32, each as `"path:line"`."""
+        return list(map(str, self._session.patch.lines))
+
     def keep_fp32(self, *patterns: str) -> None:
-        """Keep the modules with these names or globs in fp32, from the next step or replay on."""
+        """Keep modules, by name or glob, and statements, by `"path:line"`, in fp32 from the next step or replay on."""
         self._session.keep(patterns)
 
     def release(self, *patterns: str) -> None:
-        """Let the modules with these names or globs run in half precision again."""
+        """Let these modules or statements run in half precision again."""
         self._session.release(patterns)
 
     def suggest_fix(self, steps: int = 20) -> Fix:
@@ -243,7 +258,7 @@ class Inspector:
         session, steps = self._session, whole_number("steps", steps, least=1)
         if not session.patch and not session.fix and session.diagnosis and session.diagnosis.fp32_fixes:
             session.suggest_fix(steps)
-        return session.compare(steps, session.patch or Patch.of(session.fix.reasons if session.fix else {}))
+        return session.compare(steps, session.patch or (session.fix._patch if session.fix else Patch()))
 
     def sweep(self, checkpoints: StrPath | Iterable[object], batches: int = 4) -> Sweep:
         """Run the same few batches through a run's checkpoints: a folder, a glob or a list. Nothing is changed.
@@ -256,14 +271,17 @@ class Inspector:
             series, steps = find_series(checkpoints, session.job.model), math.ceil(batches / session.job.accumulate)
             with (
                 session.progress("Sweeping", len(series.entries) * steps) as tick,
-                session.run.trials(bool(session.diagnosis)) as trials,
+                session.run.trials(bool(session.diagnosis) and not session.run.evaluation) as trials,
             ):
                 return Sweep(**vars(sweep(trials, series, batches, tick)))
 
         return session.work(measure)
 
     def export(self, path: StrPath) -> Path:
-        """Write the fp32 set: a config for `ampinspect.apply` (`.json`), or a snippet that needs only torch (`.py`).
+        """Write the kept modules to a `.json` or a `.py` file, or the kept lines to a `.diff`.
+
+        The first is a config for `ampinspect.apply`, the second a snippet that needs only torch, and the third an edit
+        for `git apply`. An edited notebook cell is printed.
 
         A different file at `path` is first copied to `NAME.bak`. An empty set never replaces one that keeps modules:
         that gives a warning, and the file stays.
@@ -272,10 +290,15 @@ class Inspector:
         if session.fix and session.fix.modules and not session.patch:
             warnings.warn("No module is kept in fp32 yet. Call keep_fp32(*fix.modules) first.", stacklevel=2)
         try:
-            return session.export(path)
+            written = session.export(path)
         except WouldLosePatch as refusal:
             warnings.warn(str(refusal), stacklevel=2)
             return Path(path).expanduser()
+        if written.left_out:
+            log.warning("%s", written.left_out)
+        for cell in written.cells:
+            print(cell)
+        return written.path
 
     def report(self, path: StrPath) -> Path:
         """Write the dashboard's views as one self-contained HTML file."""

@@ -16,7 +16,7 @@ from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
 from .errors import Error, did_you_mean
-from .text import count, module_label, positive_count
+from .text import module_label, positive_count
 from .ui.kernel import finish_cell
 
 if TYPE_CHECKING:
@@ -135,47 +135,50 @@ class AmpMagics(Magics):
         steps = _parsed(self.amp_step, line).steps
         with _current() as inspector:
             diagnosis = inspector.run(steps)
-            next_magic = "%amp_fix finds the modules to keep in fp32."
+            next_magic = "%amp_fix finds the {} to keep in fp32."
             display(offering(diagnosis, next_magic) if diagnosis else inspector.history[-1])
 
     @magic_arguments()
     @argument("--off", action="store_true", help="release them")
-    @argument("patterns", nargs="*", metavar="PATTERN", help="a module's name, or a glob")
+    @argument("patterns", nargs="*", metavar="PATTERN", help="a module's name, a glob, or a statement's PATH:LINE")
     @line_magic
     def amp_fp32(self, line: str) -> None:
-        """Keep modules in fp32. With no pattern, list those kept."""
+        """Keep modules or lines in fp32. With no pattern, list those kept."""
         if (given := _parsed(self.amp_fp32, line)).off and not given.patterns:
             raise UsageError("Usage: %amp_fp32 --off PATTERN ...")
         with _current() as inspector:
             (inspector.release if given.off else inspector.keep_fp32)(*given.patterns)
-            print(f"In fp32: {', '.join(map(module_label, inspector.fp32_modules)) or 'nothing'}")
+            kept = [*map(module_label, inspector.fp32_modules), *inspector.fp32_lines]
+            print(f"In fp32: {', '.join(kept) or 'nothing'}")
 
     @magic_arguments()
     @argument("--apply", action="store_true", help="keep them")
     @argument("steps", nargs="?", type=positive_count, default=20, metavar="N", help="default: 20")
     @line_magic
     def amp_fix(self, line: str) -> None:
-        """Search for the modules to keep in fp32, and verify them on N steps."""
+        """Search for the modules or lines to keep in fp32, and verify them on N steps."""
         from ampinspect.fix.suggest import without_next_call
+        from ampinspect.session.exporting import export_names
 
         given = _parsed(self.amp_fix, line)
         with _current() as inspector:
             display(without_next_call(fix := inspector.suggest_fix(given.steps)))
-            if fix.modules and given.apply:
-                inspector.keep_fp32(*fix.modules)
-                print("They are now kept in fp32. To use them in training: %amp_export precision.json")
-            elif fix.modules:
-                print(f"To keep them: %amp_fp32 {' '.join(map(shlex.quote, fix.modules))}")
+            if (members := [*fix.modules, *fix.lines]) and given.apply:
+                inspector.keep_fp32(*members)
+                exports = " and ".join(f"%amp_export {name}" for name in export_names(fix._patch))
+                print(f"They are now kept in fp32. To use them in training: {exports}")
+            elif members:
+                print(f"To keep them: %amp_fp32 {' '.join(map(shlex.quote, members))}")
 
     @magic_arguments()
-    @argument("path", metavar="PATH", help="a config (.json), or a snippet that needs only torch (.py)")
+    @argument("path", metavar="PATH", help="for modules, a config (.json) or a snippet (.py); for lines, a .diff")
     @line_magic
     def amp_export(self, line: str) -> None:
         """Write the fp32 set."""
         path = _parsed(self.amp_export, line).path
         with _current() as inspector:
             written = inspector._session.export(path)
-            print(f"Wrote {written}, with {count(len(inspector.fp32_modules), 'module')} in fp32.")
+            print(" ".join(filter(None, [written.wrote, written.left_out, written.use])), *written.cells, sep="\n\n")
 
     @cell_magic
     def amp_watch(self, line: str, cell: str) -> None:

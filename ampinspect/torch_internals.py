@@ -128,6 +128,18 @@ def op_signature(op: OpOverload) -> tuple[str, tuple[str, ...], frozenset[str]]:
 
 
 # %% ../nbs/05_torch_internals.ipynb #mode-facts
+def without_fast_path() -> contextlib.AbstractContextManager[object]:
+    """torch's attention layers shun their fused kernels under any function mode. Its own switch is for all threads."""
+    return torch.overrides.BaseTorchFunctionMode()
+
+
+def makes_a_view(name: str) -> bool:
+    """Whether the aten op with this name may return its input's memory."""
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
+    overloads: list[str] = getattr(packet, "overloads", list)()
+    return any(getattr(packet, overload).is_view for overload in overloads)
+
+
 def function_mode_active(kind: type) -> bool:
     """Whether a `TorchFunctionMode` of this class has been entered."""
     return any(isinstance(mode, kind) for mode in torch.overrides._get_current_function_mode_stack())

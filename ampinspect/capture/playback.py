@@ -21,6 +21,7 @@ from ..nested import cast_floats, map_tensors, named_tensors, parts_of, tensors_
 from ..numerics.autocast import only_to, override_autocast
 from ..numerics.formats import HALF_DTYPES, Recipe
 from ..numerics.scalers import LossScaler
+from ..patch.block import fp32
 from ..replay.batches import fresh_copy
 from ..replay.casting import own_tensors
 from ..replay.job import Job
@@ -215,7 +216,13 @@ class RecordedLoss:
         dtype = recipe.dtype if recipe.autocast else None
         override = only_to(dtype, other_threads=not self.job.isolation) if changed else {}
         dtype = dtype if changed else call.autocast_dtype or dtype
-        with override_autocast(override), torch.autocast(self.job.device.type, dtype, bool(call.autocast and dtype)):
+        kept = {statement for statement in self.job.lines if statement.holds(call.file, call.line)}
+        self.job.lines_reached |= kept
+        with (
+            override_autocast(override),
+            torch.autocast(self.job.device.type, dtype, bool(call.autocast and dtype)),
+            fp32() if kept else contextlib.nullcontext(),
+        ):
             yield
 
     def _module(self, call: RecordedCall, modules: dict[str, nn.Module], args: Any, kwargs: Any) -> dict[str, Any]:

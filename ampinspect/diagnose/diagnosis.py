@@ -59,7 +59,7 @@ class Diagnosis(Readable):
     _inputs: tuple[tuple[str, Range], ...] = ()
     _graph: tuple[GraphOp, ...] = ()
     _remedy: Remedy | None = field(default=None, compare=False)
-    _diverging: bool = field(default=False, compare=False)
+    _besides: str = field(default="", compare=False)  # the part of the advice that still holds with a patch
 
     def to_dict(self) -> dict[str, Any]:
         """The public fields, ready for JSON."""

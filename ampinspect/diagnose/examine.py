@@ -4,6 +4,7 @@
 
 # %% ../../nbs/diagnose/01_examine.ipynb #imports
 import bisect
+import contextlib
 import itertools
 import math
 from collections import Counter
@@ -19,12 +20,12 @@ from ..replay.job import Job
 from ..replay.replays import Replay, judge
 from ..replay.state import preserved
 from ..replay.step import Outcome, Symptom
-from ..torch_internals import unsaved_buffers
-from ..trace.blame import Node, Origin
+from ..torch_internals import unsaved_buffers, without_fast_path
+from ..trace.blame import FUSED_LAYERS, Node, Origin
 from ..trace.exceptions import nearest_rounding, refused_value
 from ..trace.ops import Place
 from ..trace.rounding import find_rounding
-from ..trace.tracer import Tracer
+from ..trace.tracer import UNKNOWN, Tracer
 from .failure import Failure, Unexplained
 
 
@@ -56,6 +57,23 @@ def trace_failure(replay: Replay, outcome: Outcome, in_fp32: bool = False) -> tu
         return failure.origin.node.index, failure.place.phase == "optimizer" and not failure.spoiled
 
     return min(found, key=order, default=None), tracer
+
+
+# %% ../../nbs/diagnose/01_examine.ipynb #numeric-exceptions
+def _is_numeric(replay: Replay, failure: Failure | None) -> bool:
+    if failure is None or failure.refused_non_finite:
+        return failure is not None
+    exact = replay.reference().outcome
+    return bool(exact and not exact.raised and replay.run().raised)
+
+
+def pass_on_unless_numeric(replay: Replay, outcome: Outcome) -> None:
+    """Raise the outcome's exception again, unless it is a failure. Call it inside `preserved`."""
+    if outcome.error:
+        with contextlib.suppress(Exception):  # a replay that raises something else explains nothing
+            if _is_numeric(replay := replay.ending_in(outcome), trace_failure(replay, outcome)[0]):
+                return
+        raise outcome.error
 
 
 # %% ../../nbs/diagnose/01_examine.ipynb #rearranged
@@ -146,14 +164,13 @@ def guilty_samples(replay: Replay, origin: Origin, failed: Outcome) -> tuple[int
 
 
 # %% ../../nbs/diagnose/01_examine.ipynb #gather-facts
-def _compare_with_fp32(replay: Replay, failure: Failure) -> Outcome | None:
-    """Returns how the step went in fp32, if it could be run."""
-    if failure.recipe == FP32:
+def _compare_with_fp32(replay: Replay, failure: Failure) -> None:
+    if failure.recipe == FP32 and (replay.job.recorded or failure.origin.node.dtype not in HALF_DTYPES):
         failure.fp32_fixes = False
-        return failure.outcome
+        return
     exact, failure.replay_error = replay.reference(update=failure.outcome.symptom is Symptom.STATE)
     if exact is None:
-        return None
+        return
     failure.fp32_fixes, node = not exact.failed, failure.origin.node
     other, tracer = trace_failure(replay, exact if exact.failed else failure.outcome, in_fp32=True)
     failure.half_by_hand = bool(other and other.origin.node.dtype in HALF_DTYPES and not replay.job.recorded)
@@ -164,7 +181,6 @@ def _compare_with_fp32(replay: Replay, failure: Failure) -> Outcome | None:
         peaks = [one.peak for one in tracer.nodes if (one.place, one.kernel) == (node.place, node.kernel)]
         close = [peak for peak in peaks if math.isclose(peak, failure.magnitude, rel_tol=0.05)]
         failure.magnitude = max((peak for peak in close if peak > failure.format.max), default=failure.magnitude)
-    return exact
 
 
 def _name_the_input(job: Job, failure: Failure) -> None:
@@ -194,20 +210,23 @@ def explain(replay: Replay, outcome: Outcome) -> Failure | None:
     `None` if it does not repeat, or is an exception that neither a non-finite value nor the precision caused.
     """
     failure, tracer = trace_failure(replay, outcome)
-    if failure is None:
+    if failure is None or (outcome.raised and not _is_numeric(replay, failure)):
         return None
     job, failure.evaluation = replay.job, replay.job.evaluates
+    if job.evaluates and failure.given is UNKNOWN and failure.sink is failure.origin.node and not job.recorded:
+        return Failure.seen(replay.step, outcome, Place("forward"), Unexplained.IN_PYTHON, evaluation=True)
     if failure.origin.kind == "singular" and replay.recipe != FP32:
         failure.rounded_by = rounded = find_rounding(replay, failure.origin, outcome.best_scale)
         if rounded and rounded.swallowed and rounded.swallowed.node.index < len(tracer.nodes):
             failure.origin, failure.rounded_by = rounded.swallowed, None
     if size := failure.origin.magnitude:
         failure.magnitude = size / outcome.best_scale if failure.scaled else size
-    exact = _compare_with_fp32(replay, failure)
-    if outcome.raised and not (failure.refused_non_finite or (exact and not exact.raised)):
-        return None
+    _compare_with_fp32(replay, failure)
     if failure.cause == "rounding" and (rounded := nearest_rounding(replay, failure.origin.node)):
         failure.origin, failure.sink = Origin("rounding", rounded), None
+    if failure.origin.node.kernel in FUSED_LAYERS:
+        with contextlib.suppress(Exception), without_fast_path():
+            failure.slow_path_fixes = not replay.run(forward_only=True).failed
     _name_the_input(job, failure)
     if failure.cause != "underflow":
         failure.rounded_by = None
@@ -250,16 +269,25 @@ def _without_unread_buffers(replay: Replay, outcome: Outcome) -> Outcome:
 
 
 def examine(replay: Replay, outcome: Outcome) -> tuple[Outcome, Failure | None]:
-    """The outcome of this step as judged, and its failure if it has one. The job is left as it is."""
+    """The outcome of this step as judged, and its failure if it has one. The job is left as it is.
+
+    An exception that the outcome holds is raised again, unless it is a failure.
+    """
     job, rewinds = replay.job, not (replay.before.light and outcome.updated)
+    replay, error, outcome = replay.ending_in(outcome), outcome.error, replace(outcome, error=None)
+    if error and not rewinds:
+        raise error
     if outcome.symptom is Symptom.STATE and unsaved_buffers(job.model).issuperset(outcome.spoiled):
         outcome = _without_unread_buffers(replay, outcome)
     if not (outcome := judge(replay, outcome)).failed:
         return outcome, None
     if rewinds:
         replay.before.complete()
-        with preserved(job, similar=replay.before):
+        failure = None
+        with preserved(job, similar=replay.before), contextlib.suppress(*[Exception] if error else []):
             failure = explain(replay, outcome)
+        if failure is None and error:
+            raise error
         if failure is None and outcome.raised:
             return outcome, None
         failure = failure or Failure.seen(replay.step, outcome, _first_seen(outcome), Unexplained.NOT_REPEATED)

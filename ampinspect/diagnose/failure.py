@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from ..backends import own_rank
-from ..numerics.formats import FORMATS, FP32, FloatFormat, Recipe
+from ..numerics.formats import FORMATS, FP16, FP32, FloatFormat, Recipe
 from ..replay.step import Outcome
 from ..trace.blame import Node, Origin, Source
 from ..trace.ops import Place
@@ -29,6 +29,7 @@ class Unexplained(Enum):
     NOT_REPLAYED = auto()  # the user asked for no replay
     IN_LOSS_CODE = auto()  # some loss code could not be recorded, and the model's outputs were finite
     IN_LOSS_GRADIENT = auto()  # or the gradient that reached them was not
+    IN_PYTHON = auto()  # an evaluation's result is not finite, and no torch op made it so
     IN_UPDATE = auto()  # nor has it an optimizer
 
 
@@ -39,6 +40,7 @@ class Remedy(Enum):
     UPCAST_LINE = auto()
     UNSCRIPT = auto()
     REMOVE_CAST = auto()
+    KEEP_BF16 = auto()
     RESCALE_INPUT = auto()
     RESCALE_WEIGHT = auto()
     LOWER_LEARNING_RATE = auto()
@@ -60,6 +62,7 @@ class Remedy(Enum):
     WATCH_OTHER_MODEL = auto()
     REPLAY_LOSS_CODE = auto()
     REPLAY_UPDATE = auto()
+    CHECK_PYTHON = auto()
 
 
 PRECISION_CAUSES = ("overflow", "underflow", "rounding")
@@ -68,6 +71,7 @@ _NEXT_MEASUREMENT = {
     Unexplained.NOT_REPLAYED: Remedy.OPEN_CAPTURE,
     Unexplained.NO_REWIND: Remedy.RUN_WITH_REWIND,
     Unexplained.IN_UPDATE: Remedy.REPLAY_UPDATE,
+    Unexplained.IN_PYTHON: Remedy.CHECK_PYTHON,
 }
 
 
@@ -91,6 +95,7 @@ class Failure:
     rounded_by: Node | None = None
     refused_at: Place | None = None  # where the outcome's exception was raised
     refused_non_finite: bool = False  # whether the trace alone shows that it was about a non-finite value
+    slow_path_fixes: bool = False  # whether the step passed without the fused kernel that failed
     # From the fp32 run.
     fp32_fixes: bool | None = None
     fp32_fails_at: Place | None = None
@@ -136,7 +141,8 @@ class Failure:
         if self.origin.kind == "rounding":
             return "rounding"
         if self.given:
-            return "bad_input" if self.given.kind == "batch" else "bad_weights"
+            is_input = self.given.kind == "batch" or (self.evaluation and self.given.kind == "other")
+            return "bad_input" if is_input else "bad_weights"
         passes_in_fp32 = self.fp32_fixes or self.fp32_fails_at or (self.fp32_fixes is None and self.rounded_by)
         return "underflow" if self.origin.kind in ("singular", "unmasked") and passes_in_fp32 else "invalid_op"
 
@@ -150,6 +156,22 @@ class Failure:
     def scaled(self) -> bool:
         """Whether the value was a gradient that had been multiplied by the loss scale."""
         return self.origin.node.scaled and self.recipe.scales_loss
+
+    @property
+    def refused_constant(self) -> bool:
+        """Whether torch refused to convert a number to half, so that no tensor ever held the overflow."""
+        node = self.origin.node
+        refused = self.outcome.raised and node is self.sink and not (self.refused_non_finite or node.broken)
+        return self.cause == "overflow" and bool(refused)
+
+    @property
+    def zero_parameter(self) -> str | None:
+        """A weight that is all zeros, and from which nothing but zeros leads to an undefined op."""
+        near = self.origin.node.ancestors(8, through=lambda node: node.peak == 0)
+        weights = (node.source for node in near if node.source and len(node.shape) > 1)
+        name = next((source.name for source in weights if source.kind == "parameter"), None)
+        all_zero = all(extent.max_abs == 0 for _, extent in self.origin.inputs[-1:])
+        return name if self.origin.kind == "singular" and all_zero else None
 
     @property
     def path(self) -> tuple[Place, ...]:
@@ -171,6 +193,9 @@ class Failure:
             return self._repair()
         if self.in_other_model:
             return Remedy.WATCH_OTHER_MODEL
+        in_fp16 = self.format is FP16 and not (self.place.other_model or self.given or self.refused_constant)
+        if in_fp16 and self.recipe.dtype == torch.bfloat16:
+            return Remedy.KEEP_BF16
         if self.place.phase == "optimizer":
             too_far = self.cause == "overflow" and self.recipe.scales_loss
             return Remedy.LOWER_LEARNING_RATE if too_far else Remedy.USE_MASTER_WEIGHTS
@@ -186,7 +211,7 @@ class Failure:
             return Remedy.FIX_DATA if self.cause == "bad_input" else Remedy.FIX_WEIGHTS
         if self.fp32_fails_at:
             return Remedy.FIX_FP32_FAILURE
-        if self.origin.kind == "unmasked" and ("softmax" in kernel or "attention" in kernel):
+        if self.origin.empty_row or (self.origin.kind == "unmasked" and ("softmax" in kernel or "attention" in kernel)):
             return Remedy.UNMASK_ROWS
         if self.origin.kind in ("unmasked", "mask"):
             return Remedy.AVOID_MASK_ARITHMETIC

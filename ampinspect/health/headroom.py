@@ -4,18 +4,19 @@
 
 # %% ../../nbs/health/00_headroom.ipynb #imports
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import NamedTuple
 
 import torch
 
+from ..diagnose.examine import pass_on_unless_numeric
 from ..diagnose.wording import no_reference
 from ..measure.hooks import StepStats
 from ..measure.ranges import EMPTY, share_lost
-from ..numerics.formats import FORMATS, FP16, FP32, Peak, tightest
+from ..numerics.formats import FORMATS, FP16, FP32, RECIPES, Peak, tightest
 from ..replay.replays import Reference, Replay
-from ..replay.step import Outcome
+from ..replay.step import ANY_ERROR, Outcome
 from ..text import Readable, html_table, module_label, number, percent, scale_text, text_table
 from ..trace.blame import Node
 from ..trace.tracer import Tracer
@@ -176,7 +177,13 @@ class Survey:
 def survey(replay: Replay, scale: float | None = None) -> Survey:
     """Replay a step, at its own loss scale or at another, and measure it. Call it inside `preserved`."""
     tracer, recipe = Tracer(replay.job.model), replay.recipe
-    outcome = replay.run(probe=tracer, scale=scale, histograms=True)
+    # Clipping, or an optimizer's own code, may square a norm in fp16 and go on with a factor of zero.
+    custom = any(not type(one).__module__.startswith("torch.") for one in replay.job.optimizers)
+    update = recipe == RECIPES["fp16-true"] and (custom or replay.job.clip_norm is not None)
+    outcome = replay.run(probe=tracer, scale=scale, histograms=True, update=update, catches=ANY_ERROR)
+    if outcome.raised and (raising := replay.ending_in(outcome)).catches != replay.catches:
+        pass_on_unless_numeric(replay := raising, outcome)
+    outcome = replace(outcome, error=None)
     stats, scale = outcome.stats, outcome.scale
     run, wide = _Traced(stats, tracer), Tracer(replay.job.model)
     probe = wide if _damaged_modules(*run) else None

@@ -10,10 +10,10 @@ from typing import Literal, get_args
 
 from ..errors import some_of
 from ..measure.hooks import History, StepRecord, StepStats
-from ..numerics.formats import FORMATS, HALF_DTYPES, Peak
+from ..numerics.formats import FORMATS, FP16, HALF_DTYPES, Peak
 from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..text import Readable, module_label, number, percent, scale_text
-from ..trace.blame import Node
+from ..trace.blame import TESTS, Node
 from .forecast import soonest_forecast
 from .headroom import Survey, bits_text, computed
 
@@ -57,13 +57,21 @@ def _warning(kind: WarningKind, step: int, message: str, modules: Iterable[str |
 
 # %% ../../nbs/health/02_monitor.ipynb #warning-kinds
 def _swallowed(survey: Survey) -> list[tuple[Node, str]]:
-    findings = {}
-    for node in survey.nodes if math.isfinite(survey.outcome.loss) and not survey.outcome.spoiled else ():
-        if (origin := node.swallowed) and node.place.phase == "forward" and origin not in findings:
+    findings, healthy = {}, math.isfinite(survey.outcome.loss) and not survey.outcome.spoiled
+    swallowers = [node for node in survey.nodes if healthy and node.swallowed and node.place.phase != "backward"]
+    in_gradients = {
+        node.origin for node in survey.nodes if node.place.derivative and not survey.outcome.gradients_finite
+    }
+    for node in sorted(swallowers, key=lambda node: node.kernel in TESTS):
+        if (origin := node.swallowed) and origin not in findings and origin not in in_gradients:
             size = f" (true value {number(origin.magnitude)})" if origin.magnitude else ""
             what = f"the cast of {origin.node.source.name}" if origin.node.source else origin.node.place
-            message = f"{what} overflows{size}, and {node.place} swallows the infinity."
-            findings[origin] = (origin.node, f"{message} No NaN shows, but the numbers are not those of fp32.")
+            how = "finds the bad values, and the code goes on" if node.kernel in TESTS else "swallows the infinity"
+            message = f"{what} overflows{size}, and {node.place} {how}."
+            wrong = "not those of fp32" if origin.node.dtype in HALF_DTYPES else "wrong"
+            message += f" No NaN shows, but the numbers are {wrong}."
+            cure = ' Take that value in fp32, or let the optimizer update fp32 weights (precision "fp16-master").'
+            findings[origin] = (origin.node, message + cure * (node.place.phase == "optimizer"))
     return list(findings.values())
 
 
@@ -132,6 +140,7 @@ class Monitor:
         self._forecast: list[NumericWarning] | None = []
         self._found: dict[tuple[str, str | None], NumericWarning] = {}
         self._surveyed: set[tuple[str, bool]] = set()
+        self._norm_limit = FP16.max**0.5  # above it, a norm's square overflows
 
     def add(self, record: StepRecord, stats: StepStats | None = None) -> None:
         """Note a step, with what the hooks saw if they were on."""
@@ -148,6 +157,12 @@ class Monitor:
     def wants_survey(self, step: int, stats: StepStats) -> bool:
         return bool(_signs(stats) - self._surveyed) or (step + 1) % SURVEY_EVERY == 0
 
+    def wants_update_survey(self, norm: float) -> bool:
+        """Whether fp16 gradients with this norm are the first to overflow in its square, or in the norm itself."""
+        if wanted := self._norm_limit < norm < math.inf:
+            self._norm_limit = FP16.max if norm <= FP16.max else math.inf
+        return wanted
+
     def add_survey(self, survey: Survey, stats: StepStats | None = None) -> None:
         """Take in the warnings of a survey. With the step's own `stats`, what they show needs no further one."""
         self._note(warnings_of(survey))
@@ -160,7 +175,7 @@ class Monitor:
 
     def forget_warnings(self) -> None:
         """The precision or the patch has changed, so the numbers behind them have too."""
-        self._found, self._surveyed = {}, set()
+        self._found, self._surveyed, self._norm_limit = {}, set(), FP16.max**0.5
 
     @property
     def warnings(self) -> list[NumericWarning]:

@@ -31,10 +31,10 @@ from ..numerics.formats import HALF_DTYPES
 # %% ../../nbs/patch/00_runtime.ipynb #op-kinds
 _CONVOLUTIONS = {f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3)} | {"conv_tbc"}
 _WEIGHT_OPS = {"linear", "addmm", "bilinear", "multi_head_attention_forward", "lstm_cell", "gru_cell"} | _CONVOLUTIONS
-_NORMS = {"layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm"}
+NORMS = {"layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm"}
 _PRODUCTS = {"matmul", "mm", "bmm", "baddbmm", "einsum", "scaled_dot_product_attention", "prelu", "huber_loss"}
 _UPDATES = {"add_", "sub_", "mul_", "div_"}
-_WRITES = {name for name in dir(torch.Tensor) if name[-1] == "_" != name[0]} - {"copy_"} | {"__setitem__"}
+WRITES = {name for name in dir(torch.Tensor) if name[-1] == "_" != name[0]} - {"copy_"} | {"__setitem__"}
 
 
 def autocast_device() -> str | None:
@@ -43,7 +43,7 @@ def autocast_device() -> str | None:
 
 
 # %% ../../nbs/patch/00_runtime.ipynb #widened
-def _widened_norm(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def widened_norm(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     wide_args, wide_kwargs = cast_floats((args, kwargs), torch.float32)
     result = func(*wide_args, **wide_kwargs)
     if func.__name__ in ("batch_norm", "instance_norm"):
@@ -53,7 +53,7 @@ def _widened_norm(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _in_place(func: Callable[..., Any], args: Any, kwargs: Any, mixed: bool) -> Any:
+def in_place(func: Callable[..., Any], args: Any, kwargs: Any, mixed: bool) -> Any:
     target, *rest = args
     if mixed and func.__name__ not in _UPDATES:
         rest, kwargs = cast_floats((rest, kwargs), target.dtype)
@@ -74,13 +74,13 @@ class MixedDtypes(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         dtypes = {t.dtype for t in op_tensors([*args, *kwargs.values()])} if len(args) + len(kwargs) > 1 else set()
         half = next((dtype for dtype in HALF_DTYPES if dtype in dtypes), None) if torch.float32 in dtypes else None
-        if name in _WRITES and args and args[0].is_floating_point():
-            return _in_place(func, args, kwargs, mixed=half is not None)
+        if name in WRITES and args and args[0].is_floating_point():
+            return in_place(func, args, kwargs, mixed=half is not None)
         if half is None:
             return func(*args, **kwargs)
         if not autocast_device():
-            if name in _NORMS and args and args[0].dtype == torch.float32:
-                return _widened_norm(func, args, kwargs)
+            if name in NORMS and args and args[0].dtype == torch.float32:
+                return widened_norm(func, args, kwargs)
             if name in _WEIGHT_OPS or name in _PRODUCTS:
                 args, kwargs = cast_floats((args, kwargs), half if name in _WEIGHT_OPS else torch.float32)
                 return func(*args, **kwargs)

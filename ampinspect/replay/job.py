@@ -20,6 +20,7 @@ from ..measure.ranges import Meter
 from ..nested import parts_of, walk
 from ..numerics.formats import FP32, Recipe
 from ..numerics.scalers import SCALERS, LossScaler
+from ..patch.statements import Statement
 from .rng import RngState
 
 # %% ../../nbs/replay/01_job.ipynb #job-class
@@ -46,6 +47,10 @@ class Job:
     evaluates: bool = False  # whether it stands for a result that nobody trains on
     isolation: Isolation | None = None  # held around each try, if a running job shares the process and some state
     catches: str | None = None  # the class of an exception that is an outcome of the step, and is not passed on
+    lines: dict[Statement, str] = field(default_factory=dict)  # the statements that run in fp32, with their reasons
+    lines_reached: set[Statement] = field(default_factory=set)
+    source_changed: bool = False  # whether its recorded line numbers are of another version of the code
+    doubts_optimizer_state: bool = False  # whether fp32 state is measured too, since it came in non-finite
     name_input: Callable[[str], str] = str  # from a tensor's path in the batch to what the user calls it
     batch_size: int | None = None  # where the batch also holds constants, among which it cannot be counted
     unread: set[str] = field(default_factory=set)  # unsaved buffers that a trace has shown to feed nothing
@@ -59,6 +64,11 @@ class Job:
     @property
     def scale(self) -> float:
         return self.scaler.scale if self.recipe.scales_loss else 1.0
+
+    @property
+    def updates_in_fp16(self) -> bool:
+        """Whether the clipping and the optimizers work on fp16 tensors."""
+        return bool(self.optimizers) and self.recipe.model_dtype == torch.float16 and not self.recipe.master_weights
 
     def trained(self) -> list[torch.Tensor]:
         """The parameters whose gradients count: as for `GradScaler`, those of the optimizers."""

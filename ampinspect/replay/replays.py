@@ -16,7 +16,7 @@ from .casting import use_patch, use_recipe
 from .job import Job
 from .rng import RngState, seed_everything
 from .state import TrainingState, preserved
-from .step import Outcome, Symptom, attempt
+from .step import ANY_ERROR, Outcome, Symptom, attempt
 
 
 # %% ../../nbs/replay/08_replays.ipynb #replay-class
@@ -35,6 +35,7 @@ class Replay:
     batches: Sequence[Any]
     step: int
     under: Recipe | None = None  # another recipe than the one that it first ran with
+    catches: str | None = None  # the class of the exception that it ended in
 
     @property
     def job(self) -> Job:
@@ -47,10 +48,15 @@ class Replay:
     def run(self, recipe: Recipe | None = None, update: bool = False, **options: Any) -> Outcome:
         """The same batches, state and random numbers, under the current patch. `options` are those of `attempt`."""
         self.before.restore()
+        options = dict(update=update, all_fp32=recipe == FP32, catches=self.catches) | options
         if (recipe := recipe or self.recipe) != self.before.recipe:
             use_recipe(self.job, recipe)
-            return attempt(self.job, self.batches, update=update, no_autocast=recipe == FP32, **options)
-        return attempt(self.job, self.batches, self.before, update=update, **options)
+            return attempt(self.job, self.batches, **options)
+        return attempt(self.job, self.batches, self.before, **options)
+
+    def ending_in(self, outcome: Outcome) -> "Replay":
+        """This step, whose replays return the outcome's exception and do not raise it."""
+        return replace(self, catches=outcome.raised.partition(":")[0]) if outcome.raised else self
 
     def reference(self, **options: Any) -> Reference:
         """The same step in fp32. That may raise: some code casts to half by hand, and fp32 takes more memory."""
@@ -105,7 +111,7 @@ class Trials:
     def run(
         self, patch: Patch, steps: int, recipe: Recipe | None = None, seed: int | None = None, update: bool = True
     ) -> Iterator[tuple[Replay, Outcome]]:
-        """Train with this patch, up to and including the first real failure. A replay is valid until the next step."""
+        """Train with this patch, up to and including the first failure or exception. A replay lasts for its step."""
         job, state, available = self.first.job, None, list[int]()
 
         def going_round(position: int) -> Any:
@@ -126,7 +132,7 @@ class Trials:
                 state = TrainingState(job, state, recycle=True)
             before = state or self.first.before.with_rng(RngState.now(job.device))
             replay = Replay(before, batches, self.first.step + ahead, job.recipe)
-            outcome = judge(replay, attempt(job, batches, state, update=update, no_autocast=recipe == FP32))
-            yield replay, outcome
+            outcome = attempt(job, batches, state, update=update, all_fp32=recipe == FP32, catches=ANY_ERROR)
+            yield replay.ending_in(outcome), (outcome := judge(replay, outcome))
             if outcome.failed:
                 return

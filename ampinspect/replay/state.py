@@ -15,9 +15,8 @@ from torch.optim import Optimizer
 
 from ..errors import some_of
 from ..interrupts import Restoring
-from ..patch.rules import Patch
 from ..torch_internals import copy_each, own_buffers, own_parameters
-from .casting import forget_cast, uncast_model, use_patch
+from .casting import forget_cast, patch_of, uncast_model, use_patch
 from .job import Job, parameters_of, with_inner
 from .python_state import ChangeDetector, PythonState, find_references, packages_of
 from .rng import RngState
@@ -206,12 +205,12 @@ def preserved(job: Job, similar: TrainingState | None = None, light: bool = Fals
     """Undo whatever the block does to the job, its gradients and its patch included."""
     outermost, depth = job not in _PRESERVED and not job.recorded, len(_PRESERVED)
     references = find_references(job) if outermost else []
-    state, patch = TrainingState(job, similar, light=light), Patch.on(job.model)
+    state, patch = TrainingState(job, similar, light=light), patch_of(job)
     detector, gradients = ChangeDetector(references, state.tensor_ids()), [(p, p.grad) for p in job.parameters()]
 
     def undo() -> None:
         state.restore()
-        if Patch.on(job.model) != patch:
+        if patch_of(job) != patch:
             use_patch(job, patch)
             state.restore()  # the buffers, which a change of patch replaces
         for parameter, gradient in gradients:

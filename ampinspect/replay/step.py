@@ -31,19 +31,20 @@ from ampinspect.torch_internals import (
     versions_of,
 )
 
-from ..errors import UsageError, error_text
+from ..errors import Error, UsageError, error_text
 from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
 from ..measure.ranges import Range, Readings, is_spoiled, range_of, ranges_of
 from ..numerics.autocast import cuda_numerics, only_to, override_autocast
 from ..numerics.formats import Recipe
+from ..patch.block import statements_in_fp32
 from ..patch.rules import runs_in_fp32
 from .batches import fresh_copy
-from .casting import cast_model
+from .casting import cast_model, others_widened
 from .job import Job, each_loss
 from .rng import RngState
 from .state import TrainingState
-from .update import Probe, Updates
+from .update import Probe, Updates, optimizer_tensors
 
 
 # %% ../../nbs/replay/07_step.ipynb #outcome-class
@@ -65,11 +66,12 @@ class Outcome:
     grad_norm: float = math.nan
     loss_finite: bool = True  # a watched loop's loss may be unknown, and still not be at fault
     gradients_finite: bool = True
-    spoiled: tuple[str, ...] = ()  # the parameters and buffers that training cannot go on with
+    spoiled: tuple[str, ...] = ()  # the parameters, buffers and optimizer state that training cannot go on with
     updated: bool = False
     updates_midway: bool = False  # whether the loss function named an optimizer, so that any replay changes weights
     stats: StepStats = field(default_factory=StepStats)
     raised: str | None = None  # the exception's class and message
+    error: Exception | None = field(default=None, compare=False, repr=False)  # itself, while it may yet be passed on
     # What `judge` finds out about overflowing gradients.
     cured: bool = False
     lower_scale: float | None = None  # one that cures them or, failing that, the lowest that leaves the loss finite
@@ -94,6 +96,17 @@ class Outcome:
         return StepRecord(step, self.loss, self.scale, not self.gradients_finite, self.grad_norm, self.failed)
 
 
+# %% ../../nbs/replay/07_step.ipynb #catching-function
+ANY_ERROR = "*"
+NEVER_NUMERIC = (AttributeError, ImportError, MemoryError, NameError, StopIteration, torch.OutOfMemoryError, Error)
+
+
+def _is_caught(error: Exception, catches: str | None) -> bool:
+    if catches == ANY_ERROR:
+        return not (isinstance(error, NEVER_NUMERIC) or "CUDA error" in error_text(error))
+    return type(error).__name__ == catches
+
+
 # %% ../../nbs/replay/07_step.ipynb #backpropagate
 _STEPS_UNDER_WAY: list[Job] = []
 
@@ -109,7 +122,7 @@ def _jump(origin: RngState, target: RngState, *_: object) -> None:
 
 
 @contextlib.contextmanager
-def _ambient_state(job: Job, modules: Iterable[nn.Module], no_autocast: bool) -> Iterator[None]:
+def _ambient_state(job: Job, modules: Iterable[nn.Module], all_fp32: bool) -> Iterator[None]:
     kind, depth, handles = job.device.type, len(_STEPS_UNDER_WAY), list[RemovableHandle]()
     enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
 
@@ -137,27 +150,44 @@ def _ambient_state(job: Job, modules: Iterable[nn.Module], no_autocast: bool) ->
         handles += [m.register_forward_pre_hook(functools.partial(_jump, *jump)) for m, jump in job.rng_jumps.items()]
         torch.set_autocast_enabled(kind, False)
         torch.clear_autocast_cache()
-        with override_autocast(only_to(None, other_threads=not job.isolation) if no_autocast else {}):
+        if all_fp32:
+            stack.enter_context(others_widened(job))
+            stack.enter_context(override_autocast(only_to(None, other_threads=not job.isolation)))
+        with statements_in_fp32(job.lines, job.lines_reached):
             yield
 
 
 def _backpropagate(
-    job: Job, batches: Sequence[Any], updates: Updates, observer: Observer, probe: Probe, forward_only: bool
-) -> list[int]:
-    """Returns the position of each loss in the job's meter."""
+    job: Job,
+    batches: Sequence[Any],
+    updates: Updates,
+    observer: Observer,
+    probe: Probe,
+    forward_only: bool,
+    catches: str | None,
+) -> list[int] | Exception:
+    """Returns the position of each loss in the job's meter, or the exception that was caught."""
     losses = []
     for number, batch in enumerate(batches):
         given = fresh_copy(batch, job.device, job.recipe.model_dtype, keep_fp32=job.recorded)
         probe.saw_inputs(batch, given)
         stream = each_loss(job, given, job.recipe.autocast)
-        with observer.attached(), probe.watching("forward"), contextlib.closing(stream):
-            for loss in stream:
-                seed = torch.full_like(loss.value, updates.scale, dtype=torch.float32)
-                probe.saw_loss(loss.value, seed)
-                with untraced():
-                    losses.append(job.meter.add(loss.value) or 0)
-                if loss.code_follows or not forward_only:
-                    updates.backward(loss, seed, number)
+        try:
+            with keeping_interrupts(), observer.attached(), probe.watching("forward"), contextlib.closing(stream):
+                for loss in stream:
+                    seed = torch.full_like(loss.value, updates.scale, dtype=torch.float32)
+                    probe.saw_loss(loss.value, seed)
+                    with untraced():
+                        losses.append(job.meter.add(loss.value) or 0)
+                    if loss.code_follows or not forward_only:
+                        updates.backward(loss, seed, number)
+        except Exception as error:
+            if not _is_caught(error, catches):
+                raise
+            probe.saw_error(error)
+            return error
+    for statement in job.lines.keys() - job.lines_reached if not job.evaluates else ():
+        job.warn_once(f"{statement} is kept in fp32, but no step has run it. Has the file changed since it was loaded?")
     return losses
 
 
@@ -204,6 +234,17 @@ def _spoiled(bad: dict[str, torch.Tensor], before: TrainingState | dict[str, Ran
     return tuple(name for (name, tensor), extent in now if is_spoiled(tensor, extent, before.get(name)))
 
 
+# %% ../../nbs/replay/07_step.ipynb #optimizer-state-function
+_SQUARE_OVERFLOWS = 1e18
+
+
+def _optimizer_state(job: Job, weights: dict[str, _Held], everything: bool) -> dict[str, torch.Tensor]:
+    chosen = [one for one in job.optimizers if everything or job.updates_in_fp16 or not is_stock_optimizer(one)]
+    names = {held.tensor: name for name, held in weights.items()} if chosen else {}
+    state = (entry for optimizer in chosen for entry in optimizer_tensors(optimizer))
+    return {f"{names.get(weight, 'a parameter')}'s {key}": values for weight, key, values in state}
+
+
 # %% ../../nbs/replay/07_step.ipynb #attempt
 def attempt(
     job: Job,
@@ -215,14 +256,17 @@ def attempt(
     probe: Probe | None = None,
     histograms: bool = False,
     forward_only: bool = False,
-    no_autocast: bool = False,
+    all_fp32: bool = False,
+    catches: str | None = None,
 ) -> Outcome:
     """Train on one step's batches. An update is skipped if a gradient is not finite, and the scaler moves on.
 
     `before` is the job as it is now. Without `update`, only optimizers that the loss function names are stepped.
     `forward_only` saves a replay the backward pass, unless the loss function may go on to read the gradients.
-    `no_autocast` overrules the user's own `autocast` blocks, for an fp32 run that is one.
+    `all_fp32` overrules the user's own `autocast` blocks and half models, for an fp32 run that is one.
+    `catches` is the name of an exception's class, or `ANY_ERROR`. Such an exception is returned as the outcome.
     """
+    forward_only |= job.evaluates and not job.recorded
     scale, update = job.scale if scale is None else scale, update and bool(job.optimizers)
     trusted = update and not probe and len(job.optimizers) == 1 and is_stock_optimizer(job.optimizers[0])
     probe, modules = probe or Probe(), dict(job.model.named_modules())
@@ -242,14 +286,12 @@ def attempt(
                 observer.measure("gradient", held.owner, held.tensor.grad, held.used_in(job.recipe))
 
     updates = Updates(job, scale, probe, measure_gradients)
-    with _ambient_state(job, modules.values(), no_autocast):
-        try:
-            losses = _backpropagate(job, batches, updates, observer, probe, forward_only)
-        except Exception as error:
-            if type(error).__name__ != job.catches:
-                raise
-            probe.saw_error(error)
-            return Outcome(math.nan, scale, stats=observer.stats(job.meter.read()), raised=error_text(error))
+    with _ambient_state(job, modules.values(), all_fp32):
+        losses = _backpropagate(job, batches, updates, observer, probe, forward_only, catches or job.catches)
+        if isinstance(losses, Exception):
+            stats, updated = observer.stats(job.meter.read()), any(one.applied for one in updates.done)
+            error = losses if catches == ANY_ERROR else None
+            return Outcome(math.nan, scale, updated=updated, stats=stats, raised=error_text(losses), error=error)
         waiting, midway = updates.waiting(), bool(updates.done)
         trains = not (forward_only or job.recorded) and any(p.requires_grad for p in parameters)
         if trains and all(p.grad is None for p in parameters):
@@ -261,6 +303,8 @@ def attempt(
         undo = before if trusted and before and not before.light and versions_of(trained) == versions else None
         wait = update and not undo
         last = updates.update(waiting, apply=update, wait=wait)
+        moments = _optimizer_state(job, weights, job.doubts_optimizer_state) if update or midway else {}
+        positions = {name: job.meter.add(values) for name, values in moments.items()}
         ranges, bad = _read(observer, weights | _held(modules, own_buffers), job.recipe)
         for one in () if wait else last:
             one.read(ranges)
@@ -274,5 +318,11 @@ def attempt(
     norm, updated = math.hypot(*(one.norm for one in updates.done)), any(one.applied for one in updates.done)
     if job.recipe.scales_loss:
         job.scaler = job.scaler.after(overflow=not finite)
-    spoiled = tuple(name for name in _spoiled(bad, earlier) if name not in job.unread)
+    moments = {
+        name: moments[name] for name, at in positions.items() if updated and not (at is None or ranges[at].finite)
+    }
+    if updated and norm > _SQUARE_OVERFLOWS:
+        moments = {name: t for name, t in _optimizer_state(job, weights, True).items() if not range_of(t).finite}
+    probe.saw_optimizer_state(moments)
+    spoiled = (*(name for name in _spoiled(bad, earlier) if name not in job.unread), *moments)
     return Outcome(loss, scale, norm, math.isfinite(loss), finite, spoiled, updated, midway, observer.stats(ranges))

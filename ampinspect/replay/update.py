@@ -104,6 +104,9 @@ class Probe:
     def saw_state(self) -> None:
         """Weights or buffers may have changed."""
 
+    def saw_optimizer_state(self, state: dict[str, torch.Tensor]) -> None:
+        """The update has left these tensors of an optimizer non-finite."""
+
     def saw_error(self, error: Exception) -> None:
         """The step has ended in the exception that the job catches."""
 

@@ -17,17 +17,20 @@ from ..diagnose.examine import examine
 from ..diagnose.wording import describe
 from ..errors import OutOfBatches, UsageError, raising_frame, some_of
 from ..health.headroom import Survey, survey
-from ..health.monitor import Monitor
+from ..health.monitor import Monitor, tight_modules
 from ..interrupts import Restoring, uninterrupted
 from ..measure.hooks import History, StepRecord
+from ..measure.ranges import ranges_of
 from ..replay.batches import Batches, StepBatches, fresh_copy
 from ..replay.casting import own_tensors, use_recipe
+from ..replay.evaluation import Evaluation
 from ..replay.job import Job, each_loss
 from ..replay.python_state import find_references
 from ..replay.replays import Replay, Trials
 from ..replay.rng import RngState
 from ..replay.state import SavedTensors, TrainingState, preserved
-from ..replay.step import Outcome, attempt
+from ..replay.step import ANY_ERROR, Outcome, attempt
+from ..replay.update import optimizer_tensors
 from ..torch_internals import versions_of
 
 
@@ -44,6 +47,8 @@ class Run:
         self.job, self.batches, self.first_step, self.rewind = job, batches, first_step, rewind
         if not job.recorded:
             find_references(job)
+        state = (values for optimizer in job.optimizers for *_, values in optimizer_tensors(optimizer))
+        job.doubts_optimizer_state = not all(extent.finite for extent in ranges_of(state))
         self.start: Replay | None = Replay(TrainingState(job), (), first_step) if rewind else None
         self._go_to_start()
 
@@ -52,6 +57,7 @@ class Run:
         self.next_step, self.pending = self.first_step, False
         self.stale = False  # whether the precision or the patch has changed since `record`
         self.last: Replay | None = None
+        self.evaluation: Evaluation | None = None  # until the next step, it takes the place of `last`
         self.outcome: Outcome | None = None
         self.record: StepRecord | None = None
         self.diagnosis: Diagnosis | None = None
@@ -61,6 +67,10 @@ class Run:
     @property
     def history(self) -> History:
         return self.monitor.history
+
+    @property
+    def can_replay(self) -> bool:
+        return bool(self.last or self.evaluation)
 
     def step(self, hold_failure: bool) -> StepRecord:
         """Train on the next batches. With `hold_failure`, a real failure is rolled back and stays pending."""
@@ -72,7 +82,7 @@ class Run:
         def begin() -> None:
             if previous and again:
                 previous.before.rng.restore()
-            self.last = self.latest_survey = None  # the old state's memory is about to be reused
+            self.last = self.evaluation = self.latest_survey = None  # the old state's memory is about to be reused
             before = TrainingState(job, previous.before if previous else None, not may_run_out, light=not self.rewind)
             self.last, self.pending = Replay(before, batches, step), True
 
@@ -81,34 +91,55 @@ class Run:
         assert replay
         versions = versions_of(job.trained()) if replay.before.light else None
         with Restoring(partial(self._roll_back, replay, versions, previous if may_run_out and not again else None)):
-            outcome, diagnosis = self._examined(replay, attempt(job, batches, replay.before))
+            outcome, diagnosis = self._examined(replay, attempt(job, batches, replay.before, catches=self._catches))
             rng, scaler = RngState.now(job.device), job.scaler
 
             def commit() -> None:
                 self._show(record := outcome.record(step), outcome, diagnosis)
                 self.monitor.add(record, outcome.stats)
+                self.last = replay.ending_in(outcome)
                 if not (diagnosis and hold_failure):
-                    if outcome.spoiled:
+                    if outcome.spoiled or outcome.raised:
                         replay.before.with_rng(rng).restore()
                         job.scaler = scaler
                     self.next_step, self.pending = step + 1, False
                     self.batches.forget_before((step - self.first_step) * job.accumulate)
 
             uninterrupted(commit)
-        if self.rewind and not diagnosis and self.monitor.wants_survey(step, outcome.stats):
+        large_norm = job.updates_in_fp16 and self.monitor.wants_update_survey(outcome.grad_norm)
+        if self.rewind and not diagnosis and (large_norm or self.monitor.wants_survey(step, outcome.stats)):
             self.survey()
         return self.history.records[-1]
 
     def replay(self) -> StepRecord:
         """Run the last step again as the job is now, and train nothing."""
         with self.trials(from_last=True) as trials:
-            outcome, diagnosis = self._examined(trials.first, trials.first.run(update=True))
+            outcome, diagnosis = self._examined(trials.first, trials.first.run(update=True, catches=self._catches))
         uninterrupted(partial(self._show, record := outcome.record(trials.first.step), outcome, diagnosis))
         return record
 
+    def evaluate(self, call: Callable[[Any], object]) -> None:
+        """Run `call(model)`, and show its outcome in place of the last step's. Nothing else changes."""
+        evaluation = Evaluation(call, RngState.now(self.job.device))
+        with self._evaluating(evaluation) as replay:
+            outcome = replay.run(catches=ANY_ERROR)
+            if not outcome.loss_finite and (exact := replay.reference().outcome) and exact.failed:
+                evaluation = replace(evaluation, masks=True)  # a -inf that fp32 has too was written on purpose
+                replay.job.loss_fn = evaluation.loss_fn(replay.job)
+                outcome = replay.run(catches=ANY_ERROR)
+            outcome, failure = examine(replay, outcome)
+
+        def commit() -> None:
+            self._show(outcome.record(replay.step), outcome, describe(failure) if failure else None)
+            self.evaluation = evaluation
+
+        uninterrupted(commit)
+        if not failure and tight_modules(outcome.stats):
+            self.survey()
+
     def survey(self) -> Survey | None:
         """The survey of the last step, if there has been one."""
-        if self.latest_survey is None and self.last:
+        if self.latest_survey is None and self.can_replay:
             with self.trials(from_last=True) as trials:
                 found = survey(trials.first)
             self.monitor.add_survey(found, self.outcome.stats if self.outcome and not self.stale else None)
@@ -131,7 +162,11 @@ class Run:
 
     @contextlib.contextmanager
     def trials(self, from_last: bool) -> Iterator[Trials]:
-        """Experiments that begin with the last step or with the next one. All of it is undone afterwards."""
+        """Experiments that begin with the last step or evaluation, or with the next step. All of it is undone."""
+        if self.evaluation and from_last:
+            with self._evaluating(self.evaluation) as replay:
+                yield Trials(replay.ending_in(self.outcome) if self.outcome else replay, lambda _: None)
+            return
         last, recipe = self.last, self.job.recipe
         if last:
             last.before.complete()  # without `rewind`, these are the weights after the update
@@ -141,7 +176,18 @@ class Run:
                 return
             (batches := StepBatches(self._reader(self.next_step), range(self.job.accumulate)))[0]
             rng = last.before.rng if last and self.pending else RngState.now(self.job.device)
-            yield Trials(Replay(now.with_rng(rng), batches, self.next_step), batches.read)
+            catches = last.catches if last and self.pending else None
+            yield Trials(Replay(now.with_rng(rng), batches, self.next_step, catches=catches), batches.read)
+
+    @contextlib.contextmanager
+    def _evaluating(self, evaluation: Evaluation) -> Iterator[Replay]:
+        with preserved(evaluation.job_from(self.job), similar=self.last.before if self.last else None) as now:
+            yield Replay(now.with_rng(evaluation.rng), [None], self.next_step)
+
+    @property
+    def _catches(self) -> str | None:
+        """A recording is known to end in one exception. Any other means that it does not play here."""
+        return None if self.job.recorded and not self.evaluation else ANY_ERROR
 
     def _reader(self, step: int) -> Callable[[int], Any]:
         """Reads the batches from this step's first on."""
@@ -149,7 +195,7 @@ class Run:
 
     def _examined(self, replay: Replay, outcome: Outcome) -> tuple[Outcome, Diagnosis | None]:
         outcome, failure = examine(replay, outcome)
-        return outcome, describe(failure, self.history.records) if failure else None
+        return outcome, describe(failure, () if self.evaluation else self.history.records) if failure else None
 
     def _show(self, record: StepRecord, outcome: Outcome, diagnosis: Diagnosis | None) -> None:
         self.record, self.outcome, self.diagnosis, self.stale = record, outcome, diagnosis, False

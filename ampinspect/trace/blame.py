@@ -5,7 +5,7 @@
 # %% ../../nbs/trace/01_blame.ipynb #imports
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -46,13 +46,13 @@ class Node:
     carrier: "Node | None" = None
     swallowed: "Origin | None" = None  # an overflow that went into this op and did not come out
 
-    def ancestors(self, depth: int) -> Iterator["Node"]:
-        """The nodes at most `depth` ops upstream, nearest first."""
+    def ancestors(self, depth: int, through: Callable[["Node"], bool] = bool) -> Iterator["Node"]:
+        """The nodes at most `depth` ops upstream, nearest first. The walk ends at any that `through` rejects."""
         seen, waiting = {self}, deque([(self, 0)])
         while waiting:
             node, distance = waiting.popleft()
             for parent in node.parents if distance < depth else ():
-                if parent not in seen:
+                if parent not in seen and through(parent):
                     seen.add(parent)
                     waiting.append((parent, distance + 1))
                     yield parent
@@ -79,6 +79,8 @@ class Origin:
     magnitude: float | None = None
     inputs: tuple[tuple[torch.dtype, Range], ...] = ()
     bad_indices: list[list[int]] = field(default_factory=list)  # along each dimension, where it is not finite
+    empty_row: bool = False  # whether the op got a mask that hides every key from some query
+    tested: bool = False  # whether the code has looked for it, as with `isnan`, and found it
 
 
 # %% ../../nbs/trace/01_blame.ipynb #finite-peak
@@ -105,6 +107,7 @@ class Operand(NamedTuple):
     extent: Range
 
 
+FUSED_LAYERS = {"transformer_encoder_layer_fwd", "native_multi_head_attention"}  # torch's attention layers in eval mode
 _WITHOUT_POLES = {"exp", "exp2", "expm1", "sinh", "cosh", "prod", "cumprod"}
 _FILLS = {"full", "full_like", "new_full", "fill", "masked_fill", "index_fill", "scatter", "scalar_tensor"}
 _FILLS |= {"constant_pad_nd", "threshold", "add", "sub"}
@@ -127,10 +130,19 @@ def _bad_indices(tensor: torch.Tensor) -> list[list[int]]:
     return [bad.movedim(dim, 0).reshape(n, -1).any(1).nonzero().flatten().tolist() for dim, n in enumerate(bad.shape)]
 
 
+def _has_an_empty_row(call: Call) -> bool:
+    """Whether the mask of a fused attention layer leaves some query without a key."""
+    mask = call.arguments.get("mask")
+    if call.name not in FUSED_LAYERS or not isinstance(mask, torch.Tensor):
+        return False
+    return bool((mask if mask.dtype == torch.bool else mask.isneginf()).all(-1).any())
+
+
 def _born(call: Call, which: int, output: torch.Tensor, node: Node, tamed: Sequence[Operand] = ()) -> Origin:
     if call.name in _FILLS and any(map(math.isinf, call.scalars)):
         return Origin("mask", node)
     origin = _described(Origin("singular", node), call, output)
+    origin.empty_row = _has_an_empty_row(call)
     exact = _tamed(call, tamed, exact=True)
     if exact is None or exact[which].shape != output.shape:
         return origin
@@ -205,14 +217,19 @@ def blame(call: Call, operands: list[Operand], which: int, output: torch.Tensor,
 _SATURATING = {"sigmoid", "tanh", "erf", "sign", "sgn", "atan", "hardsigmoid"}
 _SELECTING = {"where", "masked_fill", "masked_select", "index", "index_select", "index_put", "gather", "embedding"}
 _SELECTING |= {"tril", "triu", "nll_loss_forward", "nll_loss2d_forward", "clone"}
+TESTS = {"isnan", "isinf", "isposinf", "isneginf", "ne", "eq"}  # `isfinite` is made of the last two
 _IGNORING_THE_LOWEST = ("softmax", "attention", "exp", "max", "topk", "relu", "softplus")
 
 
-def swallowed_by(call: Call, operands: Sequence[Operand]) -> Origin | None:
-    """The overflow that an op with finite outputs has turned into a wrong number, if any."""
+def swallowed_by(call: Call, operands: Sequence[Operand], output: torch.Tensor) -> Origin | None:
+    """The overflow that an op with a finite output has turned into a wrong number or a decision, if any."""
     for _, node, extent in operands:
         if node.origin and node.origin.kind == "overflow" and not node.origin.node.masked:
+            if not output.is_floating_point():
+                found = call.name in TESTS and (tamed := _tamed(call, operands)) and not tamed[0].equal(output)
+                node.origin.tested |= bool(found)
+                return node.origin if found else None
             ignored = extent.could_be_mask and any(word in call.name for word in _IGNORING_THE_LOWEST)
-            if not (ignored or call.name in _SATURATING | _SELECTING):
+            if not (ignored or call.name in _SATURATING or (call.name in _SELECTING and not node.origin.tested)):
                 return node.origin
     return None

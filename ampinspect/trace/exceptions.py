@@ -16,8 +16,10 @@ from .blame import Node, Origin
 from .ops import Call
 from .tracer import LastOp, Tracer
 
-
 # %% ../../nbs/trace/04_exceptions.ipynb #refused-function
+_TOO_LARGE = re.compile(r"type \S*Half without overflow").search
+
+
 def _damaged_behind(nodes: list[Node]) -> Node | None:
     waiting, seen = deque(nodes), set(nodes)
     while waiting:
@@ -35,11 +37,18 @@ def _constant_too_large(last: LastOp) -> float | None:
     return max(sizes) if sizes and dtype in FORMATS and max(sizes) > FORMATS[dtype].max else None
 
 
+def is_about_dtypes(message: str) -> bool:
+    """Whether an exception's text speaks of formats, and not of values."""
+    return bool(
+        re.search(r"(?i)dtype|scalar ?type|autocast|\bhalf\b|b?float16|halftensor", message)
+    ) and not _TOO_LARGE(message)
+
+
 def _refuses_dtype(last: LastOp, message: str) -> bool:
     """Whether the exception is about a format, so that no rounding before it is to blame."""
     if last.made is None:
         return last.call.rerun(exact=True, random=True) is not None
-    return bool(re.search(r"(?i)dtype|scalar ?type|autocast|\bhalf\b|b?float16", message))
+    return is_about_dtypes(message)
 
 
 def refused_value(tracer: Tracer, message: str) -> tuple[Node, bool]:
@@ -53,7 +62,7 @@ def refused_value(tracer: Tracer, message: str) -> tuple[Node, bool]:
     parents = tuple(last.made or last.parents) if last and not _refuses_dtype(last, message) else ()
     node = Node(len(tracer.nodes), last.place if last and in_op else place, torch.float16, (), parents=parents)
     node.kernel = node.place.op
-    if re.search(r"type \S*Half without overflow", message):
+    if _TOO_LARGE(message):
         node.origin = Origin("overflow", node, _constant_too_large(last) if last and in_op else None)
     elif broken := [one for one in tracer.nodes if one.broken and one.origin and one.origin.kind != "mask"]:
         return broken[-1], False

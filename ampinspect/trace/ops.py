@@ -6,13 +6,11 @@
 import bisect
 import contextlib
 import linecache
-import re
 import sys
 import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
 from types import FrameType
 from typing import Any, Literal
 
@@ -29,6 +27,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..nested import map_tensors, op_tensors
+from ..patch.statements import location_of
 from ..replay.job import Job
 from ..text import module_label
 
@@ -46,6 +45,12 @@ class Place:
     file: str | None = None
     line: int | None = None
     derivative: bool = False  # false for backward code that someone wrote by hand, which is its own place
+    other_model: str | None = field(default=None, compare=False)  # outside the job's: its class and the module in it
+
+    @property
+    def owner(self) -> str:
+        """The module, fit for a sentence."""
+        return self.other_model or module_label(self.module)
 
     @property
     def source(self) -> str:
@@ -63,13 +68,10 @@ class Place:
     @property
     def location(self) -> str:
         """The file's name and the line's number."""
-        if not self.file:
-            return ""
-        in_notebook = re.search(r"ipykernel_\d+|ipython-input", self.file)
-        return f"line {self.line} of a notebook cell" if in_notebook else f"{PurePath(self.file).name}:{self.line}"
+        return location_of(self.file, self.line) if self.file else ""
 
     def __str__(self) -> str:
-        where = "the optimizer" if self.phase == "optimizer" else module_label(self.module)
+        where = "the optimizer" if self.phase == "optimizer" else self.owner
         op = f"the derivative of {self.op}" if self.derivative else self.op
         return (f"{op} in {where}" if self.op else where) + (f" ({self.location})" if self.file else "")
 
@@ -84,18 +86,23 @@ def at_line(file: str | None, line: int | None, work: Callable[[], Any]) -> Any:
     return work()
 
 
-def user_line(frame: FrameType | None) -> tuple[str | None, int | None]:
-    """The innermost line of the user's that this frame was called from, itself included."""
+def user_lines(frame: FrameType | None) -> Iterator[tuple[str | None, int | None]]:
+    """The lines of the user's that this frame was called from, itself included, innermost first."""
     while frame and not starts_backward(frame):
         name = frame.f_globals.get("__name__") or ""
         if frame.f_code is at_line.__code__:
-            return frame.f_locals["file"], frame.f_locals["line"]
+            yield frame.f_locals["file"], frame.f_locals["line"]
+            break
         if name.startswith(_STEP_CODE):
             break
         if not is_plumbing(frame):
-            return frame.f_code.co_filename, frame.f_lineno
+            yield frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
-    return None, None
+
+
+def user_line(frame: FrameType | None) -> tuple[str | None, int | None]:
+    """The innermost of them."""
+    return next(user_lines(frame), (None, None))
 
 
 def is_plumbing(frame: FrameType) -> bool:
@@ -112,6 +119,8 @@ class Locator:
         self.phase: Phase = "input"
         self._owners = {id(p): name for name, module in reversed([*modules.items()]) for p in module.parameters(False)}
         self._stack: list[tuple[nn.Module, int | None]] = []
+        self._others: list[nn.Module] = []  # the running modules of models beside the job
+        self._other_names: dict[nn.Module, str] = {}
         self._made_by: dict[int, Place] = {}
         self._writes: list[int] = []
 
@@ -146,6 +155,8 @@ class Locator:
     def here(self, op: str, writes: bool = False) -> Place:
         """The place of `op`, which is about to run."""
         place = Place(self.phase, self.module, op, *user_line(sys._getframe(2)))  # above the mode that asks
+        if self._others and not self._stack:
+            place = replace(place, other_model=self._other_names[self._others[-1]])
         entered_in = self._stack[-1][1] if self._stack else None
         if (running := running_node()) and entered_in != backward_pass_id():
             number, node = running
@@ -163,10 +174,17 @@ class Locator:
     def _enter(self, module: nn.Module, _: object) -> None:
         if id(module) in self.names:
             self._stack.append((module, backward_pass_id()))
+        elif not self._stack:
+            if module not in self._other_names and next(module.parameters(), None) is not None:
+                parts = {part: name for name, part in module.named_modules(prefix=type(module).__name__)}
+                self._other_names |= parts if self.names.keys().isdisjoint(map(id, parts)) else {}
+            self._others += [module] * (module in self._other_names)
 
     def _leave(self, module: nn.Module, *_: object) -> None:
         if self._stack and self._stack[-1][0] is module:
             self._stack.pop()
+        elif self._others and self._others[-1] is module:
+            self._others.pop()
 
 
 # %% ../../nbs/trace/00_ops.ipynb #call-class

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from ..measure.ranges import range_of
+from ..numerics.formats import HALF_DTYPES
 from ..replay.replays import Replay
 from .blame import Node, Origin
+from .exceptions import nearest_rounding
 from .ops import Call
 from .tracer import Tracer
 
@@ -104,4 +106,7 @@ def find_rounding(replay: Replay, origin: Origin, scale: float) -> Node | None:
     """The op, or the cast tensor, whose rounding made this singular op fail. `None` if no replay shows one."""
     finder = _RoundingFinder(origin)
     replay.run(probe=Tracer(replay.job.model, finder), scale=scale, update=origin.node.place.phase == "optimizer")
-    return finder.found
+    found = finder.found
+    if found and found.dtype not in HALF_DTYPES and not found.swallowed:  # it only showed an error that was made before
+        return nearest_rounding(replay, found) or found
+    return found

@@ -59,7 +59,7 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
 
 # %% ../../nbs/trace/02_tracer.ipynb #op-recorder
 Listener = Callable[[Call, list[Node], list[torch.Tensor], list[Node]], None]
-_UNKNOWN = Source("other", "a tensor from outside the step")
+UNKNOWN = Source("other", "a tensor from outside the step")
 _OPTIMIZER_STATE = Source("other", "the optimizer's state")
 _UNMEASURED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set", "unsafe_view"}
 
@@ -79,6 +79,7 @@ class _OpRecorder(TorchDispatchMode):
         self.locator, self.storages, self.listener = locator, storages, listener
         self.nodes: list[Node] = []
         self.last: LastOp | None = None
+        self.read_by_python: Node | None = None  # the latest non-finite value that `.item()` or `float()` took
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op_name(func)
@@ -95,7 +96,7 @@ class _OpRecorder(TorchDispatchMode):
         return result
 
     def node_of(self, tensor: torch.Tensor, place: Place) -> Node:
-        source = _OPTIMIZER_STATE if place.phase == "optimizer" else _UNKNOWN
+        source = _OPTIMIZER_STATE if place.phase == "optimizer" else UNKNOWN
         return self.storages.get(tensor) or self.storages.add_source(tensor, source, place, len(self.nodes))
 
     def _operands(self, call: Call, parents: list[Node], place: Place, everything: bool) -> list[Operand]:
@@ -103,7 +104,7 @@ class _OpRecorder(TorchDispatchMode):
         for tensor, parent in zip(call.inputs, parents, strict=True):
             if (parent.origin or everything) and not (extent := range_of(call.as_read(tensor))).finite:
                 if not parent.origin:  # written behind our back, by a custom kernel or not at all
-                    parent = self.storages.add_source(call.as_read(tensor), _UNKNOWN, place, len(self.nodes))
+                    parent = self.storages.add_source(call.as_read(tensor), UNKNOWN, place, len(self.nodes))
                 operands.append(Operand(tensor, parent, extent))
         return operands
 
@@ -120,12 +121,14 @@ class _OpRecorder(TorchDispatchMode):
                     node.peak = node.origin.magnitude or math.inf
             elif (old := self.storages.get(output)) and old.origin and _is_part(output):
                 node.origin, node.carrier = old.origin, old  # the rest of the storage is as bad as it was
-            elif finite and output.is_floating_point() and output.numel():
-                node.swallowed = swallowed_by(call, operands)
+            elif finite and output.numel():
+                node.swallowed = swallowed_by(call, operands, output)
             self.storages[output] = node
             self.nodes.append(node)
             made.append(node)
         self.last = LastOp(call, place, parents, made)
+        if call.name == "local_scalar_dense" and operands:
+            self.read_by_python = operands[0].node
         if self.listener and made:
             self.listener(call, parents, outputs, made)
 
@@ -181,7 +184,8 @@ class Tracer(Probe):
         with untraced():
             self._recorder.node_of(seed, Place("backward")).scaled = True
             self.losses.append(self._recorder.node_of(loss, Place("forward")))
-            self.bad_losses += self._damaged([loss])
+            for node in self._damaged([loss]):  # an evaluation's result may be a Python number
+                self.bad_losses.append((node.source is UNKNOWN and self._recorder.read_by_python) or node)
 
     def saw_error(self, error: Exception) -> None:
         self.ending = self._recorder.last, self._locator.of_error(error)
@@ -192,6 +196,9 @@ class Tracer(Probe):
 
     def saw_state(self) -> None:
         self._check_state([*self._model.named_parameters(), *self._model.named_buffers()])
+
+    def saw_optimizer_state(self, state: dict[str, torch.Tensor]) -> None:
+        self._check_state(state.items())
 
     def _check_state(self, state: Iterable[tuple[str, torch.Tensor]]) -> None:
         if bad := [(name, tensor) for name, tensor in state if not range_of(tensor).finite]:
@@ -213,7 +220,7 @@ class Tracer(Probe):
         for tensor in tensors:
             if not range_of(tensor).finite:
                 node, place = self._storages.get(tensor), Place("optimizer" if self._has_updated else "forward")
-                found.append(node if node and node.origin else self._storages.add_source(tensor, _UNKNOWN, place))
+                found.append(node if node and node.origin else self._storages.add_source(tensor, UNKNOWN, place))
         return found
 
     def _saw_output(self, module: nn.Module, _: object, output: object) -> None:

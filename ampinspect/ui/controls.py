@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import ipywidgets as widgets
 
+from ..diagnose.advice import SEARCHED_FOR
 from ..errors import Error
+from ..fix.suggest import Fix
 from ..numerics.formats import RECIPES
 from ..replay.replays import Tick
 from ..session.session import Session
@@ -34,14 +36,14 @@ def next_move(session: Session) -> Move:
     diagnosis, fix = session.diagnosis, session.open_fix
     if session.closed:
         return Move(None)
-    if fix and fix.modules:
+    if fix and fix._patch:
         return Move(KEEP_FIX)
     if session.record is None:
         return Move("Run", "Press Run to train until the first failure.")
     if session.run.stale:
         return Move("Replay", "Press Replay to try the last step with the latest change.")
     if diagnosis:
-        return Move("Find fix" if diagnosis.fp32_fixes and diagnosis.module is not None and not fix else None)
+        return Move("Find fix" if diagnosis.fp32_fixes and diagnosis._remedy in SEARCHED_FOR and not fix else None)
     if session.one_step_only:
         return Move("Export" if session.patch else None, "A capture holds one step. Step and Run only repeat it.")
     if session.patch:
@@ -100,7 +102,7 @@ class ProgressBar:
 def _changed(session: Session, what: str, change: Callable[[], None]) -> str:
     before = session.record
     change()
-    if before is None or session.run.last is None:
+    if before is None or not session.run.can_replay:
         return f"<b>{escape(what)}.</b>"
     after = session.replay()
     return f"<b>{escape(what)}.</b><div>Before: {escape(str(before))}</div><div>After: {escape(str(after))}</div>"
@@ -113,10 +115,15 @@ def toggle(session: Session, module: str, keep: bool) -> str:
 
 
 def keep_fix(session: Session) -> str:
-    """Tick every module of the suggested fix."""
-    modules = session.fix.modules if session.fix else ()
-    what = f"Kept {count(len(modules), 'module')} in fp32"
-    return _changed(session, what, lambda: session.keep(modules))
+    """Keep every module and line of the suggested fix."""
+    fix = session.fix or Fix((), 0, "")
+    return _changed(session, f"Kept {fix._patch} in fp32", lambda: session.keep([*fix.modules, *fix.lines]))
+
+
+def release_lines(session: Session) -> str:
+    """Let the kept lines run in half precision again."""
+    lines = list(map(str, session.patch.lines))
+    return _changed(session, f"Released {count(len(lines), 'line')}", lambda: session.release(lines))
 
 
 def switch(session: Session, precision: str) -> str:
@@ -128,19 +135,20 @@ def switch(session: Session, precision: str) -> str:
 def export(session: Session, path: str) -> str:
     """Write the fp32 set, and say whether it has been seen to work."""
     written = session.export(path.strip(), strict=True)
-    use = f"ampinspect.apply(model, {str(written)!r})" if written.suffix.lower() == ".json" else "its apply(model)"
-    verdict = f"In training, call {use}."
+    verdict = written.use
     if session.run.stale or session.record is None:
         verdict = f"This set has not been tried yet. {verdict}"
     elif session.diagnosis:
         verdict = f"But step {session.diagnosis.step:,} still fails with this set."
-    return escape(f"Wrote {written}, with {count(len(session.patch), 'module')} in fp32. {verdict}")
+    cells = "".join(f"<pre>{escape(cell)}</pre>" for cell in written.cells)
+    return escape(" ".join(filter(None, [written.wrote, written.left_out, verdict]))) + cells
 
 
 def reset(session: Session) -> str:
     """Go back to the first step."""
     session.reset()
-    kept = " The ticked modules stay in fp32." * bool(session.patch)
+    kept = " The ticked modules stay in fp32." * bool(session.patch.modules)
+    kept += " The kept lines stay in fp32." * bool(session.patch.lines)
     return f"Back at the starting weights and the first batch.{kept}"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from ..numerics.formats import RECIPES
+from ..session.exporting import CONFIG_NAME, DIFF_NAME, export_names
 from ..session.session import MOST_SURVEYED_UNASKED, Session
 from . import controls, panels
 from .controls import KEEP_FIX, ProgressBar, button, html_widget, next_move
@@ -35,7 +36,7 @@ class Dashboard:
         self._verdict, self._findings, self._fix, self._detail, self._history = (html_widget() for _ in range(5))
         self.modules = ModuleList(session, self._toggle, self._select)
         self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 0"))
-        self._path = widgets.Text("precision.json", layout=dict(width="130px", margin="2px 16px 2px 0"))
+        self._path = widgets.Text(CONFIG_NAME, layout=dict(width="130px", margin="2px 16px 2px 0"))
         self._precision = widgets.Dropdown(
             options=list(RECIPES), value=session.job.recipe.name, layout=dict(width="120px", margin="2px 0 2px 16px")
         )
@@ -44,7 +45,10 @@ class Dashboard:
             KEEP_FIX, "Apply the suggested fix and replay the step", lambda: controls.keep_fix(session)
         )
         self._keep_fix.layout.margin = "8px 0 0"
-        self._glance_note = html_widget()
+        self._glance_note, self._lines = html_widget(), html_widget()
+        self._release_lines = self._button(
+            "Release these lines", "Run them in half precision again", lambda: controls.release_lines(session)
+        )
         self._look = self._button("Look inside", "Replay the last step op by op", session.survey)
         self._controls = [
             self._button("Step", "Train on one batch. If it fails, go past it as a trainer would", session.step),
@@ -57,11 +61,11 @@ class Dashboard:
             html_widget("steps", margin="0 16px 0 5px"),
             self._button("Replay", "Run the last step again, without training", session.replay),
             self._button(
-                "Find fix", "Search for a small set of modules to keep in fp32", lambda: session.suggest_fix(20)
+                "Find fix", "Search for a few modules or lines to keep in fp32", lambda: session.suggest_fix(20)
             ),
             self._button(
                 "Export",
-                "Write the fp32 set to this .json or .py file",
+                "Write the kept modules to this .json or .py file, or the kept lines to this .diff",
                 lambda: controls.export(session, self._path.value),
             ),
             self._path,
@@ -76,7 +80,13 @@ class Dashboard:
                 self._verdict,
                 widgets.HBox(self._controls, layout=dict(flex_flow="row wrap", align_items="center", margin="6px 0")),
                 *(self._progress.box, self._message, self._hint),
-                *(self._fix, widgets.HBox([self._keep_fix]), self._findings),
+                *(
+                    self._fix,
+                    widgets.HBox([self._keep_fix]),
+                    self._lines,
+                    widgets.HBox([self._release_lines]),
+                    self._findings,
+                ),
                 *(self._change_note, self.modules.box, widgets.HBox([self._glance_note, self._look])),
                 *(self._detail, self._history),
             ]
@@ -117,7 +127,7 @@ class Dashboard:
             self._verdict.value = panels.verdict_panel(session)
             self._fix.value = panels.fix_panel(session, live=True) if session.open_fix else ""
             self._findings.value = panels.first_nan_panel(session, live=True) + panels.warnings_panel(session)
-            self._glance_note.value = panels.glance_note(session)
+            self._lines.value, self._glance_note.value = panels.lines_panel(session), panels.glance_note(session)
             self._look.layout.display = None if self._glance_note.value and not session.closed else "none"
             self._history.value = "" if self._plots_follow else panels.history_panel(session)
             self._show_selected()
@@ -126,7 +136,11 @@ class Dashboard:
 
     def _redraw_controls(self) -> None:
         move, self._precision.value = next_move(self._session), self._session.job.recipe.name
-        for control in (*self._controls, self._keep_fix):
+        patch = self._session.patch
+        self._release_lines.layout.display = None if patch.lines else "none"
+        if self._path.value in (CONFIG_NAME, DIFF_NAME) and self._path.value not in (names := export_names(patch)):
+            self._path.value = names[0] if names else CONFIG_NAME
+        for control in (*self._controls, self._keep_fix, self._release_lines):
             control.disabled = self._session.closed
             if isinstance(control, widgets.Button):
                 control.button_style = "primary" if control.description == move.button else ""

@@ -17,6 +17,7 @@ import torch
 from ..diagnose.diagnosis import Diagnosis, GraphOp, details_html, headline
 from ..diagnose.wording import offering
 from ..fix.suggest import without_next_call
+from ..patch.edits import edit_html
 from ..session.session import Session, health, status_line, verdict
 from ..text import module_label, number
 from .colours import INK, RED, png_card, themed_svg
@@ -122,8 +123,9 @@ def first_nan_panel(session: Session, portable: bool = False, live: bool = False
     if session.open_fix:
         diagnosis = offering(diagnosis, "See the suggested fix.")
     elif live:
-        diagnosis = offering(diagnosis, "Press Find fix to search for the modules to keep in fp32.")
-    return f"<h3>First NaN or inf</h3>{_origin(diagnosis, portable)}"
+        diagnosis = offering(diagnosis, "Press Find fix to search for the {} to keep in fp32.")
+    title = "Cause of the exception" if diagnosis.raised else "First NaN or inf"
+    return f"<h3>{title}</h3>{_origin(diagnosis, portable)}"
 
 
 def earlier_failure_panel(session: Session, portable: bool) -> str:
@@ -137,6 +139,11 @@ def warnings_panel(session: Session) -> str:
     """What has not broken the run yet."""
     items = "".join(f"<li>{escape(str(warning))}</li>" for warning in session.warnings)
     return f"<h3>Warnings</h3><ul>{items}</ul>" if items else ""
+
+
+def lines_panel(session: Session) -> str:
+    """The kept statements, as the edit that an export would hold."""
+    return f"<h3>Lines in fp32</h3>{edit_html(lines)}" if (lines := session.patch.lines) else ""
 
 
 def fix_panel(session: Session, live: bool = False) -> str:

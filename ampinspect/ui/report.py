@@ -40,6 +40,7 @@ def _body(session: Session, portable: bool) -> str:
         modules += panels.module_panel(session, lines[0].name)
     findings = panels.first_nan_panel(session, portable) + panels.earlier_failure_panel(session, portable)
     findings += panels.warnings_panel(session) + panels.fix_panel(session)
+    findings += "" if session.fix and session.fix._patch.lines == session.patch.lines else panels.lines_panel(session)
     measured = modules if session.overview() else ""
     return panels.verdict_panel(session) + findings + measured + panels.history_panel(session, portable)
 

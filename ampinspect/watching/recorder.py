@@ -18,11 +18,11 @@ from torch import nn
 
 from ..backends import Backend
 from ..capture.playback import READ
-from ..errors import Error, error_text, raising_frame
+from ..errors import error_text, raising_frame
 from ..measure.ranges import Meter, Range, is_spoiled, range_of, ranges_of
 from ..nested import SCALARS, op_tensors
 from ..replay.job import parameters_of
-from ..replay.step import Outcome
+from ..replay.step import NEVER_NUMERIC, Outcome
 from ..replay.update import all_finite, gradient_norm, gradients_of
 from ..torch_internals import factor_of
 from .calls import ModuleCall, begin_call, ends_of, finish_call, is_broken
@@ -57,7 +57,6 @@ class Pass:
 
 
 _NOT_FINITE = Outcome(math.nan, loss_finite=False)
-_NEVER_NUMERIC = (AttributeError, ImportError, MemoryError, NameError, StopIteration, torch.OutOfMemoryError, Error)
 
 
 # %% ../../nbs/watching/03_recorder.ipynb #scale-class
@@ -128,7 +127,7 @@ class Unanswered:
             self.saw_test(value, torch.tensor(result))
 
     def saw_error(self, call: TapedCall, error: Exception) -> None:
-        entries, is_numeric = leading_to(call), not isinstance(error, _NEVER_NUMERIC)
+        entries, is_numeric = leading_to(call), not isinstance(error, NEVER_NUMERIC)
         self._raised = _raised_pass(entries, self.own_calls(entries), error) if is_numeric else None
 
     def own_calls(self, entries: Iterable[Entry]) -> list[ModuleCall]:
@@ -183,7 +182,7 @@ class Unanswered:
         if raised and (error is None or id(error) == raised.error_id or not seen_leaving):
             went_on = error is None and any(call.answered for call in raised.calls)  # the loop caught it in mid-step
             return None if went_on else raised
-        if not isinstance(error, Exception) or isinstance(error, _NEVER_NUMERIC):
+        if not isinstance(error, Exception) or isinstance(error, NEVER_NUMERIC):
             return None
         if (read := self._read_before(error)) is None:
             return None
@@ -281,7 +280,7 @@ class Recorder:
 
     def failed_backward(self, loss: torch.Tensor | None, error: Exception) -> Pass | None:
         """The pass that ended in this exception, as with `detect_anomaly`."""
-        if loss is None or isinstance(error, _NEVER_NUMERIC):
+        if loss is None or isinstance(error, NEVER_NUMERIC):
             return None
         entries = leading_to((value := self._provenance.use(loss, Entry(), copy=False)).entry)
         calls = self.unanswered.own_calls(entries)

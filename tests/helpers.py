@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -20,6 +21,8 @@ ROOT = TESTS.parent
 PRECISIONS = ["fp16-mixed", "fp16-master", "fp16-true", "bf16-mixed", "bf16-true", "fp32"]
 CPU_FSDP2 = torch.__version__ >= "2.6"
 CASES = {path.stem: plain_loop.load(path) for path in sorted((TESTS / "cases").glob("*.py"))}
+WILD = {path.stem: plain_loop.load(path) for path in sorted((TESTS / "wild").glob("*.py"))}
+JOBS = CASES | WILD
 
 
 def need(condition, reason):
@@ -52,7 +55,19 @@ def global_state():
 
 def inspect_case(name, **changes):
     torch.manual_seed(0)
-    return Inspector(**CASES[name].build() | changes)
+    return Inspector(**JOBS[name].build() | changes)
+
+
+def assert_expected(found, job):
+    unjudged, expect = getattr(job, "UNJUDGED", []), dict(job.EXPECT)
+    op = expect.pop("op")
+    for key in expect.keys() - unjudged:
+        assert getattr(found, key) in (expect[key] if isinstance(expect[key], tuple) else [expect[key]]), key
+    assert "op" in unjudged or (re.search(op, found.op) if op else found.op is None)
+    marked = [n for n, line in enumerate(Path(job.__file__).read_text().splitlines(), 1) if "# origin" in line]
+    assert "line" in unjudged or not marked or (found.file == job.__file__ and found.line in marked)
+    assert (found.raised and found.raised.partition(":")[0]) == getattr(job, "RAISES", None)
+    assert "watcher's diagnosis" not in str(found)
 
 
 def classify(model, batch):

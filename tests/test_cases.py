@@ -111,8 +111,8 @@ def test_no_modules_are_offered_where_none_help(name):
     inspector = inspect_case(name)
     diagnosis = inspector.run(CASES[name].STEPS)
     fix = inspector.suggest_fix(5)
-    assert (fix.modules, fix.verified_steps) == ((), 0)
-    assert diagnosis.advice in fix.advice
+    assert fix.modules == () and bool(fix.verified_steps) == bool(fix.lines)
+    assert fix.lines or diagnosis.advice.rpartition("to keep in fp32. ")[2] in fix.advice
 
 
 @pytest.mark.parametrize(("name", "edit"), [("adam_eps_pure_fp16", "eps=1e-08"), ("dice_sum_overflow", ".float()")])

@@ -2,6 +2,7 @@
 
 import json
 from html.parser import HTMLParser
+from pathlib import Path
 from unittest import mock
 
 import ipywidgets as widgets
@@ -46,6 +47,19 @@ def tags_in(html):
     parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
     parser.feed(html)
     return found
+
+
+@pytest.mark.usefixtures("in_a_new_folder")
+def test_from_a_failure_in_the_loss_code_to_its_edit():
+    inspector = inspect_case("dice_sum_overflow")
+    page = Page(inspector)
+    for label in ("Run", "Find fix", "Keep these in fp32", "Export"):
+        assert page.control(label).button_style == "primary"
+        page.press(label)
+    assert "Wrote fix.diff, with 1 line in fp32" in page.html and "<mark>+    with ampinspect.fp32():" in page.html
+    assert "ampinspect.fp32()" in Path("fix.diff").read_text()
+    page.press("Release these lines")
+    assert inspector.fp32_lines == [] and "Step 5: fp16 overflow" in page.html
 
 
 def test_from_failure_to_export(tmp_path):

@@ -328,7 +328,6 @@ def test_nan_in_the_optimizers_state_is_named():
     assert "NaN or inf in the optimizer's state" in str(inspector.run(1))
 
 
-@pytest.mark.parametrize("action", ["run", "suggest_fix"])
-def test_a_mask_constant_that_fp16_refuses_gets_a_hint(action):
-    with pytest.raises(RuntimeError, match="finfo"):
-        getattr(around(lambda x: x.masked_fill(x > 1.5, -1e9).softmax(-1)), action)(1)
+def test_a_mask_constant_that_fp16_refuses_is_diagnosed_and_can_be_fixed_before_any_step():
+    inspector = around(lambda x: x.masked_fill(x > 1.5, -1e9).softmax(-1))
+    assert inspector.suggest_fix(1).modules and "finfo" in inspector.run(1).advice

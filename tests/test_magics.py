@@ -24,6 +24,30 @@ def shell(tmp_path, monkeypatch):
     TerminalInteractiveShell.clear_instance()
 
 
+LOSS_CELL = """\
+def area(model, x):
+    p = model(x).sigmoid()
+    total = p.expand(200_000, 1).sum()
+    return total.log()
+"""
+
+
+def test_a_line_of_a_cell_is_fixed_and_the_edited_cell_is_shown(shell, capsys):
+    shell.run_cell(LOSS_CELL, store_history=True)
+    shell.run_cell("import torch; net, data = torch.nn.Linear(1, 1), [torch.zeros(1, 1)]; net.bias.data.fill_(2)")
+    for cell in [
+        "%amp_inspect net data area precision=fp16-true",
+        "%amp_step",
+        "%amp_fix --apply",
+        "%amp_export f.diff",
+    ]:
+        printed = (shell.run_cell(cell).raise_error(), capsys.readouterr().out)[1]
+        assert ("%amp_fix finds the lines" in printed) == (cell == "%amp_step")
+        assert ("+    with ampinspect.fp32():" in printed) == ("--apply" in cell)
+    shell.run_cell(printed[printed.index("# Replace") :], store_history=True).raise_error()
+    assert shell.run_cell("area(net, data[0].half())").result.isfinite()
+
+
 def test_the_whole_path_in_a_terminal(shell, capsys, tmp_path):
     def printed(cell):
         shell.run_cell(cell).raise_error()

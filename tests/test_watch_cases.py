@@ -1,19 +1,16 @@
 """`watch` on the jobs in cases/ and wild/, judged by their model-labelled EXPECT, and again from each capture."""
 
-import re
-from pathlib import Path
-
 import plain_loop
 import pytest
 import torch
-from helpers import CASES, TESTS
+from helpers import CASES, JOBS, assert_expected
 
 import ampinspect
 from ampinspect import Inspector
 
-JOBS = CASES | {path.stem: plain_loop.load(path) for path in sorted((TESTS / "wild").glob("*.py"))}
 # The update overwrites the weights that a replay needs, and the cast to half came before the watching.
 CAUSE_UNKNOWN = {"adam_eps_pure_fp16", "frozen_variance_underflow"}
+NO_FIX = {"freelb_norm_underflow", "timestep_rounds_up", "text_encoder_outside", "input_beyond_fp16"}
 FAILING = [name for name, job in JOBS.items() if job.EXPECT and not hasattr(job, "DAMAGE")]
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
@@ -34,18 +31,6 @@ def reopened(watcher, name):
     return Inspector.from_capture(watcher.capture, JOBS[name].build()["model"])
 
 
-def assert_expected(found, job):
-    unjudged, expect = getattr(job, "UNJUDGED", []), dict(job.EXPECT)
-    op = expect.pop("op")
-    for key in expect.keys() - unjudged:
-        assert getattr(found, key) in (expect[key] if isinstance(expect[key], tuple) else [expect[key]]), key
-    assert "op" in unjudged or (re.search(op, found.op) if op else found.op is None)
-    marked = [n for n, line in enumerate(Path(job.__file__).read_text().splitlines(), 1) if "# origin" in line]
-    assert "line" in unjudged or not marked or (found.file == job.__file__ and found.line in marked)
-    assert (found.raised and found.raised.partition(":")[0]) == getattr(job, "RAISES", None)
-    assert "watcher's diagnosis" not in str(found)
-
-
 def test_the_suite_is_complete():
     assert (len(JOBS), len(FAILING), sum(job.EXPECT is None for job in JOBS.values())) == (41, 34, 5)
 
@@ -59,9 +44,9 @@ def test_the_failure_is_named_and_its_capture_replays(name):
         assert inspector.replay().failed and inspector.diagnosis.step == watcher.diagnosis.step
         assert inspector._repr_html_()
         fix = inspector.suggest_fix(1)
-        assert bool(fix.modules) == bool(job.EXPECT["fp32_fixes"] and job.EXPECT["module"])
-        inspector.keep_fp32(*fix.modules)
-        assert inspector.replay().failed == (not fix.modules)
+        assert bool(fix.modules or fix.lines) == (job.EXPECT["fp32_fixes"] and name not in NO_FIX)
+        inspector.keep_fp32(*fix.modules, *fix.lines)
+        assert inspector.replay().failed == (not fix.verified_steps)
 
 
 @pytest.mark.parametrize("name", sorted(CAUSE_UNKNOWN))

@@ -1134,6 +1134,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'ampinspect/patch/block.py'),
                                         'ampinspect.patch.block._is_left_alone': ( 'patch/block.html#_is_left_alone',
                                                                                    'ampinspect/patch/block.py'),
+                                        'ampinspect.patch.block._within': ('patch/block.html#_within', 'ampinspect/patch/block.py'),
                                         'ampinspect.patch.block.fp32': ('patch/block.html#fp32', 'ampinspect/patch/block.py'),
                                         'ampinspect.patch.block.statements_in_fp32': ( 'patch/block.html#statements_in_fp32',
                                                                                        'ampinspect/patch/block.py')},

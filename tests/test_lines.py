@@ -27,7 +27,6 @@ COMPUTATIONS = {
     "like another": lambda x: (x * x).to(x.dtype).type_as(x),
     "new tensor": lambda x: x.new_full((1,), 1e6) + torch.zeros_like(x),
     "mask": lambda x: x.masked_fill(x > 0, torch.finfo(x.dtype).min),
-    "mask in place": lambda x: x.masked_fill_(x > 0, torch.finfo(x.dtype).min),
     "update": lambda x: x.mul_(x),
     "norm": lambda x: F.layer_norm(x, (4,), x[0], x[1]),
 }
@@ -53,6 +52,14 @@ def test_a_block_writes_to_the_tensors_that_it_is_given():
         norm(x)
         assert (x * 2).half().element_size() == 2
     assert table[:, 0].tolist() == [2, 3, 1] and norm.running_mean[0].item() == pytest.approx(-0.1, abs=1e-3)
+
+
+def test_a_mask_value_that_is_written_in_place_fits_the_tensor():
+    x = torch.tensor([1.0, 2.0, 3.0, 4.0]).half()
+    with ampinspect.fp32():
+        x.masked_fill_(x == 1, torch.finfo(x.dtype).min).masked_fill_(x == 2, value=-torch.inf)
+        x[2] = -1e9
+    assert x.tolist() == [-65504, -torch.inf, -65504, 4]
 
 
 @pytest.mark.parametrize("make", [nn.Linear, nn.LSTM, nn.GRUCell])
@@ -227,8 +234,14 @@ def test_a_line_of_the_roots_own_forward_under_a_checkpoint():
 
 
 def test_a_kept_statement_that_raises_closes_its_block():
-    source = "def loss_fn(model, x):\n    try:\n        y = {}[0]\n    except KeyError:\n        y = model(x)\n    return y * 6e4\n"
-    inspector = inspector_on(source)
+    inspector = inspector_on("""\
+def loss_fn(model, x):
+    try:
+        y = {}[0]
+    except KeyError:
+        y = model(x)
+    return y * 6e4
+""")
     inspector.keep_fp32("losses.py:3")
     assert inspector.run(1).cause == "overflow"
 

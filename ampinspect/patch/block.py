@@ -5,6 +5,7 @@
 # %% ../../nbs/patch/02_block.ipynb #imports
 import contextlib
 import functools
+import math
 import re
 import sys
 from collections.abc import Collection, Iterator
@@ -33,6 +34,11 @@ def _is_left_alone(name: str) -> bool:
     return name != "gradient" and bool(_NEEDS_THE_TENSOR.fullmatch(name) or (name != "to" and makes_a_view(name)))
 
 
+def _within(dtype: torch.dtype, value: object) -> object:
+    limit = torch.finfo(dtype).max
+    return max(-limit, min(value, limit)) if isinstance(value, float) and math.isfinite(value) else value
+
+
 class Widening(TorchFunctionMode):
     """Gives each op fp32 copies of its half tensors."""
 
@@ -44,6 +50,9 @@ class Widening(TorchFunctionMode):
         if _is_left_alone(name) or kwargs.get("out") is not None or kwargs.get("inplace"):
             return func(*args, **kwargs)
         if name in WRITES and args and args[0].is_floating_point():
+            if name.endswith("fill_") or name == "__setitem__":
+                fit = functools.partial(_within, args[0].dtype)
+                args, kwargs = tuple(map(fit, args)), {key: fit(value) for key, value in kwargs.items()}
             return in_place(func, args, kwargs, mixed=True)
         if name in WRITES or (name.endswith("_") and not name.endswith("__")):
             return func(*args, **kwargs)

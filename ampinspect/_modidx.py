@@ -1765,6 +1765,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.compile_backward_as_eager_does': ( 'torch_internals.html#compile_backward_as_eager_does',
                                                                                                            'ampinspect/torch_internals.py'),
+                                            'ampinspect.torch_internals.constant_when_compiled': ( 'torch_internals.html#constant_when_compiled',
+                                                                                                   'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.copy_each': ( 'torch_internals.html#copy_each',
                                                                                       'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.cpu_multiplies_bf16': ( 'torch_internals.html#cpu_multiplies_bf16',

@@ -133,6 +133,7 @@ def without_fast_path() -> contextlib.AbstractContextManager[object]:
     return torch.overrides.BaseTorchFunctionMode()
 
 
+@functools.cache
 def makes_a_view(name: str) -> bool:
     """Whether the aten op with this name may return its input's memory."""
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
@@ -255,6 +256,12 @@ def eager() -> contextlib.AbstractContextManager[object]:
 
 
 # %% ../nbs/05_torch_internals.ipynb #compiled-hook
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def never_compiled(function: Function) -> Function:
     """Keep the compiler from taking this function's own frame for one of the user's."""
     importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)

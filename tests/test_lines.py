@@ -254,5 +254,5 @@ def test_a_kept_statement_that_never_runs_is_reported(caplog):
 
 
 def test_source_stays_text_in_html():
-    inspector = inspector_on(SOURCE.replace("a comment", "<script>"))
+    inspector = inspector_on(SOURCE.replace(").sum()", ").sum()  # <script>"))
     assert "&lt;script" in (html := inspector.suggest_fix(1)._repr_html_()) and "<script" not in html

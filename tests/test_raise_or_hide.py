@@ -57,7 +57,8 @@ def test_any_other_exception_passes_untouched_even_one_that_goes_away(action, ti
 
     def loss_fn(model, batch):
         loss = classify(model, batch)
-        if torch.is_autocast_enabled("cpu") | (times > 2) and next(calls) < times:
+        in_fp16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.float16
+        if (in_fp16 or times > 2) and next(calls) < times:
             errors.append(OSError("the disk is busy"))
             raise errors[-1]
         return loss

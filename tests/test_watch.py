@@ -152,7 +152,7 @@ def test_a_nan_from_the_loss_code_is_named_the_first_time(watch):
     given = Inspector.from_capture(watcher.capture, healthy_job()["model"], lambda model, x: loss_fn(model, [x]))
     for found in (watcher.diagnosis, again, given.diagnosis):
         assert (found.cause, found.module, found.op, found.fp32_fixes) == ("overflow", None, "mul", True)
-        assert "Upcast with .float() before `return (total * total)" in found.advice
+        assert "with .float() in `return (total * total)" in found.advice
 
 
 @pytest.mark.parametrize("reaction", ["break", "continue"])

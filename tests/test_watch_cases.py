@@ -10,7 +10,7 @@ from ampinspect import Inspector
 
 # The update overwrites the weights that a replay needs, and the cast to half came before the watching.
 CAUSE_UNKNOWN = {"adam_eps_pure_fp16", "frozen_variance_underflow"}
-NO_FIX = {"freelb_norm_underflow", "timestep_rounds_up", "text_encoder_outside", "input_beyond_fp16"}
+NO_FIX = {"freelb_norm_underflow", "timestep_rounds_up", "text_encoder_outside"}
 FAILING = [name for name, job in JOBS.items() if job.EXPECT and not hasattr(job, "DAMAGE")]
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 

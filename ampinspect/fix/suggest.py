@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from ..diagnose.advice import advice, advice_by_hand
-from ..diagnose.examine import explain
+from ..diagnose.examine import explain, pass_on_unless_numeric
 from ..diagnose.failure import Remedy
 from ..diagnose.wording import no_reference
 from ..errors import error_text
@@ -22,7 +22,7 @@ from ..replay.casting import patch_of, use_patch
 from ..replay.replays import Reference, Replay, Tick, Trials
 from ..replay.rng import RngState
 from ..replay.state import TrainingState
-from ..replay.step import Outcome
+from ..replay.step import ANY_ERROR, Outcome
 from ..text import Readable, count, number, percent, prose_html
 from ..trace.blame import Node
 from ..trace.exceptions import is_about_dtypes
@@ -200,8 +200,10 @@ _OTHER_SEEDS = (1, 2, 3)
 
 
 def _draws_random_numbers(first: Replay) -> bool:
-    first.run(forward_only=True)
-    return RngState.now(first.job.device) != first.before.rng
+    outcome = first.run(forward_only=True, catches=first.catches or ANY_ERROR)
+    drew = RngState.now(first.job.device) != first.before.rng
+    pass_on_unless_numeric(first, outcome)
+    return drew
 
 
 def suggest_fix(trials: Trials, steps: int, tick: Tick, start: Replay | None = None, note: str = "") -> Fix:

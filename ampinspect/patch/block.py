@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ..interrupts import Restoring
 from ..nested import cast_floats
 from ..numerics.formats import HALF_DTYPES
-from ..torch_internals import makes_a_view
+from ..torch_internals import constant_when_compiled, makes_a_view
 from .runtime import NORMS, WRITES, autocast_device, in_place, widened_norm
 from .statements import Statement, full_name
 
@@ -29,7 +29,7 @@ _NEEDS_THE_TENSOR = re.compile(
 )
 
 
-@functools.cache
+@constant_when_compiled
 def _is_left_alone(name: str) -> bool:
     return name != "gradient" and bool(_NEEDS_THE_TENSOR.fullmatch(name) or (name != "to" and makes_a_view(name)))
 

@@ -138,7 +138,7 @@ def statement_named(path: str, line: int) -> Statement:
     """The statement that a user means, or an error that says why it cannot run in fp32."""
     if not (source := _source(file := file_named(path))):
         raise UsageError(f"Cannot read {path} as Python source of at most {MAX_SOURCE_BYTES // 2**20} MiB.")
-    if not 1 <= line <= (length := source.count("\n")):
+    if line > (length := source.count("\n")) or line < 1:
         raise UsageError(f"{path} has {count(length, 'line')}, so there is no line {line}.")
     if not (statement := statement_at(file, line)):
         raise UsageError(

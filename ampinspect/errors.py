@@ -7,6 +7,7 @@ import difflib
 import dis
 import logging
 import numbers
+import re
 from collections.abc import Iterable, Sequence
 from types import FrameType
 
@@ -37,6 +38,10 @@ class TrainingFailure(Error):
         return str(self.diagnosis) + (f"\n  The step is saved in {self.capture}" if self.capture else "")
 
 
+class OutOfRoom(Error, MemoryError):
+    """There is no space for a temporary copy of the weights."""
+
+
 class OutOfBatches(Error):
     """The batches ran out and cannot be started again."""
 
@@ -59,6 +64,13 @@ def some_of(names: Sequence[str], limit: int = 5) -> str:
 def error_text(error: BaseException) -> str:
     """An exception's class and the first line of its message."""
     return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]).rstrip(".")
+
+
+# %% ../nbs/00_errors.ipynb #out-of-memory
+def is_out_of_memory(error: BaseException | str) -> bool:
+    """Whether an exception, or its `error_text`, is about a lack of memory."""
+    text = error if isinstance(error, str) else error_text(error)
+    return bool(re.search(r"^\w*(MemoryError|OutOfRoom)|(?i:out of|t allocate|not enough) memory|_ALLOC_FAILED", text))
 
 
 # %% ../nbs/00_errors.ipynb #whole-number

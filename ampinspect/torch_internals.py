@@ -77,6 +77,18 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether this is an ordinary tensor, whose values are simply those in its storage."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    return not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether its storage has been resized to nothing, which is how some libraries free memory. A read would crash."""
+    return is_dense(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """This process's part of a distributed tensor. Any other tensor is all here."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -23,9 +23,10 @@ from ..replay.step import Outcome, Symptom
 from ..torch_internals import unsaved_buffers, without_fast_path
 from ..trace.blame import FUSED_LAYERS, Node, Origin
 from ..trace.exceptions import nearest_rounding, refused_value
+from ..trace.graph import UNKNOWN
 from ..trace.ops import Place
 from ..trace.rounding import find_rounding
-from ..trace.tracer import UNKNOWN, Tracer
+from ..trace.tracer import Tracer
 from .failure import Failure, Unexplained
 
 

@@ -16,7 +16,7 @@ from ..patch.rules import Patch, is_within
 from ..patch.statements import Statement, is_installed, statement_at
 from ..replay.replays import Replay
 from ..trace.blame import Node
-from ..trace.ops import Call, Place, user_lines
+from ..trace.ops import Place, user_lines
 from ..trace.tracer import Tracer
 
 
@@ -79,8 +79,8 @@ class CallStacks:
         def stack() -> tuple[Statement, ...]:
             return tuple(filter(None, itertools.starmap(editable, user_lines(sys._getframe()))))
 
-        def at_op(_: Call, __: list[Node], ___: list[torch.Tensor], made: list[Node]) -> None:
-            if not (place := made[0].place).derivative:
+        def at_op(place: Place) -> None:
+            if not place.derivative:
                 self._at_ops[place.file, place.line, place.owner][stack()] = None
 
         def at_module(module: nn.Module, _: object) -> None:
@@ -88,7 +88,7 @@ class CallStacks:
                 self._called[statement].add(names[module])
 
         with nn.modules.module.register_module_forward_pre_hook(at_module):
-            replay.run(probe=Tracer(model, at_op), forward_only=True)
+            replay.run(probe=Tracer(model, at_op=at_op), forward_only=True)
 
     def modules_in(self, patch: Patch) -> set[str]:
         """The modules that the patch keeps, and those that its statements call."""

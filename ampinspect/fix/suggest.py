@@ -25,8 +25,9 @@ from ..replay.state import TrainingState
 from ..replay.step import ANY_ERROR, Outcome
 from ..text import Readable, count, number, percent, prose_html
 from ..trace.blame import Node
+from ..trace.calls import Call
 from ..trace.exceptions import is_about_dtypes
-from ..trace.ops import Call, Place
+from ..trace.ops import Place
 from ..trace.tracer import Tracer
 from .candidates import CallStacks, weight_share
 from .compare import bf16_counterpart

@@ -12,8 +12,8 @@ import torch
 
 from ..diagnose.examine import pass_on_unless_numeric
 from ..diagnose.wording import no_reference
+from ..measure.histograms import EMPTY, share_lost
 from ..measure.hooks import StepStats
-from ..measure.ranges import EMPTY, share_lost
 from ..numerics.formats import FORMATS, FP16, FP32, RECIPES, Peak, tightest
 from ..replay.replays import Reference, Replay
 from ..replay.step import ANY_ERROR, Outcome

@@ -10,8 +10,8 @@ from html import escape
 
 from ..health.headroom import HeadroomRow, bits_text
 from ..health.monitor import LOW_HEADROOM_BITS
+from ..measure.histograms import Histogram
 from ..measure.hooks import StepStats
-from ..measure.ranges import Histogram
 from ..numerics.formats import FP16
 from ..session.session import Session
 from ..text import number, percent

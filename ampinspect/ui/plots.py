@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..errors import UsageError, did_you_mean
 from ..health.headroom import ScaleWindow, Survey
+from ..measure.histograms import EXPONENTS
 from ..measure.hooks import History, Kind, StepRecord
-from ..measure.ranges import EXPONENTS
 from ..numerics.formats import FP16
 from ..patch.rules import is_within
 from ..session.session import Session

@@ -318,7 +318,11 @@ class Recorder:
         gradients = self._gradients(done, weights)
         buffers = self._whole.buffers()
         self._meter.clear()
-        figures = [loss, None if factor is None else factor.double(), *map(gradient_norm, gradients.values())]
+        figures = [
+            loss,
+            factor if factor is None or factor.is_floating_point() else factor.float(),
+            *map(gradient_norm, gradients.values()),
+        ]
         positions = [None if one is None else self._meter.add(one) for one in [*figures, *buffers.values()]]
         readings = self._meter.read()
         value, scale, *extents = (None if at is None else readings[at] for at in positions)

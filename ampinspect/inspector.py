@@ -89,7 +89,7 @@ class Inspector:
         lr_scheduler: One, or a list. Each is stepped after an update of its optimizer that is not skipped.
         clip_norm: The limit for the norm of the unscaled gradients.
         device: Default: CUDA where there is one, else the CPU with CUDA's numerics.
-        rewind: `False` keeps no host copy of the weights. Then `reset` is refused, a healthy step is replayed on its
+        rewind: `False` keeps no copy of the weights. Then `reset` is refused, a healthy step is replayed on its
             updated weights, and a failure that the update has gone on from gets no cause.
         accumulate: How many batches make one step. Each loss is divided by it.
     """

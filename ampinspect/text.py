@@ -39,6 +39,11 @@ def positive_count(text: str) -> int:
     return int(text)
 
 
+def size_text(size: float) -> str:
+    """A number of bytes."""
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.{1 if size < 2**24 else 0}f} MiB"
+
+
 def count(amount: int, noun: str) -> str:
     """An amount with its noun, in the plural where that is due."""
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

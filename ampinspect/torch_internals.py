@@ -219,6 +219,23 @@ def is_stock_optimizer(optimizer: Any) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.") and not (any(hooks) or wrapped)
 
 
+def tf32_switches() -> list[tuple[Any, str, Any, Any]]:
+    """Each setting that lets CUDA round fp32 products to 10 bits: its owner, its name, and what means on and off."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # once these have been set, reading the older ones raises
+        return [(owner, "fp32_precision", "tf32", "ieee") for owner in (matmul, cudnn.conv, cudnn.rnn)]
+    return [(owner, "allow_tf32", True, False) for owner in (matmul, cudnn)]
+
+
+PACK_SEQUENCES = (torch._VF, "_pack_padded_sequence")
+
+
+def has_cudnn_dropout(model: torch.nn.Module) -> bool:
+    """Whether it has a recurrent layer whose dropout cuDNN draws from a state of its own, which cannot be saved."""
+    layers = (m for m in model.modules() if isinstance(m, torch.nn.RNNBase) and m.dropout and m.training)
+    return any(weight.is_cuda for layer in layers for weight in layer.parameters())
+
+
 def cpu_multiplies_bf16() -> bool:
     """Whether this CPU has instructions for bf16 matrix products."""
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

@@ -11,7 +11,7 @@ from test_watch import train
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.replay.state import SavedTensors
+from ampinspect.replay.saved_tensors import SavedTensors
 
 
 @contextlib.contextmanager

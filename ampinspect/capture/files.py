@@ -85,7 +85,7 @@ def write_capture(capture: Capture, path: Path) -> Path:
     recording, history = capture.recording, capture.history
     values: Tensors = {}
     headroom = np.array([bits for _, bits in history.headroom], np.float32).reshape(-1, len(history.modules))
-    calls = [vars(call) | {"rng": call.rng and vars(call.rng) | {"device": None}} for call in recording.calls]
+    calls = [vars(call) | {"rng": call.rng and _rng_fields(call.rng)} for call in recording.calls]
     fields = {name: getattr(recording, name) for name in _RECORDING_FIELDS} | dict(
         calls=encode(calls, values),
         precision=recording.recipe.name,
@@ -109,6 +109,10 @@ _RECORDING_FIELDS = ("like_cuda", "spoils_loss", "loss", "loss_factor", "raised"
 
 
 # %% ../../nbs/capture/03_files.ipynb #read-function
+def _rng_fields(rng: RngState) -> dict[str, Any]:
+    return {name: getattr(rng, name) for name in ("python", "numpy", "cpu", "accelerator")} | {"device": None}
+
+
 def _call(fields: dict[str, Any], device: torch.device) -> RecordedCall:
     call = RecordedCall(**fields)
     if call.rng:

@@ -244,11 +244,12 @@ class RecordedLoss:
                 kind, _, message = (self.recording.raised or "").partition(": ")
                 raise type(kind, (Exception,), {})(message)
             return {}
-        if name in _CASTS_TO or name in ("Tensor.cpu", "Tensor.cuda"):
+        moves = self.job.moves_batches
+        if name in _CASTS_TO or (moves and name in ("Tensor.cpu", "Tensor.cuda")):
             name, args, kwargs = "Tensor.to", (args[0], _CASTS_TO.get(name, self.job.device)), {}
 
         def adapted(value: Any) -> Any:
-            if isinstance(value, torch.device) or (name == "Tensor.to" and isinstance(value, str)):
+            if moves and (isinstance(value, torch.device) or (name == "Tensor.to" and isinstance(value, str))):
                 return self.job.device
             is_half = isinstance(value, torch.dtype) and value in HALF_DTYPES and name != "Tensor.view"
             return recipe.dtype if is_half and recipe.dtype != self.recording.recipe.dtype else value

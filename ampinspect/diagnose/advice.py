@@ -17,6 +17,8 @@ _ADVICE = {
     Remedy.UNSCRIPT: "Use the module unscripted, since TorchScript cannot be patched.",
     Remedy.REMOVE_CAST: "No precision setting will help: the code itself casts to half, even in an fp32 run. "
     "Remove that cast.",
+    Remedy.SET_COMPUTE_DTYPE: "This module computes in its own compute_dtype, whatever the job's precision. Set that "
+    "to torch.float32, or to torch.bfloat16 against an overflow. With transformers, it is bnb_4bit_compute_dtype.",
     Remedy.KEEP_BF16: "{besides}",
     Remedy.RESCALE_INPUT: "Rescale or clip {given} so that it fits in {format}.",
     Remedy.RESCALE_WEIGHT: "{given} is too large to be stored in {format}. Rescale it, or train in bf16.",
@@ -41,6 +43,9 @@ _ADVICE = {
     Remedy.WATCH_OTHER_MODEL: "That model is not watched. Call it under `with ampinspect.fp32():`, or give watch a "
     "dict that has it too, to find the modules that need fp32.",
     Remedy.CHECK_PYTHON: "Look at the Python or NumPy code that computes the result, and at the values it starts from.",
+    Remedy.CHECK_INPUTS: "Check what goes into {op} there. If the library has a version in plain torch ops, run that "
+    "to get the cause.",
+    Remedy.FREE_MEMORY: "Free some memory, or use a smaller batch or a larger device, and run the step again.",
     Remedy.REPLAY_LOSS_CODE: USE_LOSS_FN,
     Remedy.REPLAY_UPDATE: "Let the optimizer update fp32 weights. Inspector replays the update, and names the op.",
 }

@@ -14,8 +14,10 @@ from typing import Any
 
 import torch
 
+from ..errors import is_out_of_memory
 from ..nested import map_tensors, tensors_in
-from ..numerics.formats import FP32, HALF_DTYPES
+from ..numerics.formats import FORMATS, FP32, HALF_DTYPES
+from ..replay.casting import has_half_compute_dtype
 from ..replay.job import Job
 from ..replay.replays import Replay, judge
 from ..replay.state import preserved
@@ -24,6 +26,7 @@ from ..torch_internals import unsaved_buffers, without_fast_path
 from ..trace.blame import FUSED_LAYERS, Node, Origin
 from ..trace.exceptions import nearest_rounding, refused_value
 from ..trace.graph import UNKNOWN
+from ..trace.indices import IndexGuard
 from ..trace.ops import Place
 from ..trace.rounding import find_rounding
 from ..trace.tracer import Tracer
@@ -109,7 +112,8 @@ def _candidates(origin: Origin, size: int) -> list[tuple[int, ...]]:
 def _fails(replay: Replay, samples: Sequence[int], failed: Outcome) -> bool:
     overflow_counts = failed.symptom is Symptom.GRADIENTS  # otherwise it may be ordinary back-off
     changed = replace(replay, batches=[*replay.batches[:-1], rearranged(replay.batches[-1], samples)])
-    symptom = changed.run(scale=failed.best_scale, forward_only=not overflow_counts).symptom
+    guard = None if replay.job.device.type == "cpu" else IndexGuard()  # a CPU checks its indices itself
+    symptom = changed.run(scale=failed.best_scale, forward_only=not overflow_counts, probe=guard).symptom
     return symptom is not None and (overflow_counts or symptom is not Symptom.GRADIENTS)
 
 
@@ -165,6 +169,17 @@ def guilty_samples(replay: Replay, origin: Origin, failed: Outcome) -> tuple[int
 
 
 # %% ../../nbs/diagnose/01_examine.ipynb #gather-facts
+def _measure_in_fp32(failure: Failure, wide: Tracer) -> None:
+    """An op that could not be run again has overflowed if its result in the fp32 run does not fit."""
+    node, place = failure.origin.node, failure.origin.node.place
+    alike = [one for one in [*wide.nodes, *wide.unseen] if one.shape == node.shape and one.place.phase == place.phase]
+    # In fp32 the code may take another path, with other ops.
+    same = [one for one in alike if one.place == place] or [one for one in alike if one.place.module == place.module]
+    peak = max((one.peak for one in same if not one.masked and math.isfinite(one.peak)), default=0.0)
+    if peak * (failure.outcome.best_scale if failure.scaled else 1) > FORMATS[node.dtype.to_real()].max:
+        failure.origin.kind, failure.magnitude = "overflow", peak
+
+
 def _compare_with_fp32(replay: Replay, failure: Failure) -> None:
     if failure.recipe == FP32 and (replay.job.recorded or failure.origin.node.dtype not in HALF_DTYPES):
         failure.fp32_fixes = False
@@ -177,7 +192,9 @@ def _compare_with_fp32(replay: Replay, failure: Failure) -> None:
     failure.half_by_hand = bool(other and other.origin.node.dtype in HALF_DTYPES and not replay.job.recorded)
     if other and other.origin.node.place != node.place:
         failure.fp32_fails_at = other.origin.node.place
-    if failure.magnitude and not node.source and not node.scaled:
+    if failure.origin.kind == "unmeasured" and failure.fp32_fixes:
+        _measure_in_fp32(failure, tracer)
+    elif failure.magnitude and not node.source and not node.scaled:
         # Our fp64 rerun had inputs that were already rounded, so the fp32 run's figure is the truer one.
         peaks = [one.peak for one in tracer.nodes if (one.place, one.kernel) == (node.place, node.kernel)]
         close = [peak for peak in peaks if math.isclose(peak, failure.magnitude, rel_tol=0.05)]
@@ -236,6 +253,7 @@ def explain(replay: Replay, outcome: Outcome) -> Failure | None:
 
     module = dict(job.model.named_modules()).get(failure.place.module)
     failure.scripted = isinstance(module, torch.jit.ScriptModule)
+    failure.own_compute_dtype = has_half_compute_dtype(module)
     groups = [group for optimizer in job.optimizers for group in optimizer.param_groups]
     failure.eps = tuple(group["eps"] for group in groups if isinstance(group.get("eps"), float))
     number = max(bisect.bisect(tracer.batch_starts, failure.origin.node.index) - 1, 0)
@@ -283,10 +301,15 @@ def examine(replay: Replay, outcome: Outcome) -> tuple[Outcome, Failure | None]:
     if not (outcome := judge(replay, outcome)).failed:
         return outcome, None
     if rewinds:
-        replay.before.complete()
-        failure = None
-        with preserved(job, similar=replay.before), contextlib.suppress(*[Exception] if error else []):
-            failure = explain(replay, outcome)
+        try:
+            replay.before.complete()
+            replay.before.offload()  # the fp32 run needs the room
+            with preserved(job, similar=replay.before):
+                failure = explain(replay, outcome)
+        except Exception as other:
+            if not (error or is_out_of_memory(other)):
+                raise
+            failure = None if error else Failure.seen(replay.step, outcome, _first_seen(outcome), Unexplained.NO_MEMORY)
         if failure is None and error:
             raise error
         if failure is None and outcome.raised:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from ..backends import own_rank
+from ..errors import is_out_of_memory
 from ..numerics.formats import FORMATS, FP16, FP32, FloatFormat, Recipe
 from ..replay.step import Outcome
 from ..trace.blame import Node, Origin, Source
@@ -31,6 +32,7 @@ class Unexplained(Enum):
     IN_LOSS_GRADIENT = auto()  # or the gradient that reached them was not
     IN_PYTHON = auto()  # an evaluation's result is not finite, and no torch op made it so
     IN_UPDATE = auto()  # nor has it an optimizer
+    NO_MEMORY = auto()  # for the traced replay
 
 
 class Remedy(Enum):
@@ -40,6 +42,7 @@ class Remedy(Enum):
     UPCAST_LINE = auto()
     UNSCRIPT = auto()
     REMOVE_CAST = auto()
+    SET_COMPUTE_DTYPE = auto()
     KEEP_BF16 = auto()
     RESCALE_INPUT = auto()
     RESCALE_WEIGHT = auto()
@@ -63,6 +66,8 @@ class Remedy(Enum):
     REPLAY_LOSS_CODE = auto()
     REPLAY_UPDATE = auto()
     CHECK_PYTHON = auto()
+    CHECK_INPUTS = auto()
+    FREE_MEMORY = auto()
 
 
 PRECISION_CAUSES = ("overflow", "underflow", "rounding")
@@ -72,6 +77,7 @@ _NEXT_MEASUREMENT = {
     Unexplained.NO_REWIND: Remedy.RUN_WITH_REWIND,
     Unexplained.IN_UPDATE: Remedy.REPLAY_UPDATE,
     Unexplained.IN_PYTHON: Remedy.CHECK_PYTHON,
+    Unexplained.NO_MEMORY: Remedy.FREE_MEMORY,
 }
 
 
@@ -105,6 +111,7 @@ class Failure:
     batch_size: int = 0
     batch_number: int | None = None  # which batch of an accumulated step
     scripted: bool = False  # whether the module is TorchScript
+    own_compute_dtype: bool = False  # whether the module computes in a half format of its own choosing
     eps: tuple[float, ...] = ()  # the optimizers'
     unrestored: tuple[str, ...] = ()  # `Job.unrestored`
     # About a watched loop.
@@ -143,6 +150,8 @@ class Failure:
         if self.given:
             is_input = self.given.kind == "batch" or (self.evaluation and self.given.kind == "other")
             return "bad_input" if is_input else "bad_weights"
+        if self.origin.kind == "unmeasured" or (is_out_of_memory(self.replay_error) and not self.rounded_by):
+            return None
         passes_in_fp32 = self.fp32_fixes or self.fp32_fails_at or (self.fp32_fixes is None and self.rounded_by)
         return "underflow" if self.origin.kind in ("singular", "unmasked") and passes_in_fp32 else "invalid_op"
 
@@ -189,10 +198,14 @@ class Failure:
             return Remedy.FIND_INPUT_SOURCE
         if self.half_by_hand and self.cause in ("overflow", "invalid_op"):
             return Remedy.REMOVE_CAST
-        if self.maybe_rounded or self.fp32_fixes is False or self.cause not in PRECISION_CAUSES:
+        if self.cause is None and not self.fp32_fixes:
+            return Remedy.FREE_MEMORY if is_out_of_memory(self.replay_error) else Remedy.CHECK_INPUTS
+        if self.maybe_rounded or self.fp32_fixes is False or self.cause not in (*PRECISION_CAUSES, None):
             return self._repair()
         if self.in_other_model:
             return Remedy.WATCH_OTHER_MODEL
+        if self.own_compute_dtype:
+            return Remedy.SET_COMPUTE_DTYPE
         in_fp16 = self.format is FP16 and not (self.place.other_model or self.given or self.refused_constant)
         if in_fp16 and self.recipe.dtype == torch.bfloat16:
             return Remedy.KEEP_BF16

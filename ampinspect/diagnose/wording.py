@@ -8,10 +8,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..errors import some_of
+from ..errors import is_out_of_memory, some_of
 from ..measure.hooks import StepRecord
 from ..numerics.formats import FORMATS, FP32
 from ..text import count, module_label, number, scale_text
+from ..trace.graph import CUSTOM_KERNEL
 from .advice import SEARCH, SEARCHED_FOR, advice, besides, is_literal, left_its_domain
 from .diagnosis import Diagnosis, GraphOp
 from .failure import Failure, Unexplained
@@ -24,7 +25,7 @@ def _finding(failure: Failure) -> str:
     if failure.place.phase == "optimizer":
         where = f"the optimizer's update of {where if failure.place.module is not None else 'a parameter'}"
     if failure.cause is None:
-        return _what_was_seen(failure)
+        return _what_was_seen(failure) if failure.unexplained else f"NaN or inf of unknown cause in {where}"
     if failure.cause == "rounding" and failure.sink:  # no op that rounded was found
         return f"an exception in {where} that fp32 does not raise"
     if failure.cause == "bad_input":
@@ -53,6 +54,8 @@ def _what_was_seen(failure: Failure) -> str:
             return "the gradient that the loss code hands to the model is NaN or inf"
         case Unexplained.IN_PYTHON:
             return "the result is NaN or inf, though the model's outputs are finite and no torch op was seen to make it"
+        case Unexplained.NO_MEMORY:
+            return "the step failed, but there is not enough memory to trace it, so the cause is unknown"
         case Unexplained.IN_UPDATE:
             return f"the optimizer's update left NaN or inf in {spoiled}"
         case _ if failure.watched:
@@ -105,6 +108,10 @@ def _mechanism(failure: Failure) -> str:
         excess = "just over" if times < 1.1 else f"{times:.1f} times" if times < 100 else f"{number(times)} times"
         inside = f", inside the derivative ({node.kernel})" if node.place.derivative else ""
         return f"The true value is {number(size)}{inside}: {excess} the largest {name} number."
+    if node.kernel == CUSTOM_KERNEL:
+        return "No torch op wrote this tensor: a custom kernel did, or it was read with no values in it."
+    if failure.origin.kind == "unmeasured":
+        return f"{subject} cannot be run again in a wider format, which would show whether it overflowed."
     if failure.origin.kind == "unmasked":
         return f"{subject} turned a deliberate infinity, such as a mask, into NaN."
     if failure.origin.kind == "mask":
@@ -136,6 +143,8 @@ def _in_fp32(failure: Failure) -> str:
 
 
 def no_reference(error: str) -> str:
+    if is_out_of_memory(error):
+        return f"There is not enough memory for an fp32 run to compare with ({error})."
     return f"The step raised an error in fp32, so there is no fp32 run to compare with ({error})."
 
 

@@ -9,7 +9,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-import torch
 from torch import nn
 
 from ..patch.rules import Patch, is_within

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..diagnose.examine import pass_on_unless_numeric, trace_failure
-from ..errors import Error
+from ..errors import Error, is_out_of_memory
 from ..health.monitor import near_misses, tight_modules
 from ..numerics.formats import FORMATS
 from ..patch.rules import Patch, Selector
@@ -89,7 +89,7 @@ class Trial(NamedTuple):
 
 Stop = tuple[Replay, Outcome, Node | None]  # the step that ended a trial, with its near miss if it did not fail
 _MOST_ROUNDS = 200
-_CANNOT_RUN = (RuntimeError, TypeError, AssertionError, Error)
+_CANNOT_RUN = (RuntimeError, TypeError, AssertionError, MemoryError, Error)
 
 
 @dataclass
@@ -103,6 +103,7 @@ class Search:
     first_guilty: list[Node] = field(default_factory=list)
     steps_to_failure: int = 1  # up to and including the first one
     lines_tried: int = 0
+    too_large: list[Selector] = field(default_factory=list)  # members whose trial ran out of memory
     _first_raised: str | None = None
     _added_for: dict[Selector, Trial] = field(default_factory=dict)
     _candidates: dict[Place, Iterator[str]] = field(default_factory=dict)
@@ -151,10 +152,12 @@ class Search:
                 raise outcome.error
             pass_on_unless_numeric(replay, outcome)
             if outcome.failed:
+                replay.before.offload()  # it may outlast this trial, and the next needs the room
                 return replay, outcome, None
             tight = tight_modules(outcome.stats, MARGIN_BITS) - self._cleared
             if margins and (tight or (done == trial.steps and trial.seed is None)):
                 if near_miss := _near_miss(replay, self._tolerated):
+                    replay.before.offload()
                     return replay, outcome, near_miss
                 self._cleared |= tight
         return None
@@ -163,9 +166,10 @@ class Search:
         while True:
             try:
                 return self._run(self.patch, trial, margins=bool(self.added))
-            except _CANNOT_RUN:
+            except _CANNOT_RUN as error:
                 if not self.added:
                     raise
+                self.too_large += [self.added.rules[-1].selector] * is_out_of_memory(error)
                 self.added = Patch(self.added.rules[:-1])  # the newest member has code that cannot run in fp32
 
     def _cure(self, replay: Replay, outcome: Outcome, near_miss: Node | None, trial: Trial) -> bool:

@@ -14,7 +14,7 @@ from ..diagnose.advice import advice, advice_by_hand
 from ..diagnose.examine import explain, pass_on_unless_numeric
 from ..diagnose.failure import Remedy
 from ..diagnose.wording import no_reference
-from ..errors import error_text
+from ..errors import error_text, is_out_of_memory, some_of
 from ..numerics.formats import FP32
 from ..patch.edits import edit_html, edit_text
 from ..patch.rules import Patch, members_text
@@ -104,12 +104,23 @@ def _try_bf16(trials: Trials, steps: int, update: bool = True) -> tuple[bool | N
     return works, f"In {recipe.name} the failure is gone without a patch (tried for {count(steps, 'step')})." * works
 
 
+_MORE_MEMORY = "Search again with a smaller batch, or on a larger device."
+
+
+def _too_large(search: Search) -> str:
+    names = some_of([str(member) for member in search.too_large], limit=3)
+    return f"There was not enough memory to try {names} in fp32." * bool(names)
+
+
 def _why_incurable(search: Search, replay: Replay, outcome: Outcome) -> str:
     if (failure := explain(replay, outcome)) is None:
         return "The failure does not repeat in a replay, so no patch can be verified."
+    if search.too_large:
+        return f"{_too_large(search)} So it is not known whether a patch cures {failure.place}. {_MORE_MEMORY}"
     if failure.remedy not in (Remedy.PATCH_MODULES, Remedy.UPCAST_LINE):
         return advice(failure)
     tried = f"None of the patches tried cured {failure.place}."
+    tried += f" {no_reference(failure.replay_error)}" * is_out_of_memory(failure.replay_error)
     if failure.remedy is Remedy.UPCAST_LINE and not search.lines_tried:
         tried = "No line could be tried. A line needs its source, must be in a def, and must not run the whole model."
     return f"{tried} {advice_by_hand(failure)}"
@@ -172,7 +183,7 @@ def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, 
     inside = CallStacks(first).modules_in(patch) if patch.lines else patch.modules
     elsewhere = not patch.lines and origin.place.module != "" and patch.covering(origin.place.module or "") is None
     notes = [f"That also cures {origin.place}, where the failure began." if elsewhere else "", caveat]
-    notes.append(_growth(origin, first, peak, start, end))
+    notes += [_too_large(search), _growth(origin, first, peak, start, end)]
     exact, why_not = Reference(None) if job.stand_in_loss else first.reference(forward_only=True)
     bf16_works, bf16 = _try_bf16(search.trials, search.steps_to_failure, update=search.steps_to_failure > 1)
     said = "\n".join(filter(None, [*notes, why_not and no_reference(why_not), bf16]))

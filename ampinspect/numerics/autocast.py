@@ -21,6 +21,7 @@ from ampinspect.torch_internals import (
     ops_with_kernel,
     own_kernel,
     replaced_kernels,
+    tf32_switches,
 )
 
 from ..interrupts import Restoring
@@ -207,4 +208,15 @@ def cuda_numerics(device: torch.device, dtype: torch.dtype = torch.float16) -> I
     """CUDA's policy, and the kernels that a step in `dtype` needs."""
     kernels = half_kernels(dtype) if device.type == "cpu" else {}
     with cuda_policy(device), replaced_kernels("BackendSelect", kernels, with_keyset=True):
+        yield
+
+
+# %% ../../nbs/numerics/02_autocast.ipynb #without-tf32
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Inside the block, CUDA computes fp32 in full."""
+    switches = [(owner, name, on, off) for owner, name, on, off in tf32_switches() if getattr(owner, name) == on]
+    with Restoring(lambda: [setattr(owner, name, on) for owner, name, on, _ in switches]):  # type: ignore[func-returns-value]
+        for owner, name, _, off in switches:
+            setattr(owner, name, off)
         yield

@@ -27,11 +27,13 @@ def fresh_copy(
     batch: Any, device: torch.device | None = None, dtype: torch.dtype | None = None, keep_fp32: bool = False
 ) -> Any:
     """A copy of the batch, on `device`, with its float tensors in `dtype`."""
+    found = walk([("", batch)], data_in) if device and device.type != "cpu" else ()
+    on_host = {at.value.batch_sizes for at in found if isinstance(at.value, torch.nn.utils.rnn.PackedSequence)}
 
     def copied(tensor: torch.Tensor) -> torch.Tensor:
         # A tensor that collects gradients is somebody's parameter, and has to stay the same object.
         casts = tensor.dtype in HALF_DTYPES if keep_fp32 else tensor.is_floating_point()
-        return tensor.to(device, dtype if casts else None, copy=not tensor.requires_grad)
+        return tensor.to(None if tensor in on_host else device, dtype if casts else None, copy=not tensor.requires_grad)
 
     return map_tensors(copied, batch)
 

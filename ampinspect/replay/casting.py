@@ -18,7 +18,7 @@ from ..nested import cast_floats
 from ..numerics.formats import HALF_DTYPES, Recipe
 from ..patch.rules import Patch, runs_in_fp32
 from ..torch_internals import own_buffers, own_parameters
-from .job import Job, with_inner
+from .job import Job, is_spread, with_inner
 
 
 # %% ../../nbs/replay/03_casting.ipynb #convert
@@ -99,11 +99,12 @@ def _merged(original: torch.Tensor, dtype: torch.dtype, now: torch.Tensor) -> to
 def use_recipe(job: Job, recipe: Recipe) -> None:
     """Put the job on its device and make it ready to train with `recipe`."""
     uncast_model(job.model)
+    moves = job.moves_batches and not is_spread(job.model)
     for module in job.model.modules():
         for name, tensor in own_tensors(module):
             stays = tensor.dtype == recipe.dtype and not (recipe.scales_loss and tensor.requires_grad)
             widen = tensor.dtype in HALF_DTYPES and not (stays or (job.recorded and recipe.autocast))
-            place_tensor(module, name, job.device, torch.float32 if widen else tensor.dtype)
+            place_tensor(module, name, job.device if moves else tensor.device, torch.float32 if widen else tensor.dtype)
     job.recipe = recipe
     place_optimizer_state(job, job.outside.values(), recipe.model_dtype)  # these step while the model is cast
     place_optimizer_state(job, job.optimizers, None if recipe.master_weights else recipe.model_dtype)
@@ -121,6 +122,8 @@ def place_tensor(module: nn.Module, name: str, device: torch.device, dtype: torc
 def place_optimizer_state(job: Job, among: Iterable[object], dtype: torch.dtype | None) -> None:
     """Put per-weight optimizer state beside its parameter, in `dtype` or else in the parameter's own."""
     in_model, optimizers = set(job.model.parameters()), [one for one in with_inner(among) if isinstance(one, Optimizer)]
+    groups = [group for one in optimizers for group in one.param_groups]
+    counts_on_device = {p for group in groups if group.get("fused") or group.get("capturable") for p in group["params"]}
     for optimizer, parameter, state in [(one, *entry) for one in optimizers for entry in one.state.items()]:
         # Adagrad makes its sums when it is built, and `model.half()` leaves them as they are.
         follows = parameter in in_model and not isinstance(optimizer, torch.optim.Adagrad)
@@ -128,12 +131,23 @@ def place_optimizer_state(job: Job, among: Iterable[object], dtype: torch.dtype 
         for key, value in state.items():
             if key != "step" and isinstance(value, torch.Tensor) and (value.ndim or not parameter.ndim):
                 state[key] = value.to(parameter.device, wanted if value.is_floating_point() else None)
+            elif isinstance(value, torch.Tensor) and parameter in counts_on_device:
+                state[key] = value.to(parameter.device)
 
 
 # %% ../../nbs/replay/03_casting.ipynb #others-widened
+def has_half_compute_dtype(module: nn.Module | None) -> bool:
+    """Whether it names a format of its own to compute in, whatever autocast says. Quantised layers do."""
+    dtype = getattr(module, "compute_dtype", None)
+    return isinstance(dtype, torch.dtype) and dtype in HALF_DTYPES and "compute_dtype" in vars(module)
+
+
 @contextlib.contextmanager
 def others_widened(job: Job) -> Iterator[None]:
-    """Inside the block, the half models that the job's code uses beside its own have fp32 weights and inputs."""
+    """Inside the block, the half models that the job's code uses beside its own have fp32 weights and inputs.
+
+    Any module with a half `compute_dtype` computes in fp32.
+    """
 
     def is_half(tensor: torch.Tensor | None) -> bool:
         return tensor is not None and type(tensor) in (torch.Tensor, nn.Parameter) and tensor.dtype in HALF_DTYPES
@@ -145,9 +159,12 @@ def others_widened(job: Job) -> Iterator[None]:
     ]
     tables = [table for module in others for table in (own_parameters(module), own_buffers(module))]
     swapped = [(table, name, tensor) for table in tables for name, tensor in table.items() if is_half(tensor)]
+    dtypes = {m: m.compute_dtype for m in [*job.model.modules(), *others] if has_half_compute_dtype(m)}
     handles: list[RemovableHandle] = []
 
     def undo() -> None:
+        for module, dtype in dtypes.items():
+            vars(module)["compute_dtype"] = dtype
         for handle in handles:
             handle.remove()
         for table, name, tensor in swapped:
@@ -162,6 +179,8 @@ def others_widened(job: Job) -> Iterator[None]:
                 handles.append(module.register_forward_pre_hook(widen_inputs, with_kwargs=True))
         for table, name, tensor in swapped:
             table[name] = tensor.float()
+        for module in dtypes:
+            vars(module)["compute_dtype"] = torch.float32
         yield
 
 

@@ -41,6 +41,8 @@ class Job:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - devices are immutable
     recipe: Recipe = FP32
     scaler: LossScaler = SCALERS["torch"]
+    moves_batches: bool = True  # to `device`; those of a running job are where its model wants them
+    room_on_device: bool = True  # for a copy of what an update changes
     like_cuda: bool = True  # whether a CPU is given CUDA's numerics
     recorded: bool = False  # whether the model and its inputs were taken from a running job, in the dtypes they had
     stand_in_loss: bool = False  # whether its loss only says if the model's outputs are finite
@@ -157,6 +159,11 @@ def _check_scheduler(scheduler: object, optimizers: Sequence[Optimizer]) -> None
 
 
 # %% ../../nbs/replay/01_job.ipynb #choose-device
+def is_spread(model: nn.Module) -> bool:
+    """Whether its weights are on several devices, as a `device_map` leaves them. Such a model is never moved."""
+    return len({parameter.device for parameter in model.parameters()}) > 1
+
+
 def choose_device(device: str | int | torch.device | None, model: nn.Module) -> torch.device:
     """`device`, checked. By default CUDA where there is one, and the model's own GPU if it is on one."""
     if device is None:

@@ -27,13 +27,15 @@ class RngState:
     cpu: bytes
     accelerator: bytes | None
     device: torch.device
+    other_gpus: tuple[bytes, ...] = ()  # where there are several, since a model may be spread over them
 
     @classmethod
     def now(cls, device: torch.device) -> "RngState":
         name, key, *position = np.random.get_state()
         on_device = None if device.type == "cpu" else _to_bytes(torch.get_device_module(device).get_rng_state(device))
         numpy = (name, np.asarray(key).tobytes(), *position)
-        return cls(random.getstate(), numpy, _to_bytes(torch.get_rng_state()), on_device, device)
+        others = tuple(_to_bytes(torch.cuda.get_rng_state(index)) for index in _gpus_beside(device))
+        return cls(random.getstate(), numpy, _to_bytes(torch.get_rng_state()), on_device, device, others)
 
     def restore(self) -> None:
         (name, key, position, has_gaussian, gaussian), wanted = self.numpy, _IN_USE.get()
@@ -45,13 +47,24 @@ class RngState:
             torch.set_rng_state(_from_bytes(self.cpu))
         if "accelerator" in wanted and self.accelerator is not None:
             torch.get_device_module(self.device).set_rng_state(_from_bytes(self.accelerator), self.device)
+        for index, state in zip(_gpus_beside(self.device), self.other_gpus, strict=False):
+            if "other_gpus" in wanted:
+                torch.cuda.set_rng_state(_from_bytes(state), index)
 
     def moved_since(self, earlier: "RngState") -> frozenset[str]:
         """The generators that differ, among those in use."""
         return frozenset(name for name in _IN_USE.get() if getattr(self, name) != getattr(earlier, name))
 
 
-_IN_USE = contextvars.ContextVar("generators", default=frozenset(["python", "numpy", "cpu", "accelerator"]))
+_IN_USE = contextvars.ContextVar(
+    "generators", default=frozenset(["python", "numpy", "cpu", "accelerator", "other_gpus"])
+)
+
+
+def _gpus_beside(device: torch.device) -> list[int]:
+    return (
+        [index for index in range(torch.cuda.device_count()) if index != device.index] if device.type == "cuda" else []
+    )
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@
 # %% ../../nbs/replay/07_state.ipynb #imports
 import contextlib
 import copy
-import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -15,79 +15,14 @@ from torch.optim import Optimizer
 
 from ..errors import some_of
 from ..interrupts import Restoring
-from ..torch_internals import copy_each, own_buffers, own_parameters
+from ..nested import tensors_in
+from ..text import size_text
+from ..torch_internals import own_buffers, own_parameters
 from .casting import forget_cast, patch_of, uncast_model, use_patch
 from .job import Job, parameters_of, with_inner
 from .python_state import ChangeDetector, PythonState, find_references, packages_of
 from .rng import RngState
-
-
-# %% ../../nbs/replay/07_state.ipynb #saved-tensor
-class _Saved(NamedTuple):
-    tensor: torch.Tensor
-    data: torch.Tensor  # what `tensor.data` was, which a change of precision replaces
-    values: torch.Tensor
-
-    def restore(self) -> None:
-        if self.tensor.is_leaf and self.tensor.layout == torch.strided:
-            self.tensor.data = self.data
-        self.data.copy_(self.values)
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-
-
-def _save(tensor: torch.Tensor, earlier: _Saved | None, recycle: bool) -> _Saved:
-    data = tensor.data
-    if earlier and _is_dense(data) and (earlier.values.shape, earlier.values.dtype) == (data.shape, data.dtype):
-        if recycle:
-            return _Saved(tensor, data, earlier.values.copy_(data))
-        if earlier.values.equal(data.cpu()):
-            return _Saved(tensor, data, earlier.values)
-    pinned = recycle and data.is_cuda and _is_dense(data)  # so that the next copy need not wait for the GPU
-    return _Saved(tensor, data, data.cpu().pin_memory() if pinned else data.to("cpu", copy=True))
-
-
-def _writable(tensor: torch.Tensor) -> bool:
-    """Whether a step could change this tensor in place. An expanded one cannot be."""
-    if nn.parameter.is_lazy(tensor) or tensor.is_nested or tensor.is_inference() or tensor.grad_fn is not None:
-        return False
-    strides = zip(tensor.stride(), tensor.shape, strict=True) if tensor.layout == torch.strided else ()
-    return all(stride or size < 2 for stride, size in strides)
-
-
-# %% ../../nbs/replay/07_state.ipynb #saved-tensors
-class SavedTensors:
-    """The values of some tensors at one moment. After `recycle`, the `earlier` set must not be used."""
-
-    def __init__(self, tensors: list[torch.Tensor], earlier: "SavedTensors | None" = None, recycle: bool = False):
-        self.tensors = tensors
-        self._saved: dict[int, _Saved]
-        self._addresses: list[int] | None
-        self._pairs: tuple[list[torch.Tensor], list[torch.Tensor]]
-        if earlier and recycle and earlier._still_describes(tensors):
-            self._saved, self._addresses, self._pairs = earlier._saved, earlier._addresses, earlier._pairs
-            copy_each(*self._pairs)
-            return
-        before, unique = earlier._saved if earlier else {}, {id(tensor): tensor for tensor in tensors}
-        self._saved = {key: _save(t, before.get(key), recycle) for key, t in unique.items() if _writable(t)}
-        self._pairs = [saved.values for saved in self._saved.values()], [saved.data for saved in self._saved.values()]
-        dense = recycle and all(_is_dense(tensor) and not tensor.is_nested for tensor in tensors)
-        self._addresses = list(map(torch.Tensor.data_ptr, tensors)) if dense else None
-
-    def values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """What the tensor held, if it is in the set."""
-        return saved.values if (saved := self._saved.get(id(tensor))) else None
-
-    def restore(self, only: Iterable[torch.Tensor] | None = None) -> None:
-        """Write the values back: all of them, or those of some tensors."""
-        for key in self._saved if only is None else self._saved.keys() & map(id, only):
-            self._saved[key].restore()
-
-    def _still_describes(self, tensors: list[torch.Tensor]) -> bool:
-        same = len(tensors) == len(self._addresses or ()) and all(map(operator.is_, tensors, self.tensors))
-        return same and self._addresses == list(map(torch.Tensor.data_ptr, tensors))
+from .saved_tensors import SavedTensors, emptied
 
 
 # %% ../../nbs/replay/07_state.ipynb #state-class
@@ -102,7 +37,8 @@ def _tensors_of(tables: Iterable[dict[str, Any]]) -> list[torch.Tensor]:
 class TrainingState:
     """A job's weights, buffers, Python state, optimizers, scalers and random state at one moment.
 
-    Taking or restoring one leaves the model uncast. The modules in `without` are left out.
+    Taking or restoring one leaves the model uncast. The modules in `without` are left out. `earlier` and `recycle` are
+    as for `SavedTensors`.
     """
 
     def __init__(
@@ -139,17 +75,27 @@ class TrainingState:
             uncast_model((job := self.job).model)
             self._optimizers = PythonState(with_inner([*job.optimizers, *job.schedulers]), self._packages)
             tensors = [parameter for parameter, _ in self._trainable] + self._optimizers.tensors
-            self._weights = SavedTensors(tensors, earlier._weights if earlier else None, recycle)
+            recycle &= job.room_on_device
+            self._weights = SavedTensors(tensors, earlier._weights if earlier else None, recycle, self._updated)
 
-    def named_tensors(self) -> dict[str, torch.Tensor]:
+    def offload(self) -> None:
+        """Free the memory of its copy of the weights, which is slower to restore from then on."""
+        if self._weights:
+            self._weights.offload()
+
+    def named_tensors(self, only: Collection[str] | None = None) -> dict[str, torch.Tensor]:
         """The saved values of the parameters and buffers, by name. That is also how a file holds them."""
         found: dict[int, tuple[str, torch.Tensor]] = {}
         for owner, (_, parameters), (_, buffers) in zip(self._modules, self._parameters, self._buffers, strict=False):
             for name, tensor in (parameters | buffers).items():
-                saved = self._weights if name in parameters else self._others
-                if saved and (values := saved.values_of(tensor)) is not None:
-                    found.setdefault(id(tensor), (f"{owner}.{name}".lstrip("."), values))
+                saved, path = self._weights if name in parameters else self._others, f"{owner}.{name}".lstrip(".")
+                wanted = (only is None or path in only) and id(tensor) not in found
+                if saved and wanted and (values := saved.values_of(tensor)) is not None:
+                    found[id(tensor)] = path, values
         return dict(found.values())
+
+    def _updated(self) -> list[torch.Tensor]:
+        return [t for t in self._optimizers.tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
 
     def tensor_ids(self) -> set[int]:
         """The tensors that this state answers for."""
@@ -213,15 +159,38 @@ def preserved(job: Job, similar: TrainingState | None = None, light: bool = Fals
         if patch_of(job) != patch:
             use_patch(job, patch)
             state.restore()  # the buffers, which a change of patch replaces
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
         del _PRESERVED[depth:]
 
-    with Restoring(undo):
+    def give_back_gradients() -> None:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+    with Restoring(give_back_gradients), emptied(g for _, g in gradients if g is not None), Restoring(undo):
         _PRESERVED.append(job)
+        for parameter, _ in gradients:
+            parameter.grad = None
         yield state
     if changes := detector.changes():
         job.report_unrestored(
             f"Replays run your code again, and cannot put back {some_of(changes, limit=3)}. If the loss depends on "
             "that, training differs from your own loop. Lists, dicts and generators are put back if a model holds them."
         )
+
+
+# %% ../../nbs/replay/07_state.ipynb #room-functions
+def copy_sizes(job: Job) -> tuple[int, int]:
+    """The bytes that an update changes, and those of the other weights. With no state yet, Adam's is assumed."""
+    trained = {p for p in parameters_of(*job.optimizers) if p.requires_grad}
+    state = [t for one in job.optimizers for own in one.state.values() for t in tensors_in(own)]
+
+    def size(tensors: Iterable[torch.Tensor]) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+    return size(trained) + (size(state) or 2 * size(trained)), size(set(job.model.parameters()) - trained)
+
+
+def what_a_search_needs(job: Job) -> str:
+    """A sentence about its memory and disk space."""
+    changing, constant = copy_sizes(job)
+    on_device = f"{size_text(changing)} more on {job.device} than training does, and " * job.room_on_device
+    return f"The search needs {on_device}up to {size_text(4 * changing + constant)} in {tempfile.gettempdir()}."

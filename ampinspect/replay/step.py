@@ -21,8 +21,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ampinspect.torch_internals import (
+    PACK_SEQUENCES,
     eager,
     eager_when_needed,
+    has_cudnn_dropout,
     is_compiled,
     is_stock_optimizer,
     own_buffers,
@@ -31,11 +33,11 @@ from ampinspect.torch_internals import (
     versions_of,
 )
 
-from ..errors import Error, UsageError, error_text
+from ..errors import Error, UsageError, error_text, is_out_of_memory
 from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
-from ..measure.ranges import Range, Readings, is_spoiled, range_of, ranges_of
-from ..numerics.autocast import cuda_numerics, only_to, override_autocast
+from ..measure.ranges import Range, Readings, is_spoiled, ranges_of
+from ..numerics.autocast import Override, cuda_numerics, only_to, override_autocast, without_tf32
 from ..numerics.formats import Recipe
 from ..patch.block import statements_in_fp32
 from ..patch.rules import runs_in_fp32
@@ -102,6 +104,8 @@ NEVER_NUMERIC = (AttributeError, ImportError, MemoryError, NameError, StopIterat
 
 
 def _is_caught(error: Exception, catches: str | None) -> bool:
+    if is_out_of_memory(error):
+        return False
     if catches == ANY_ERROR:
         return not (isinstance(error, NEVER_NUMERIC) or "CUDA error" in error_text(error))
     return type(error).__name__ == catches
@@ -114,6 +118,10 @@ _STEPS_UNDER_WAY: list[Job] = []
 def stepping() -> bool:
     """Whether the model code that is running was called by us, and not by the user's own loop."""
     return bool(_STEPS_UNDER_WAY)
+
+
+# We move every tensor of a batch to the device, where the user's loop left the lengths on the host.
+_LENGTHS_ON_HOST: Override = {PACK_SEQUENCES: lambda args, _: (args[0], args[1].cpu(), *args[2:])}
 
 
 def _jump(origin: RngState, target: RngState, *_: object) -> None:
@@ -150,7 +158,12 @@ def _ambient_state(job: Job, modules: Iterable[nn.Module], all_fp32: bool) -> It
         handles += [m.register_forward_pre_hook(functools.partial(_jump, *jump)) for m, jump in job.rng_jumps.items()]
         torch.set_autocast_enabled(kind, False)
         torch.clear_autocast_cache()
+        if kind != "cpu" and job.moves_batches:
+            stack.enter_context(override_autocast(_LENGTHS_ON_HOST))
+        if kind == "cuda" and not job.isolation and has_cudnn_dropout(job.model):
+            RngState.now(job.device).restore()  # cuDNN then seeds its own state from the generator, as in a replay
         if all_fp32:
+            stack.enter_context(without_tf32())
             stack.enter_context(others_widened(job))
             stack.enter_context(override_autocast(only_to(None, other_threads=not job.isolation)))
         with statements_in_fp32(job.lines, job.lines_reached):
@@ -169,7 +182,9 @@ def _backpropagate(
     """Returns the position of each loss in the job's meter, or the exception that was caught."""
     losses = []
     for number, batch in enumerate(batches):
-        given = fresh_copy(batch, job.device, job.recipe.model_dtype, keep_fp32=job.recorded)
+        given = fresh_copy(
+            batch, job.device if job.moves_batches else None, job.recipe.model_dtype, keep_fp32=job.recorded
+        )
         probe.saw_inputs(batch, given)
         stream = each_loss(job, given, job.recipe.autocast)
         try:
@@ -228,8 +243,8 @@ def _read(observer: Observer, state: dict[str, _Held], recipe: Recipe) -> tuple[
 def _spoiled(bad: dict[str, torch.Tensor], before: TrainingState | dict[str, Range]) -> tuple[str, ...]:
     """With a saved state, the ranges from before the step need not have been measured in advance."""
     if isinstance(before, TrainingState):
-        saved = before.named_tensors() if bad else {}
-        before = {name: range_of(saved[name].to(bad[name].dtype)) for name in bad.keys() & saved.keys()}
+        saved = before.named_tensors(only=bad) if bad else {}
+        before = dict(zip(saved, ranges_of(saved[name].to(bad[name].dtype) for name in saved), strict=True))
     now = zip(bad.items(), ranges_of(bad.values()), strict=True)
     return tuple(name for (name, tensor), extent in now if is_spoiled(tensor, extent, before.get(name)))
 
@@ -322,7 +337,10 @@ def attempt(
         name: moments[name] for name, at in positions.items() if updated and not (at is None or ranges[at].finite)
     }
     if updated and norm > _SQUARE_OVERFLOWS:
-        moments = {name: t for name, t in _optimizer_state(job, weights, True).items() if not range_of(t).finite}
+        every = _optimizer_state(job, weights, True)
+        moments = {
+            name: every[name] for name, at in zip(every, ranges_of(every.values()), strict=True) if not at.finite
+        }
     probe.saw_optimizer_state(moments)
     spoiled = (*(name for name in _spoiled(bad, earlier) if name not in job.unread), *moments)
     return Outcome(loss, scale, norm, math.isfinite(loss), finite, spoiled, updated, midway, observer.stats(ranges))

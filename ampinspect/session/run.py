@@ -15,7 +15,7 @@ from torch import nn
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.examine import examine
 from ..diagnose.wording import describe
-from ..errors import OutOfBatches, UsageError, raising_frame, some_of
+from ..errors import OutOfBatches, UsageError, is_out_of_memory, raising_frame, some_of
 from ..health.headroom import Survey, survey
 from ..health.monitor import Monitor, tight_modules
 from ..interrupts import Restoring, uninterrupted
@@ -28,13 +28,17 @@ from ..replay.job import Job, each_loss
 from ..replay.python_state import find_references
 from ..replay.replays import Replay, Trials
 from ..replay.rng import RngState
-from ..replay.state import SavedTensors, TrainingState, preserved
+from ..replay.saved_tensors import SavedTensors
+from ..replay.state import TrainingState, copy_sizes, preserved
 from ..replay.step import ANY_ERROR, Outcome, attempt
 from ..replay.update import optimizer_tensors
+from ..text import size_text
 from ..torch_internals import versions_of
 
-
 # %% ../../nbs/session/00_run.ipynb #run-class
+_WORTH_FREEING = 64 * 2**20  # bytes
+
+
 def _raised_by(error: BaseException | None) -> object:
     """The object in whose method a `raise` statement raised this, if any."""
     return frame.f_locals.get("self") if (frame := raising_frame(error)) else None
@@ -44,10 +48,11 @@ class Run:
     """A job, its batches, how far it has got, and what the latest step or replay showed."""
 
     def __init__(self, job: Job, batches: Batches, first_step: int = 0, rewind: bool = True) -> None:
-        self.job, self.batches, self.first_step, self.rewind = job, batches, first_step, rewind
+        self.job, self.batches, self.first_step = job, batches, first_step
         if not job.recorded:
             find_references(job)
         state = (values for optimizer in job.optimizers for *_, values in optimizer_tensors(optimizer))
+        job.room_on_device = rewind
         job.doubts_optimizer_state = not all(extent.finite for extent in ranges_of(state))
         self.start: Replay | None = Replay(TrainingState(job), (), first_step) if rewind else None
         self._go_to_start()
@@ -74,6 +79,23 @@ class Run:
 
     def step(self, hold_failure: bool) -> StepRecord:
         """Train on the next batches. With `hold_failure`, a real failure is rolled back and stays pending."""
+        step = self.next_step
+        try:
+            return self._step(hold_failure)
+        except Exception as error:
+            may_help = is_out_of_memory(error) and self.job.room_on_device and self.next_step == step
+            if not may_help or (size := copy_sizes(self.job)[0]) < _WORTH_FREEING:
+                raise
+        self.job.room_on_device = False
+        self.job.warn_once(
+            f"{self.job.device} has no room for a copy of the weights and optimizer state ({size_text(size)}), so "
+            "steps go on without one, as with rewind=False. reset() still works."
+        )
+        if self.last:
+            self.last.before.offload()
+        return self._step(hold_failure)
+
+    def _step(self, hold_failure: bool) -> StepRecord:
         job, step, previous, again = self.job, self.next_step, self.last, self.pending
         batches = StepBatches(self._reader(step), range(job.accumulate))
         batches[0]  # loading it may draw random numbers
@@ -83,7 +105,8 @@ class Run:
             if previous and again:
                 previous.before.rng.restore()
             self.last = self.evaluation = self.latest_survey = None  # the old state's memory is about to be reused
-            before = TrainingState(job, previous.before if previous else None, not may_run_out, light=not self.rewind)
+            earlier = previous.before if previous and not may_run_out else None
+            before = TrainingState(job, earlier, recycle=True, light=not job.room_on_device)
             self.last, self.pending = Replay(before, batches, step), True
 
         uninterrupted(begin)
@@ -107,7 +130,7 @@ class Run:
 
             uninterrupted(commit)
         large_norm = job.updates_in_fp16 and self.monitor.wants_update_survey(outcome.grad_norm)
-        if self.rewind and not diagnosis and (large_norm or self.monitor.wants_survey(step, outcome.stats)):
+        if job.room_on_device and not diagnosis and (large_norm or self.monitor.wants_survey(step, outcome.stats)):
             self.survey()
         return self.history.records[-1]
 

@@ -5,6 +5,7 @@
 # %% ../../nbs/session/02_session.ipynb #imports
 import contextlib
 import functools
+import logging
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -17,7 +18,7 @@ from ..backends import as_given
 from ..checkpoints.restoring import Restored
 from ..diagnose.diagnosis import Diagnosis, headline
 from ..disk import StrPath
-from ..errors import UsageError
+from ..errors import UsageError, log
 from ..fix.compare import Comparison, compare
 from ..fix.suggest import Fix, suggest_fix
 from ..health.headroom import ScaleWindow, Survey, glance, survey
@@ -32,6 +33,7 @@ from ..patch.statements import Statement
 from ..replay.casting import cast_model, patch_of, saved_placement, use_patch, use_recipe
 from ..replay.replays import Tick, Trials, judge
 from ..replay.rng import RngState
+from ..replay.state import copy_sizes, what_a_search_needs
 from ..text import count, module_label, scale_text
 from ..torch_internals import saved_global_state
 from .exporting import Export, export_patch
@@ -58,6 +60,7 @@ def _action(
 
 # %% ../../nbs/session/02_session.ipynb #session-class
 MOST_SURVEYED_UNASKED = 600  # modules
+_WORTH_A_WARNING = 2**30  # bytes of weights and optimizer state
 
 
 class Session:
@@ -216,6 +219,8 @@ class Session:
         if self.no_fix:
             self.fix = Fix((), 0, self.no_fix)
             return self.fix
+        is_large = sum(copy_sizes(self.job)) >= _WORTH_A_WARNING
+        log.log(logging.WARNING if is_large else logging.INFO, "%s", what_a_search_needs(self.job))
         with self.progress("Trying patches", None) as tick, self._trials() as trials:
             start, note = None if self.run.evaluation else self.run.start, self.diagnosis and self.diagnosis._besides
             fix = suggest_fix(trials, self._at_most(steps), tick, start, note or "")
@@ -245,6 +250,8 @@ class Session:
             self.notify()
 
     def _trials(self) -> contextlib.AbstractContextManager[Trials]:
+        if self.run.last:
+            self.run.last.before.offload()  # the trials keep a copy of their own on the device
         return self.run.trials(from_last=bool(self.diagnosis or self.run.evaluation))
 
     def _at_most(self, steps: int) -> int:

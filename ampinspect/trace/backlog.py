@@ -57,7 +57,7 @@ class Backlog:
     def before_write(self, tensor: torch.Tensor) -> None:
         """Move the aliases of a dense tensor's storage out of the way."""
         if aliases := self._aliases.pop(storage := tensor.untyped_storage(), None):
-            copy = storage.clone()  # type: ignore[no-untyped-call]
+            copy = storage.clone()
             self._count(copy.nbytes(), tensor)
             for alias in filter(is_dense, aliases):
                 alias.set_(copy, alias.storage_offset(), alias.shape, alias.stride())

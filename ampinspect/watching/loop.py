@@ -127,7 +127,7 @@ class StepTracker:
         self.sampler, self._now = Sampler(self.backend.modules, first_step), _Passes()
         self.listener: TapeListener = self._recorder.unanswered
         self._back_off, self._repeats, self._updates = BackOff(), Repeats(), _UpdateCheck(self.backend)
-        self._broken = self._said_blind = self._check_update = False
+        self._broken = self._said_blind = self._said_no_memory = self._check_update = False
         self._untested: Pass | None = None  # of the latest step, if it was skipped and not examined
         self._caught: Pass | None = None  # the latest that ended in an exception which the loop may have meant
         self._to_raise: TrainingFailure | None = None
@@ -403,6 +403,13 @@ class StepTracker:
 
     def _took(self, done: Pass | None, report: Report | None) -> None:
         self._now.examined = True
+        if done and done.lacked_memory and not report:
+            self.untested_skips += 1
+            if not self._said_no_memory:
+                self._said_no_memory = True
+                log.warning(
+                    "There is no memory to replay step %d, so its overflow may be more than back-off.", self.step
+                )
         if report:
             self._now.failed = True
             self._report(report)

@@ -53,6 +53,7 @@ class Pass:
     gradients: dict[int, tuple[float, bool]] = field(default_factory=dict)  # by optimizer: norm, and whether finite
     error_id: int = 0  # of the exception that it ended in
     looks_numeric: bool = True  # whether there is any sign, with no replay, that numbers caused that exception
+    lacked_memory: bool = False  # whether its replay did
     scale_in_loss: bool = False  # whether the loss code itself takes scaled gradients, as for a gradient penalty
 
 

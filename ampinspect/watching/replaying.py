@@ -16,7 +16,7 @@ from ..backends import Backend
 from ..capture.playback import Recording, recorded_job, use_recording
 from ..diagnose.examine import examine
 from ..diagnose.failure import Failure, Unexplained
-from ..errors import error_text, log
+from ..errors import error_text, is_out_of_memory, log
 from ..interrupts import Restoring
 from ..measure.ranges import range_of, ranges_of
 from ..nested import tensors_in
@@ -59,7 +59,7 @@ def _number(entry: Entry) -> int:
 def _isolated_state(writer: RecordingWriter, recording: Recording, whole: Mapping[int, torch.Tensor]) -> TrainingState:
     isolated = IsolatedCopy(writer.backend, _state_before(writer.done), whole)
     job = recorded_job(isolated.model, recording, writer.device)
-    job.like_cuda, job.isolation = False, isolated.guard
+    job.like_cuda, job.isolation, job.moves_batches = False, isolated.guard, False
     if not job.recipe.autocast:
         use_recipe(job, job.recipe)
     return TrainingState(job)
@@ -180,6 +180,7 @@ def examine_pass(
     except Exception as raised:  # whatever the user's code does in a replay, their run goes on
         log.debug("A replay could not be set up.", exc_info=True)
         error = error_text(raised)
+    done.lacked_memory = is_out_of_memory(error)
     if not _is_sure(writer, recorder.unread, replay):
         return Examined(None)
     failure = _as_seen(done, step, Unexplained.NOT_REPEATED if replay else Unexplained.NOT_REPLAYED, error)

@@ -9,7 +9,7 @@ from torch import nn
 
 from ampinspect import Inspector
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device(os.environ.get("BENCH_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu"))
 MACHINE = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{os.cpu_count()} CPU cores"
 
 
@@ -17,7 +17,7 @@ def seconds(work):
     start = time.perf_counter()
     work()
     if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(DEVICE)
     return time.perf_counter() - start
 
 

@@ -1,6 +1,12 @@
-"""What observing costs, beside a bare step and beside other tools."""
+"""What observing costs, beside a bare fp32 step and beside other tools.
 
+Each contender has a process of its own, since some patch torch for the whole of theirs. They take turns step by step.
+"""
+
+import argparse
+import contextlib
 import functools
+import importlib.util
 import itertools
 import multiprocessing
 import statistics
@@ -14,10 +20,9 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import ampinspect
 from ampinspect import Inspector
 from ampinspect.health.monitor import SURVEY_EVERY
-from ampinspect.numerics.autocast import cuda_numerics
 from ampinspect.patch.rules import Patch
 
-SIZES = {"wide": (4, 384, (8, 128), 50), "deep": (24, 64, (2, 32), 100)}  # layers, width, batch, steps timed
+SIZES = {"deep": (24, 64, (2, 32), 300), "wide": (4, 384, (8, 128), 100)}  # layers, width, batch, steps timed
 WARM_UP = 3
 
 
@@ -30,19 +35,65 @@ def gpt2(layers, width, shape):
     return dict(model=model, batches=[tokens], loss_fn=lambda model, x: model(x, labels=x).loss, optimizer=optimizer)
 
 
-def bf16_step(job):
-    return functools.partial(bare_step, job, torch.bfloat16)
+def bare(job):
+    return functools.partial(bare_step, job)
 
 
-def mean_seconds(contenders, steps, brief):
-    """The contenders take turns, so that each meets the same machine. The `brief` ones run every fifth round."""
-    times = {name: [] for name in contenders}
-    for turn in range(-WARM_UP, steps):
-        for name, work in contenders.items():
-            if name not in brief or turn % 5 == 4:
-                spent = seconds(work)
-                times[name] += [spent] * (turn >= 0)
-    return {name: statistics.mean(spent) for name, spent in times.items()}
+def watched(job):
+    ampinspect.watch(job["model"], job["optimizer"], max_captures=0)
+    return bare(job)
+
+
+def inspected(job, precision="fp32"):
+    return Inspector(**job, precision=precision, init_scale=256, device=DEVICE).step
+
+
+def patched(job):
+    Patch.of({"transformer.h.0.mlp.c_proj": ""}).install(job["model"])
+    return bare(job)
+
+
+def debugged(job):
+    DebugUnderflowOverflow(job["model"])
+    return bare(job)
+
+
+def anomalous(job):
+    torch.autograd.set_detect_anomaly(True)
+    return bare(job)
+
+
+def lensed(job):
+    import torchlens
+
+    warnings.simplefilter("ignore")
+    return lambda: torchlens.trace(job["model"], job["batches"][0])
+
+
+def failing(job):
+    block = job["model"].transformer.h[len(job["model"].transformer.h) // 2].mlp
+    block.c_fc.weight.data *= 100
+    block.c_proj.weight.data *= 2e5
+    inspector = Inspector(**job, init_scale=256, device=DEVICE)
+
+    def diagnose():
+        assert inspector.run(1).cause == "overflow"
+
+    return diagnose
+
+
+OURS = {
+    "bare": bare,
+    "watch": watched,
+    "Inspector.step": inspected,
+    "Inspector.step in fp16": functools.partial(inspected, precision="fp16-mixed"),
+}
+OTHERS = {
+    "one module kept in fp32": patched,
+    "DebugUnderflowOverflow": debugged,
+    "detect_anomaly": anomalous,
+    "a failed fp16 step and its diagnosis": failing,
+} | ({"torchlens, one forward pass": lensed} if importlib.util.find_spec("torchlens") else {})
 
 
 def peak_bytes(work):
@@ -52,109 +103,61 @@ def peak_bytes(work):
         start = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - start
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         work()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
+def share_of_surveys(step):
+    """The seconds that an inspector's periodic survey adds to a step."""
+    return seconds(step.__self__.headroom) / SURVEY_EVERY if hasattr(step, "__self__") else 0
+
+
 @functools.cache
-def step_in_this_process(size, watched):
+def step_of(name, size):
     transformers.logging.set_verbosity_error()
-    job = gpt2(*size)
-    if watched:
-        ampinspect.watch(job["model"], job["optimizer"], max_captures=0)
-    return bf16_step(job)
+    return (OURS | OTHERS)[name](gpt2(*size))
 
 
-def measured(measure, size, watched):
-    with cuda_numerics(DEVICE, torch.bfloat16):
-        return measure(step_in_this_process(size, watched))
+def measured(measure, name, size):
+    return measure(step_of(name, size))
 
 
-def watching(size, steps):
-    """A watcher intercepts calls in its whole process, so the bare step takes its turns in another."""
-    spawn = multiprocessing.get_context("spawn")
-    with spawn.Pool(1) as bare, spawn.Pool(1) as watched:
+def race(names, size, steps):
+    """Each contender's mean seconds for a step, and its peak bytes."""
+    with contextlib.ExitStack() as stack:
+        pools = {name: stack.enter_context(multiprocessing.get_context("spawn").Pool(1)) for name in names}
 
-        def both(measure):
-            return [pool.apply(measured, (measure, size, pool is watched)) for pool in (bare, watched)]
+        def ask(measure, name):
+            return pools[name].apply(measured, (measure, name, size))
 
-        times = [sum(spent) for spent in zip(*[both(seconds) for _ in range(WARM_UP + steps)][WARM_UP:], strict=True)]
-        peaks = both(peak_bytes)
-    print(f"  watch: {times[1] / times[0]:.3f}x, peak memory {peaks[1] / peaks[0]:.3f}x")
-
-
-def observing(size, steps):
-    bare, patched, debugged, anomalous = (gpt2(*size) for _ in range(4))
-    inspector = Inspector(**gpt2(*size), precision="bf16-mixed")
-    Patch.of({"transformer.h.0.mlp.c_proj": ""}).install(patched["model"])
-    DebugUnderflowOverflow(debugged["model"])
-
-    def detect_anomaly():
-        with torch.autograd.set_detect_anomaly(True):
-            bare_step(anomalous, torch.bfloat16)
-
-    contenders = {
-        "bare": bf16_step(bare),
-        "Inspector.step": inspector.step,
-        "one module in fp32": bf16_step(patched),
-        "DebugUnderflowOverflow": bf16_step(debugged),
-        "detect_anomaly": detect_anomaly,
-    }
-    with cuda_numerics(DEVICE, torch.bfloat16):
-        times = mean_seconds(contenders, steps, brief=list(contenders)[2:])
-        times["Inspector.step"] += seconds(inspector.headroom) / SURVEY_EVERY
-        peaks = {name: peak_bytes(contenders[name]) for name in ("bare", "Inspector.step")}
-    print(f"  bare bf16 step: {times['bare'] * 1e3:.0f} ms, peak {peaks['bare'] / 2**20:.0f} MiB")
-    for name in list(times)[1:]:
-        memory = f", peak memory {peaks[name] / peaks['bare']:.3f}x" if name in peaks else ""
-        print(f"  {name}: {times[name] / times['bare']:.2f}x{memory}")
-    return times["bare"]
+        times = {name: [] for name in names}
+        for turn in range(WARM_UP + steps):
+            for name in names[turn % len(names) :] + names[: turn % len(names)]:  # nobody always follows the same one
+                times[name].append(ask(seconds, name))
+        means = {name: statistics.mean(times[name][WARM_UP:]) + ask(share_of_surveys, name) for name in names}
+        return means, {name: ask(peak_bytes, name) for name in names[:3] if name in OURS}
 
 
-def in_fp16(size, steps):
-    bare, half, job = gpt2(*size), gpt2(*size), gpt2(*size)
-    inspector = Inspector(**job, init_scale=256)
-
-    def bare_fp16():
-        with cuda_numerics(DEVICE):
-            bare_step(half, torch.float16)
-
-    contenders = {"fp32": lambda: bare_step(bare), "fp16": bare_fp16, "ours": inspector.step}
-    times = mean_seconds(contenders, steps, brief=["fp16"])
-    print(f"  Inspector.step in fp16: {times['ours'] / times['fp32']:.2f}x a bare fp32 step")
-    block = job["model"].transformer.h[size[0] // 2].mlp
-    block.c_fc.weight.data *= 100
-    block.c_proj.weight.data *= 2e5
-    spent = statistics.mean(seconds(lambda: inspector.run(1)) for _ in range(2))
-    assert inspector.diagnosis.cause == "overflow"
-    print(f"  a failed step and its diagnosis: {spent / times['fp16']:.1f} bare fp16 steps")
-
-
-def with_torchlens(size):
-    """It goes last, because it wraps torch's functions for the whole process. It traces forward only."""
-    import torchlens
-
-    job = gpt2(*size)
-    tokens = job["batches"][0]
-
-    def trace():
-        with torch.autocast(DEVICE.type, torch.bfloat16):
-            torchlens.trace(job["model"], tokens)
-
-    with cuda_numerics(DEVICE, torch.bfloat16), warnings.catch_warnings(action="ignore"):
-        return statistics.mean([seconds(trace) for _ in range(4)][1:])
+def report(names, size, steps):
+    means, peaks = race(names, size, steps)
+    print(f"  a bare fp32 step: {means['bare'] * 1e3:.1f} ms")
+    for name in names[1:]:
+        memory = f", peak memory {peaks[name] / peaks['bare']:.2f}x" if name in peaks else ""
+        print(f"  {name}: {means[name] / means['bare']:.3f}x{memory}", flush=True)
 
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, help="how many to time")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--only-ours", action="store_true", help="leave out the other tools")
+    options = parser.parse_args()
     print(f"torch {torch.__version__} on {MACHINE}")
-    bare = {}
-    for name, (*size, steps) in reversed(SIZES.items()):
-        print(name)
-        bare[name] = observing(size, steps)
-        watching(tuple(size), 2 * steps)
-        in_fp16(size, 50)
-    for name, (*size, _) in SIZES.items():
-        print(f"torchlens, {name}, one traced forward pass: {with_torchlens(size) / bare[name]:.1f}x")
+    for label in options.sizes:
+        *size, steps = SIZES[label]
+        print(label)
+        report(list(OURS), tuple(size), options.steps or steps)
+        if not options.only_ours:
+            report(["bare", *OTHERS], tuple(size), options.steps or 10)

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import transformers
 from helpers import Apply, assert_same, healthy_job, inspect_case, overflowing_job, state_of
 from test_watch import train
 
@@ -75,8 +76,30 @@ def test_no_activation_outlives_its_use():
     assert alive_in_backward == [False, False]
 
 
+def narrow_gpt2():
+    words = dict(vocab_size=256, bos_token_id=0, eos_token_id=0, use_cache=False)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=12, n_embd=64, n_head=4, **words))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
+    model.loss_type = "ForCausalLM"
+    return model, Inspector(model, [torch.randint(256, (4, 16))], lambda m, x: m(x, labels=x).loss, optimizer)
+
+
+def test_a_redraw_a_diagnosis_and_a_trial_read_in_batches():
+    model, inspector = narrow_gpt2()
+    inspector.run(3)
+    with counted_reads() as redraw:
+        assert inspector.headroom()
+    model.transformer.h[3].mlp.c_fc.weight.data *= 100
+    model.transformer.h[3].mlp.c_proj.weight.data *= 2e4
+    with counted_reads() as diagnosis:
+        assert inspector.run(1).cause == "overflow"
+    with counted_reads() as search:
+        assert inspector.suggest_fix(3).modules
+    assert len(redraw) < 40 and len(diagnosis) < 100 and len(search) < 400, list(map(len, [redraw, diagnosis, search]))
+
+
 @pytest.mark.parametrize(("rewind", "copies"), [(True, 2), (False, 0)])
-def test_host_copies_of_the_weights(rewind, copies):
+def test_copies_of_the_weights(rewind, copies):
     job = healthy_job()
     inspector = Inspector(**job, rewind=rewind)
     inspector.run(5)

@@ -5,6 +5,8 @@
 # %% ../nbs/03_nested.ipynb #imports
 import copy
 import dataclasses
+import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
@@ -108,6 +110,21 @@ def op_tensors(arguments: Iterable[Any]) -> list[torch.Tensor]:
     """The tensors among an op's arguments, repeats included. They nest one level at most."""
     flat = (item for value in arguments for item in (value if isinstance(value, list | tuple) else [value]))
     return [item for item in flat if isinstance(item, torch.Tensor)]
+
+
+# %% ../nbs/03_nested.ipynb #contents-class
+class Contents:
+    """What some containers hold at one moment. It can tell whether they still hold the very same objects."""
+
+    def __init__(self, containers: list[Any]) -> None:
+        self._can_tell = all(isinstance(one, (dict, *SEQUENCES)) for one in containers)
+        self._containers = containers * self._can_tell
+        self._views = self._containers + [dict.values(one) for one in self._containers if isinstance(one, dict)]
+        self._lengths, self._items = list(map(len, self._containers)), list(itertools.chain(*self._views))
+
+    def are_unchanged(self) -> bool:
+        same_lengths = self._can_tell and self._lengths == list(map(len, self._containers))
+        return same_lengths and all(map(operator.is_, itertools.chain.from_iterable(self._views), self._items))
 
 
 # %% ../nbs/03_nested.ipynb #map-tensors

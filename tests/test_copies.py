@@ -20,6 +20,7 @@ from ampinspect import Inspector
 from ampinspect.replay import storing
 from ampinspect.replay.saved_tensors import SavedTensors
 
+pytestmark = pytest.mark.usefixtures("on_disk")
 WIDTH = 128
 
 
@@ -32,6 +33,12 @@ def wide_job(layers=3, frozen=False, width=WIDTH, **changes):
     batches = [torch.randn(2, 4) * size for size in (1, 1, 5000, 1)]
     job = dict(model=model, batches=batches, loss_fn=lambda model, x: model(x).float().square().mean())
     return job | dict(optimizer=torch.optim.Adam(model.parameters(), 1e-4), init_scale=16.0) | changes
+
+
+@pytest.fixture
+def on_disk(monkeypatch):
+    """As if these small models were large."""
+    monkeypatch.setattr(storing, "_MOST_IN_MEMORY", 0)
 
 
 @pytest.fixture

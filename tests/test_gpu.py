@@ -47,7 +47,7 @@ def test_the_fix_holds(device, precision):
 
 
 def test_weights_come_back_from_their_file(device):
-    model = nn.Sequential(nn.Linear(256, 256).requires_grad_(False), nn.Linear(256, 256))
+    model = nn.Sequential(nn.Linear(256, 2048).requires_grad_(False), nn.Linear(2048, 2048))
     job = dict(model=model, optimizer=torch.optim.Adam(model.parameters()))
     inspector = Inspector(**job, batches=[torch.randn(4, 256)], loss_fn=lambda m, x: m(x).float().mean(), device=device)
     start = state_of(job)

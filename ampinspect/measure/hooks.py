@@ -15,12 +15,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from torch.utils.hooks import unserializable_hook
+
+from ampinspect.torch_internals import (
+    backward_pass_id,
+    dispatch_mode_active,
+    hook_for_good,
+    hook_target,
+    inside_transform,
+    is_batched,
+    untraced,
+)
 
 from ..nested import tensors_in
 from ..numerics.formats import Peak, tightest
 from ..text import Readable, number, scale_text
-from ..torch_internals import backward_pass_id, hook_target, inside_transform, is_batched, untraced
 from .histograms import EMPTY, Binned, Histogram, binned, read_histograms
 from .ranges import Meter, Readings
 
@@ -102,19 +110,25 @@ class Observer:
             stats.histograms[kind][module] = stats.histograms[kind].get(module, EMPTY) + histogram
         return stats
 
-    def _saw(self, kind: Kind, module: str, tensor: torch.Tensor | None) -> None:
-        if self._active and tensor is not None and not (inside_transform() or is_batched(tensor)):
-            with untraced():
-                self.measure(kind, module, tensor)
+    def _saw(self, kind: Kind, module: str, tensor: torch.Tensor) -> None:
+        if not dispatch_mode_active():  # twice for each module, even an empty `with` block shows in the step time
+            self.measure(kind, module, tensor)
+            return
+        with untraced():
+            self.measure(kind, module, tensor)
+
+    def _saw_gradient(self, module: str, gradient: torch.Tensor | None) -> None:
+        if self._active and gradient is not None and not (inside_transform() or is_batched(gradient)):
+            self._saw("gradient", module, gradient)
 
     def _after_forward(self, module: nn.Module, _: object, output: object) -> None:
         if inside_transform() or (name := self._names.get(id(module))) is None:
             return
         for tensor in tensors_in(output):
-            if backward_pass_id() is None:
+            if backward_pass_id() is None and not is_batched(tensor):
                 self._saw("activation", name, tensor)
             if tensor.grad_fn is not None:  # a hook on a returned Parameter would outlive the step
-                hook_target(tensor).register_hook(unserializable_hook(partial(self._saw, "gradient", name)))
+                hook_for_good(hook_target(tensor), partial(self._saw_gradient, name))
 
 
 # %% ../../nbs/measure/02_hooks.ipynb #record

@@ -96,6 +96,12 @@ class Readings:
     def __getitem__(self, position: int) -> Range:
         return Range(self.lows[position], self.highs[position])
 
+    def not_finite(self) -> set[int]:
+        """The positions of the tensors that hold NaN or inf."""
+        if math.isfinite(sum(self.lows) + sum(self.highs)):
+            return set()
+        return {position for position in range(len(self.lows)) if not self[position].finite}
+
 
 class Meter:
     """Measures tensors now, and reads the results later."""

@@ -189,6 +189,15 @@ def half_kernels(dtype: torch.dtype) -> dict[str, Callable[..., Any]]:
 _ACTIVE: set[str] = set()
 
 
+def _when_switched_on(work: Callable[[], None]) -> Override:
+    def rewrite(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if kwargs.get("enabled", args and args[-1]):
+            work()
+        return args
+
+    return {(torch, "set_autocast_enabled"): rewrite}
+
+
 @contextlib.contextmanager
 def cuda_policy(device: torch.device) -> Iterator[None]:
     """Make a CPU choose dtypes as CUDA does. On any other device this does nothing."""
@@ -199,7 +208,9 @@ def cuda_policy(device: torch.device) -> Iterator[None]:
         _ACTIVE.add("cpu")
         if not torch.is_autocast_enabled("cpu"):
             torch.set_autocast_dtype("cpu", torch.float16)  # CUDA's default
-        with replaced_kernels("AutocastCPU", autocast_kernels()), override_autocast(CUDA_MEANS_CPU):
+        # Registering takes milliseconds, and a step that never switches autocast on can do without.
+        kernels = replaced_kernels("AutocastCPU", autocast_kernels(), now=torch.is_autocast_enabled("cpu"))
+        with kernels as register, override_autocast(CUDA_MEANS_CPU), override_autocast(_when_switched_on(register)):
             yield
 
 

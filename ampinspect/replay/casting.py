@@ -96,6 +96,16 @@ def _merged(original: torch.Tensor, dtype: torch.dtype, now: torch.Tensor) -> to
 
 
 # %% ../../nbs/replay/03_casting.ipynb #use-recipe
+def cast_job(job: Job) -> None:
+    """Give the model the dtype of the job's recipe."""
+    dtype = job.recipe.model_dtype
+    has_it = dtype == torch.float32 and all(
+        t.dtype == dtype or not t.is_floating_point() for t in job.inventory().tensors
+    )
+    if len(_ORIGINALS) or not has_it:
+        cast_model(job.model, dtype)
+
+
 def use_recipe(job: Job, recipe: Recipe) -> None:
     """Put the job on its device and make it ready to train with `recipe`."""
     uncast_model(job.model)

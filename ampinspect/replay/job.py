@@ -5,7 +5,7 @@
 # %% ../../nbs/replay/01_job.ipynb #imports
 import contextlib
 import inspect
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,11 +17,47 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ..backends import as_given
 from ..errors import UsageError, log
 from ..measure.ranges import Meter
-from ..nested import parts_of, walk
+from ..nested import Contents, parts_of, walk
 from ..numerics.formats import FP32, Recipe
 from ..numerics.scalers import SCALERS, LossScaler
 from ..patch.statements import Statement
+from ..torch_internals import own_buffers, own_children, own_parameters
 from .rng import RngState
+
+# %% ../../nbs/replay/01_job.ipynb #inventory-class
+SavedTable = tuple[dict[str, Any], dict[str, Any]]  # a module's live table, and a copy of it
+
+
+class Held(NamedTuple):
+    """A parameter or a buffer, and the first module that has it."""
+
+    owner: str
+    module: nn.Module
+    tensor: torch.Tensor
+
+
+class Inventory:
+    """A model's modules, parameters and buffers by name, but for the modules in `without`."""
+
+    def __init__(self, model: nn.Module, without: Collection[nn.Module] = ()) -> None:
+        self.modules = {name: module for name, module in model.named_modules() if module not in without}
+        self.parameter_tables, self.weights = self._listed(own_parameters)
+        self.buffer_tables, self.buffers = self._listed(own_buffers)
+        self.state = self.weights | self.buffers
+        self.tensors = [held.tensor for held in self.state.values()]
+        self.parameters = [held.tensor for held in self.weights.values()]
+        tables = [table(m) for m in self.modules.values() for table in (own_children, own_parameters, own_buffers)]
+        self.contents = Contents(tables)
+
+    def _listed(self, table_of: Callable[[nn.Module], dict[str, Any]]) -> tuple[list[SavedTable], dict[str, Held]]:
+        tables = [(table_of(module), dict(table_of(module).items())) for module in self.modules.values()]
+        found: dict[int, tuple[str, Held]] = {}
+        for (owner, module), (_, table) in zip(self.modules.items(), tables, strict=True):
+            for name, tensor in table.items():
+                if tensor is not None and id(tensor) not in found:
+                    found[id(tensor)] = f"{owner}.{name}".lstrip("."), Held(owner, module, tensor)
+        return tables, dict(found.values())
+
 
 # %% ../../nbs/replay/01_job.ipynb #job-class
 LossFn = Callable[[Any, Any], Any]
@@ -62,6 +98,13 @@ class Job:
     outside: dict[int, object] = field(default_factory=dict)  # other training objects that its code uses, by id
     unrestored: list[str] = field(default_factory=list)  # a sentence for each thing that could not be put back
     warned: set[str] = field(default_factory=set)
+    _inventory: Inventory | None = None
+
+    def inventory(self) -> Inventory:
+        known = self._inventory
+        if not (known and known.modules[""] is self.model and known.contents.are_unchanged()):
+            known = self._inventory = Inventory(self.model)
+        return known
 
     @property
     def scale(self) -> float:
@@ -74,11 +117,11 @@ class Job:
 
     def trained(self) -> list[torch.Tensor]:
         """The parameters whose gradients count: as for `GradScaler`, those of the optimizers."""
-        return parameters_of(*self.optimizers) if self.optimizers else list(self.model.parameters())
+        return parameters_of(*self.optimizers) if self.optimizers else list(self.inventory().parameters)
 
     def parameters(self) -> list[torch.Tensor]:
         """The model's parameters, and any others that the optimizers have."""
-        return list(dict.fromkeys([*self.model.parameters(), *self.trained()]))
+        return list(dict.fromkeys([*self.inventory().parameters, *self.trained()]))
 
     def schedulers_of(self, optimizer: Optimizer | None) -> list[Any]:
         return [one for one in self.schedulers if getattr(one, "optimizer", optimizer) is optimizer]

@@ -30,7 +30,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from ..measure.ranges import ranges_of
-from ..nested import SCALARS, SEQUENCES, Found, parts_of, set_parts, walk, with_parts
+from ..nested import SCALARS, SEQUENCES, Contents, Found, parts_of, set_parts, walk, with_parts
 from ..patch.rules import own_forward
 from ..patch.runtime import PATCH_ATTRIBUTES
 from ..torch_internals import CALL_SLOT, HOOK_TABLES, own_children, versions_of
@@ -79,6 +79,14 @@ def _state_in(thing: object) -> dict[Any, Any]:
     return {k: v for k, v in parts.items() if not is_setting(k)} if isinstance(thing, _TRAINING_OBJECTS) else parts
 
 
+def _table_of(thing: object) -> object:
+    """The container that holds all of its state, if there is one."""
+    if isinstance(thing, _CONTAINERS):
+        return thing
+    has_slots = any(vars(base).get("__slots__") for base in type(thing).__mro__)
+    return None if has_slots or isinstance(thing, torch.Tensor | Generators) else getattr(thing, "__dict__", None)
+
+
 def _is_same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
 
@@ -102,10 +110,33 @@ class PythonState:
         found = [at.value for at in itertools.islice(walk([("", root) for root in roots], inside), MAX_OBJECTS)]
         others = [thing for thing in found if not isinstance(thing, (torch.Tensor, dict, nn.Module))]
         self._saved = [(thing, parts) for thing, parts in entered if not isinstance(thing, tuple)]
-        self._rewinds = [saved_generator(thing) for thing in others if isinstance(thing, Generators)]
-        arrays = [thing for thing in others if type(thing) is np.ndarray and thing.flags.writeable]
-        self._rewinds += [partial(np.copyto, array, array.copy()) for array in arrays]
+        self._generators = [thing for thing in others if isinstance(thing, Generators)]
+        self._arrays = [thing for thing in others if type(thing) is np.ndarray and thing.flags.writeable]
+        self._save_values()
         self.tensors = [thing for thing in found if isinstance(thing, torch.Tensor)]
+        self._roots, self._packages = list(roots), packages
+        self._objects = [thing for thing, _ in self._saved if not isinstance(thing, _CONTAINERS)]
+        self._tables = list(map(_table_of, self._objects))
+        self._contents = Contents(
+            [*self._tables, *(thing for thing, _ in self._saved if isinstance(thing, _CONTAINERS))]
+        )
+
+    @classmethod
+    def of(cls, roots: Sequence[object], packages: Collection[str], earlier: "PythonState | None") -> "PythonState":
+        """The state now. Where nothing has changed since `earlier`, that spares the walk."""
+        if not (earlier and earlier._packages == packages and earlier._is_current(roots)):
+            return cls(roots, packages)
+        (state := copy.copy(earlier))._save_values()
+        return state
+
+    def _is_current(self, roots: Sequence[object]) -> bool:
+        if len(roots) != len(self._roots) or not self._contents.are_unchanged():
+            return False
+        return all(map(operator.is_, [*roots, *map(vars, self._objects)], [*self._roots, *self._tables]))
+
+    def _save_values(self) -> None:
+        self._rewinds = list(map(saved_generator, self._generators))
+        self._rewinds += [partial(np.copyto, array, array.copy()) for array in self._arrays]
 
     def restore(self, spare: object = None) -> None:
         """Write it all back. The object `spare` keeps its numbers, flags and strings."""
@@ -138,6 +169,10 @@ class Copier:
             self.made[id(thing)] = thing, thing  # ends a cycle
             self.made[id(thing)] = thing, self.copy(thing)
         return self.made[id(thing)][1]
+
+    def originals(self) -> Contents:
+        """What it has copied. While that is unchanged, the copies are as good as new ones."""
+        return Contents([_table_of(thing) for thing, made in self.made.values() if made is not thing])
 
     def copy(self, thing: Any) -> Any:
         if isinstance(thing, torch.Tensor):

@@ -17,9 +17,9 @@ from ..errors import some_of
 from ..interrupts import Restoring
 from ..nested import tensors_in
 from ..text import size_text
-from ..torch_internals import own_buffers, own_parameters
+from ..torch_internals import own_buffers
 from .casting import forget_cast, patch_of, uncast_model, use_patch
-from .job import Job, parameters_of, with_inner
+from .job import Inventory, Job, SavedTable, parameters_of, with_inner
 from .python_state import ChangeDetector, PythonState, find_references, packages_of
 from .rng import RngState
 from .saved_tensors import SavedTensors, emptied
@@ -46,20 +46,22 @@ class TrainingState:
     ) -> None:
         uncast_model(job.model)
         self.job, self.recipe, self.scaler, self.rng = job, job.recipe, job.scaler, RngState.now(job.device)
-        self._modules = {name: module for name, module in job.model.named_modules() if module not in without}
-        modules, outside = list(self._modules.values()), list(job.outside.values())
-        everyone = modules + _of_class(nn.Module, outside)
-        self._packages = packages_of(everyone)
-        self._parameters = [(own_parameters(m), dict(own_parameters(m).items())) for m in modules]
-        self._trainable = [(p, p.requires_grad) for p in _tensors_of(saved for _, saved in self._parameters)]
-        self._buffers = [(own_buffers(m), dict(own_buffers(m).items())) for m in everyone]
-        self._python = PythonState([*modules, *outside], self._packages)
+        self._listed = listed = Inventory(job.model, without) if without else job.inventory()
+        modules, outside = list(listed.modules.values()), list(job.outside.values())
+        others = _of_class(nn.Module, outside)
+        self._packages = packages_of(modules + others)
+        self._trainable = [parameter.requires_grad for parameter in listed.parameters]
+        self._other_buffers = [(own_buffers(m), dict(own_buffers(m).items())) for m in others]
+        known = earlier._python if earlier else None
+        self._python: PythonState = PythonState.of([*modules, *outside], self._packages, known)
 
         # The loss function's own optimizers step in mid-forward, and may accumulate gradients from step to step.
         stepped = parameters_of(*_of_class(Optimizer, outside))
         self._gradients = [(p, p.grad) for p in set(stepped).difference(job.parameters() if stepped else ())]
         tensors = [t for t in self._python.tensors if not isinstance(t, nn.Parameter)] + stepped
-        tensors += _tensors_of(saved for _, saved in self._buffers) + [g for _, g in self._gradients if g is not None]
+        tensors += [held.tensor for held in listed.buffers.values()]
+        tensors += _tensors_of(saved for _, saved in self._other_buffers)
+        tensors += [gradient for _, gradient in self._gradients if gradient is not None]
         self._others: SavedTensors = SavedTensors(tensors, earlier._others if earlier else None, recycle)
         self._weights: SavedTensors | None = None
         if not light:
@@ -73,8 +75,12 @@ class TrainingState:
         """Add the weights, optimizers and schedulers as they are now, unless they are already there."""
         if self._weights is None:
             uncast_model((job := self.job).model)
-            self._optimizers = PythonState(with_inner([*job.optimizers, *job.schedulers]), self._packages)
-            tensors = [parameter for parameter, _ in self._trainable] + self._optimizers.tensors
+            roots, known = (
+                with_inner([*job.optimizers, *job.schedulers]),
+                earlier if earlier and not earlier.light else None,
+            )
+            self._optimizers: PythonState = PythonState.of(roots, self._packages, known._optimizers if known else None)
+            tensors = self._listed.parameters + self._optimizers.tensors
             recycle &= job.room_on_device
             self._weights = SavedTensors(tensors, earlier._weights if earlier else None, recycle, self._updated)
 
@@ -85,14 +91,12 @@ class TrainingState:
 
     def named_tensors(self, only: Collection[str] | None = None) -> dict[str, torch.Tensor]:
         """The saved values of the parameters and buffers, by name. That is also how a file holds them."""
-        found: dict[int, tuple[str, torch.Tensor]] = {}
-        for owner, (_, parameters), (_, buffers) in zip(self._modules, self._parameters, self._buffers, strict=False):
-            for name, tensor in (parameters | buffers).items():
-                saved, path = self._weights if name in parameters else self._others, f"{owner}.{name}".lstrip(".")
-                wanted = (only is None or path in only) and id(tensor) not in found
-                if saved and wanted and (values := saved.values_of(tensor)) is not None:
-                    found[id(tensor)] = path, values
-        return dict(found.values())
+        listed, found = self._listed, {}
+        for name in listed.state if only is None else listed.state.keys() & only:
+            saved = self._weights if name in listed.weights else self._others
+            if saved and (values := saved.values_of(listed.state[name].tensor)) is not None:
+                found[name] = values
+        return found
 
     def _updated(self) -> list[torch.Tensor]:
         return [t for t in self._optimizers.tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
@@ -109,13 +113,13 @@ class TrainingState:
     def restore(self, spare: object = None) -> None:
         """Put everything back, and clear the job's gradients. The module `spare` keeps its plain attributes."""
         job = self.job
-        _refill(self._parameters)
-        for parameter, trainable in self._trainable:
+        _refill(self._listed.parameter_tables)
+        for parameter, trainable in zip(self._listed.parameters, self._trainable, strict=True):
             parameter.grad = None
             if parameter.requires_grad != trainable:
                 parameter.requires_grad_(trainable)
         (forget_cast if self._weights else uncast_model)(job.model)
-        _refill(self._buffers)
+        _refill(self._listed.buffer_tables + self._other_buffers)
         if self._weights:
             self._optimizers.restore()
             self._weights.restore()
@@ -134,7 +138,7 @@ class TrainingState:
         self._weights.restore(only=self._optimizers.tensors)
 
 
-def _refill(tables: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+def _refill(tables: list[SavedTable]) -> None:
     for table, saved in tables:
         if isinstance(table, dict):  # TorchScript has a class of its own, whose keys are fixed
             table.clear()

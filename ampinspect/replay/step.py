@@ -8,11 +8,11 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,8 +27,6 @@ from ampinspect.torch_internals import (
     has_cudnn_dropout,
     is_compiled,
     is_stock_optimizer,
-    own_buffers,
-    own_parameters,
     untraced,
     versions_of,
 )
@@ -42,8 +40,8 @@ from ..numerics.formats import Recipe
 from ..patch.block import statements_in_fp32
 from ..patch.rules import runs_in_fp32
 from .batches import fresh_copy
-from .casting import cast_model, others_widened
-from .job import Job, each_loss
+from .casting import cast_job, others_widened
+from .job import Held, Inventory, Job, each_loss
 from .rng import RngState
 from .state import TrainingState
 from .update import Probe, Updates, optimizer_tensors
@@ -207,43 +205,30 @@ def _backpropagate(
 
 
 # %% ../../nbs/replay/09_step.ipynb #spoiled-state
-class _Held(NamedTuple):
-    """A parameter or a buffer."""
-
-    owner: str
-    module: nn.Module
-    tensor: torch.Tensor
-
-    def used_in(self, recipe: Recipe) -> torch.dtype:
-        narrowed = recipe.autocast and self.tensor.ndim > 1 and not isinstance(self.module, nn.Embedding)
-        return recipe.dtype if narrowed and not runs_in_fp32(self.module) else self.tensor.dtype
+def _used_in(held: Held, recipe: Recipe) -> torch.dtype:
+    narrowed = recipe.autocast and held.tensor.ndim > 1 and not isinstance(held.module, nn.Embedding)
+    return recipe.dtype if narrowed and not runs_in_fp32(held.module) else held.tensor.dtype
 
 
-def _held(modules: dict[str, nn.Module], table: Callable[[nn.Module], dict[str, Any]]) -> dict[str, _Held]:
-    found: dict[int, tuple[str, _Held]] = {}
-    for owner, module in modules.items():
-        for name, tensor in table(module).items():
-            if tensor is not None and id(tensor) not in found:
-                found[id(tensor)] = f"{owner}.{name}".lstrip("."), _Held(owner, module, tensor)
-    return dict(found.values())
-
-
-def _read(observer: Observer, state: dict[str, _Held], recipe: Recipe) -> tuple[Readings, dict[str, torch.Tensor]]:
+def _read(observer: Observer, listed: Inventory, recipe: Recipe) -> tuple[Readings, dict[str, torch.Tensor]]:
     """Measure the state too, and wait for the device. Returns every range, and the state that is not finite."""
-    positions = {
-        name: observer.measure("weight", held.owner, held.tensor, held.used_in(recipe))
-        if isinstance(held.tensor, nn.Parameter)
-        else observer.meter.add(held.tensor)
-        for name, held in state.items()
-    }
+    positions = [
+        observer.measure("weight", one.owner, one.tensor, _used_in(one, recipe)) for one in listed.weights.values()
+    ]
+    positions += [observer.meter.add(held.tensor) for held in listed.buffers.values()]
     ranges = observer.meter.read()
-    return ranges, {name: state[name].tensor for name, at in positions.items() if not (at is None or ranges[at].finite)}
+    bad = ranges.not_finite()
+    return ranges, {
+        name: listed.state[name].tensor for name, at in zip(listed.state, positions, strict=True) if at in bad
+    }
 
 
 def _spoiled(bad: dict[str, torch.Tensor], before: TrainingState | dict[str, Range]) -> tuple[str, ...]:
     """With a saved state, the ranges from before the step need not have been measured in advance."""
+    if not bad:
+        return ()
     if isinstance(before, TrainingState):
-        saved = before.named_tensors(only=bad) if bad else {}
+        saved = before.named_tensors(only=bad)
         before = dict(zip(saved, ranges_of(saved[name].to(bad[name].dtype) for name in saved), strict=True))
     now = zip(bad.items(), ranges_of(bad.values()), strict=True)
     return tuple(name for (name, tensor), extent in now if is_spoiled(tensor, extent, before.get(name)))
@@ -253,8 +238,7 @@ def _spoiled(bad: dict[str, torch.Tensor], before: TrainingState | dict[str, Ran
 _SQUARE_OVERFLOWS = 1e18
 
 
-def _optimizer_state(job: Job, weights: dict[str, _Held], everything: bool) -> dict[str, torch.Tensor]:
-    chosen = [one for one in job.optimizers if everything or job.updates_in_fp16 or not is_stock_optimizer(one)]
+def _optimizer_state(chosen: Sequence[Optimizer], weights: dict[str, Held]) -> dict[str, torch.Tensor]:
     names = {held.tensor: name for name, held in weights.items()} if chosen else {}
     state = (entry for optimizer in chosen for entry in optimizer_tensors(optimizer))
     return {f"{names.get(weight, 'a parameter')}'s {key}": values for weight, key, values in state}
@@ -283,14 +267,15 @@ def attempt(
     """
     forward_only |= job.evaluates and not job.recorded
     scale, update = job.scale if scale is None else scale, update and bool(job.optimizers)
-    trusted = update and not probe and len(job.optimizers) == 1 and is_stock_optimizer(job.optimizers[0])
-    probe, modules = probe or Probe(), dict(job.model.named_modules())
-    weights, trained = _held(modules, own_parameters), job.trained()
-    parameters = [held.tensor for held in weights.values()] + trained
+    custom = [one for one in job.optimizers if not is_stock_optimizer(one)]
+    doubted = job.optimizers if job.doubts_optimizer_state or job.updates_in_fp16 else custom
+    trusted = update and not probe and len(job.optimizers) == 1 and not custom
+    probe, listed, trained = probe or Probe(), job.inventory(), job.trained()
+    modules, weights, parameters = listed.modules, listed.weights, list(dict.fromkeys(listed.parameters + trained))
     for parameter in parameters:
         parameter.grad = None
-    cast_model(job.model, job.recipe.model_dtype)
-    state = {} if before else weights | _held(modules, own_buffers)
+    cast_job(job)
+    state = {} if before else job.inventory().state
     earlier = before or dict(zip(state, ranges_of(held.tensor for held in state.values()), strict=True))
     observer, versions = Observer(modules, job.meter, histograms), versions_of(trained)
 
@@ -298,7 +283,7 @@ def attempt(
         wanted = set(chosen) if histograms else ()
         for held in weights.values() if histograms else ():
             if held.tensor in wanted and held.tensor.grad is not None:
-                observer.measure("gradient", held.owner, held.tensor.grad, held.used_in(job.recipe))
+                observer.measure("gradient", held.owner, held.tensor.grad, _used_in(held, job.recipe))
 
     updates = Updates(job, scale, probe, measure_gradients)
     with _ambient_state(job, modules.values(), all_fp32):
@@ -318,15 +303,15 @@ def attempt(
         undo = before if trusted and before and not before.light and versions_of(trained) == versions else None
         wait = update and not undo
         last = updates.update(waiting, apply=update, wait=wait)
-        moments = _optimizer_state(job, weights, job.doubts_optimizer_state) if update or midway else {}
+        moments = _optimizer_state(doubted, weights) if update or midway else {}
         positions = {name: job.meter.add(values) for name, values in moments.items()}
-        ranges, bad = _read(observer, weights | _held(modules, own_buffers), job.recipe)
+        ranges, bad = _read(observer, job.inventory(), job.recipe)
         for one in () if wait else last:
             one.read(ranges)
             if undo and not one.finite:
                 one.applied = False
                 undo.undo_update()
-                cast_model(job.model, job.recipe.model_dtype)
+                cast_job(job)
             for scheduler in job.schedulers if one.applied else ():
                 scheduler.step()
     finite, loss = all(one.finite for one in updates.done), sum(ranges[at].high for at in losses) / job.accumulate
@@ -337,7 +322,7 @@ def attempt(
         name: moments[name] for name, at in positions.items() if updated and not (at is None or ranges[at].finite)
     }
     if updated and norm > _SQUARE_OVERFLOWS:
-        every = _optimizer_state(job, weights, True)
+        every = _optimizer_state(job.optimizers, weights)
         moments = {
             name: every[name] for name, at in zip(every, ranges_of(every.values()), strict=True) if not at.finite
         }

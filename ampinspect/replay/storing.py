@@ -4,11 +4,13 @@
 
 # %% ../../nbs/replay/05_storing.ipynb #imports
 import functools
+import io
 import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,11 +48,16 @@ def checksums(tensors: list[torch.Tensor]) -> list[int]:
 
 
 # %% ../../nbs/replay/05_storing.ipynb #stored-class
-_PIECE, _SPARE_DISK = 16 * 2**20, 256 * 2**20  # bytes
+_PIECE, _MOST_IN_MEMORY, _SPARE_DISK = 16 * 2**20, 8 * 2**20, 256 * 2**20  # bytes
 
 
 class _File:
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
+        if size <= _MOST_IN_MEMORY:
+            self.handle: Any = io.BytesIO()
+            return
+        if size + _SPARE_DISK > shutil.disk_usage(tempfile.gettempdir()).free:  # a full disk would stop the user's run
+            raise OSError("too little is free")
         self.handle = tempfile.TemporaryFile(prefix="ampinspect-")  # noqa: SIM115 - closed with its last user
         weakref.finalize(self, self.handle.close)
 
@@ -87,15 +94,13 @@ def _pieces(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 def _written(tensors: list[torch.Tensor]) -> _File:
-    size, folder = sum(tensor.nbytes for tensor in tensors), tempfile.gettempdir()
+    size = sum(tensor.nbytes for tensor in tensors)
     try:
-        if size + min(size, _SPARE_DISK) > shutil.disk_usage(folder).free:  # a full disk would stop the user's own run
-            raise OSError("too little is free")
-        (file := _File()).handle.writelines(piece.cpu().numpy().data for piece in _pieces(tensors))
+        (file := _File(size)).handle.writelines(piece.cpu().numpy().data for piece in _pieces(tensors))
         file.handle.flush()
     except OSError as error:
         cure = "Set TMPDIR to a folder with more room."
-        raise OutOfRoom(f"Cannot keep {size_text(size)} of weights in {folder}: {error}. {cure}") from None
+        raise OutOfRoom(f"Cannot keep {size_text(size)} of weights in {tempfile.tempdir}: {error}. {cure}") from None
     return file
 
 

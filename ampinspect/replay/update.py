@@ -6,6 +6,7 @@
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -31,8 +32,18 @@ def all_finite(gradients: list[torch.Tensor], norm: float = math.nan) -> bool:
     return math.isfinite(norm) or all(extent.finite for extent in ranges_of(gradients))
 
 
+_KIND = operator.attrgetter("__class__", "dtype", "layout", "requires_grad", "is_nested", "is_meta", "device")
+
+
+def _are_plain_fp32(gradients: list[torch.Tensor]) -> bool:
+    kinds = set(map(_KIND, gradients))
+    return len(kinds) == 1 and kinds.pop()[:-1] == (torch.Tensor, torch.float32, torch.strided, False, False, False)
+
+
 def gradient_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     """The norm of all the gradients together. It stays on their device."""
+    if _are_plain_fp32(gradients):  # the usual case, with no Python work for each
+        return torch.linalg.vector_norm(torch.stack(norm_each(gradients)))  # type: ignore[no-any-return]
     found = (float_values(gradient.coalesce() if gradient.is_sparse else gradient) for gradient in gradients)
     dense = [values for values in found if values is not None]
     norms = norm_each([values for values in dense if values.dtype not in HALF_DTYPES])

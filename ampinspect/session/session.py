@@ -30,7 +30,7 @@ from ..numerics.formats import Recipe
 from ..numerics.scalers import torch_state
 from ..patch.rules import Patch, Selector, is_within, select
 from ..patch.statements import Statement
-from ..replay.casting import cast_model, patch_of, saved_placement, use_patch, use_recipe
+from ..replay.casting import cast_job, patch_of, saved_placement, use_patch, use_recipe
 from ..replay.replays import Tick, Trials, judge
 from ..replay.rng import RngState
 from ..replay.state import copy_sizes, what_a_search_needs
@@ -299,7 +299,7 @@ class Session:
         return replace(fix, advice="\n".join([ran, *notes])) if notes else fix
 
     def _rest(self) -> None:
-        cast_model(self.job.model, self.job.recipe.model_dtype)
+        cast_job(self.job)
         if self._grad_scaler is not None:
             self._grad_scaler.load_state_dict(torch_state(self.job.scaler))
         failed_step = self.diagnosis.step if self.diagnosis else -1

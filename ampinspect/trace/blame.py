@@ -133,7 +133,7 @@ def _born(call: Call, which: int, output: torch.Tensor, node: Node, tamed: Seque
     origin.empty_row = _has_an_empty_row(call)
     exact = _tamed(call, tamed, exact=True)
     extent = range_of(exact[which]) if exact and exact[which].shape == output.shape else None
-    no_wider = exact and exact[which].dtype == torch.float32 and output.dtype != torch.float16
+    no_wider = exact and origin.inputs and exact[which].dtype == torch.float32 and output.dtype != torch.float16
     if extent is None or (no_wider and not extent.finite):
         origin.kind = "singular" if origin.empty_row else "unmeasured"
     elif extent.finite:

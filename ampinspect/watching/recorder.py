@@ -331,7 +331,7 @@ class Recorder:
         finite = [all_finite(one, norm) for one, norm in zip(gradients.values(), norms, strict=True)]
 
         dtypes = [dtype for call in done.calls for dtype in (call.autocast, call.autocast_inside)]
-        in_fp16 = torch.float16 in dtypes or (not any(dtypes) and torch.float16 in self._backend.weight_dtypes())
+        in_fp16 = torch.float16 in (dtypes if any(dtypes) or not scale else self._backend.weight_dtypes())
         last_call = done.loss.entry if done.loss else None
         total, scaled_by = value.high if value else math.nan, (scale.high if scale else None) or 1.0
         scaled_by = self.scales.scale(scaled_by, last_call, in_fp16) if scale else 1.0

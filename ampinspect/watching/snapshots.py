@@ -13,7 +13,7 @@ from torch import nn
 
 from ..backends import plain_modules
 from ..capture.playback import kept_by
-from ..nested import SCALARS, parts_of, walk
+from ..nested import SCALARS, Contents, parts_of, walk
 from ..numerics.formats import HALF_DTYPES
 from ..replay.python_state import MODULE_SETTINGS, Copier, is_plain_data, packages_of
 from ..torch_internals import own_buffers, sharded_dtype
@@ -59,6 +59,7 @@ class Layout:
         verdicts = {id(value): value for *_, value in state}
         verdicts = {key: _can_change(value, self.packages) for key, value in verdicts.items()}
         self._mutable = [(name, key) for name, key, value in state if verdicts[id(value)]]
+        self._copied: tuple[Copier, Contents] | None = None
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """The live buffers that are small enough to copy."""
@@ -70,10 +71,14 @@ class Layout:
         }
 
     def snapshot(self) -> Snapshot:
-        attributes, copy = {name: vars(part).copy() for name, part in self.modules.items()}, Copier(self.packages, kept)
+        attributes = {name: vars(part).copy() for name, part in self.modules.items()}
+        earlier = self._copied if self._copied and self._copied[1].are_unchanged() else None
+        copy = earlier[0] if earlier else Copier(self.packages, kept)
+        known = len(copy.made)
         for name, key in self._mutable:
             if key in attributes[name]:
                 attributes[name][key] = copy(attributes[name][key])
+        self._copied = (copy, copy.originals()) if not earlier else earlier if len(copy.made) == known else None
         return Snapshot(attributes, {path: buffer.detach().clone() for path, buffer in self.buffers().items()})
 
     def left_behind(self, before: Snapshot) -> Iterator[tuple[str, torch.Tensor]]:

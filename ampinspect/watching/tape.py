@@ -11,7 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, MethodWrapperType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -211,6 +211,7 @@ class Provenance:
 _READS = {getattr(torch.Tensor, name) for name in ("item", "__bool__", "__float__", "__int__", "__index__")}
 _EXPORTS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
 _TESTS, _GRADIENT = {"isnan", "isinf", "isfinite"}, inspect.getattr_static(torch.Tensor, "grad").__get__
+_GRAD = _GRADIENT.__self__
 _COMPARISONS = {"ne", "eq", "lt", "le", "gt", "ge"}
 _PLAIN, _RESULTS = (torch.Tensor, nn.Parameter), (torch.Tensor, tuple, list, float, int, np.ndarray)
 
@@ -233,6 +234,8 @@ class Tape(TorchFunctionMode):
         kwargs, call = kwargs or {}, None
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        if type(func) is MethodWrapperType and func.__self__ is _GRAD and type(args[0]) is nn.Parameter:
+            return func(*args)  # `zero_grad` comes here twice for each parameter
         if type(func) is FunctionType:
             kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
         if (is_known := type(func).__hash__ is not None) and (name := NAME_OF.get(func)):

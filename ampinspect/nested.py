@@ -119,7 +119,8 @@ class Contents:
     def __init__(self, containers: list[Any]) -> None:
         self._can_tell = all(isinstance(one, (dict, *SEQUENCES)) for one in containers)
         self._containers = containers * self._can_tell
-        self._views = self._containers + [dict.values(one) for one in self._containers if isinstance(one, dict)]
+        filled = list(filter(len, self._containers))
+        self._views = filled + [dict.values(one) for one in filled if isinstance(one, dict)]
         self._lengths, self._items = list(map(len, self._containers)), list(itertools.chain(*self._views))
 
     def are_unchanged(self) -> bool:

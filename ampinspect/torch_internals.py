@@ -73,12 +73,17 @@ def hook_target(tensor: torch.Tensor) -> torch.Tensor:
     return base if base is not None and base.grad_fn is not None and base.numel() == tensor.numel() else tensor
 
 
-def hook_for_good(tensor: torch.Tensor, hook: Callable[[Any], None]) -> None:
+class UnsavedHook(functools.partial[None]):
+    """A hook that `torch.save` drops without a warning."""
+
+    __torch_unserializable__ = True
+
+
+def hook_for_good(tensor: torch.Tensor, hook: UnsavedHook) -> None:
     """`register_hook` on a tensor with a `grad_fn`. The handle, which we would not use, takes most of that's time."""
     if type(tensor) is not torch.Tensor or tensor._backward_hooks is not None:
-        tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
+        tensor.register_hook(hook)
         return
-    hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
     tensor._backward_hooks = collections.OrderedDict({-1: hook})
     tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
 
@@ -107,7 +112,10 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
 
 def versions_of(tensors: list[torch.Tensor]) -> list[int]:
     """How often each tensor has been written in place."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # an inference tensor has none
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -92,7 +92,7 @@ def near_misses(nodes: Iterable[Node], bits: float = LOW_HEADROOM_BITS) -> list[
 
 def tight_modules(stats: StepStats, bits: float = LOW_HEADROOM_BITS) -> set[str]:
     """The modules whose output, as the hooks saw it, was not finite or nearly so."""
-    return {module for module, peak in stats.peaks["activation"].items() if not peak.bits >= bits}
+    return {module for module, left in stats.bits.items() if not left >= bits}
 
 
 def _low_headroom(where: object, peak: Peak) -> str:

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ampinspect.torch_internals import (
+    UnsavedHook,
     backward_pass_id,
     dispatch_mode_active,
     hook_for_good,
@@ -68,6 +69,11 @@ class StepStats:
         return _PeaksByKind(self.seen, self.readings)
 
     @cached_property
+    def bits(self) -> dict[str, float]:
+        """The headroom of each module's outputs."""
+        return {module: peak.bits for module, peak in self.peaks["activation"].items()}
+
+    @cached_property
     def non_finite(self) -> list[tuple[Kind, str]]:
         """In order. What may be a mask is left out."""
         return [(kind, module) for kind, module, _, at in self.seen if not self.readings.highs[at] < math.inf]
@@ -110,25 +116,23 @@ class Observer:
             stats.histograms[kind][module] = stats.histograms[kind].get(module, EMPTY) + histogram
         return stats
 
-    def _saw(self, kind: Kind, module: str, tensor: torch.Tensor) -> None:
-        if not dispatch_mode_active():  # twice for each module, even an empty `with` block shows in the step time
-            self.measure(kind, module, tensor)
+    def _saw(self, kind: Kind, module: str, tensor: torch.Tensor | None) -> None:
+        if not self._active or tensor is None or inside_transform() or is_batched(tensor):
             return
-        with untraced():
+        if dispatch_mode_active():  # twice for each module, even an empty `with` block shows in the step time
+            with untraced():
+                self.measure(kind, module, tensor)
+        else:
             self.measure(kind, module, tensor)
-
-    def _saw_gradient(self, module: str, gradient: torch.Tensor | None) -> None:
-        if self._active and gradient is not None and not (inside_transform() or is_batched(gradient)):
-            self._saw("gradient", module, gradient)
 
     def _after_forward(self, module: nn.Module, _: object, output: object) -> None:
         if inside_transform() or (name := self._names.get(id(module))) is None:
             return
         for tensor in tensors_in(output):
-            if backward_pass_id() is None and not is_batched(tensor):
+            if backward_pass_id() is None:
                 self._saw("activation", name, tensor)
             if tensor.grad_fn is not None:  # a hook on a returned Parameter would outlive the step
-                hook_for_good(hook_target(tensor), partial(self._saw_gradient, name))
+                hook_for_good(hook_target(tensor), UnsavedHook(Observer._saw, self, "gradient", name))
 
 
 # %% ../../nbs/measure/02_hooks.ipynb #record
@@ -174,8 +178,7 @@ class History:
             del self.headroom[-1]
         self.records.append(record)
         if stats:
-            peaks = stats.peaks["activation"]
-            bits = np.array([peaks[name].bits if name in peaks else math.nan for name in self.modules], np.float32)
+            bits = np.array([stats.bits.get(name, math.nan) for name in self.modules], np.float32)
             self.headroom.append((record.step, bits))
         self.records = _thinned(self.records, MAX_RECORDS)
         self.headroom = _thinned(self.headroom, MAX_HEADROOM_STEPS)

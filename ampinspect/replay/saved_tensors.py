@@ -144,7 +144,11 @@ class SavedTensors:
             saved.values, saved.changes = stored, 0 if stored is saved.values else saved.changes + 1
 
     def _still_describes(self, tensors: list[torch.Tensor]) -> bool:
-        same = len(tensors) == len(self._addresses or ()) and all(map(operator.is_, tensors, self.tensors))
+        same = (
+            self._addresses is not None
+            and len(tensors) == len(self._addresses)
+            and all(map(operator.is_, tensors, self.tensors))
+        )
         settled = same and all(saved.changes < 2 for saved in self._filed)
         return settled and self._addresses == list(map(torch.Tensor.data_ptr, tensors))
 

@@ -2381,6 +2381,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'ampinspect.watcher._check': ('watcher.html#_check', 'ampinspect/watcher.py'),
                                     'ampinspect.watcher._close_all': ('watcher.html#_close_all', 'ampinspect/watcher.py'),
                                     'ampinspect.watcher._latest_error': ('watcher.html#_latest_error', 'ampinspect/watcher.py'),
+                                    'ampinspect.watcher._untaped': ('watcher.html#_untaped', 'ampinspect/watcher.py'),
                                     'ampinspect.watcher.watch': ('watcher.html#watch', 'ampinspect/watcher.py')},
             'ampinspect.watching.calls': { 'ampinspect.watching.calls.ModuleCall': ( 'watching/calls.html#modulecall',
                                                                                      'ampinspect/watching/calls.py'),

@@ -60,6 +60,10 @@ class _Holder(list["Watcher"]):
         return type(None), ()
 
 
+def _untaped(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return unseen(lambda: proceed(*args, **kwargs))
+
+
 def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
     backend, alive = tracker.backend, weakref.ref(tracker)
 
@@ -69,7 +73,7 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
 
     def scaler_step(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tell(lambda one: one.before_update(args[0] if args else kwargs.get("optimizer"), guarded=True))
-        return unseen(lambda: proceed(*args, **kwargs))
+        return _untaped(proceed, args, kwargs)
 
     def before_step(optimizer: Optimizer, *_: object) -> None:
         tell(lambda one: one.before_update(optimizer))
@@ -88,6 +92,9 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
     if scaler := backend.scaler:
         undo.callback(intercept(scaler, "step", scaler_step, (functools.partial, (type(scaler).step, scaler))))
     for optimizer in backend.optimizers:  # with a scaler too, since a loop may go round it
+        undo.callback(
+            intercept(optimizer, "zero_grad", _untaped, (functools.partial, (type(optimizer).zero_grad, optimizer)))
+        )
         undo.enter_context(optimizer.register_step_pre_hook(before_step))
         undo.enter_context(optimizer.register_step_post_hook(after_step))
     undo.callback(unfollow, tracker)

@@ -75,7 +75,7 @@ def _state_in(thing: object) -> dict[Any, Any]:
     if isinstance(thing, nn.Module):
         return {name: vars(thing)[name] for name in vars(thing).keys() - MODULE_SETTINGS}
     parts = parts_of(thing)
-    is_setting = re.compile(r"_optimizer_.*_hooks|step|update|optimizer").fullmatch
+    is_setting = re.compile(r"_optimizer_.*_hooks|step|zero_grad|update|optimizer").fullmatch
     return {k: v for k, v in parts.items() if not is_setting(k)} if isinstance(thing, _TRAINING_OBJECTS) else parts
 
 

@@ -4,6 +4,7 @@
 
 # %% ../nbs/06_backends.ipynb #imports
 import functools
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -61,13 +62,24 @@ def bare_name(name: str, keep_module: bool = False) -> str:
     return bare if keep_module else re.sub(r"^(module(\.|$))+", "", bare)
 
 
+def without_peft(name: str) -> list[str]:
+    """What a module of a PEFT model may be called in its base model. An adapter counts as the layer that it adapts."""
+    inner = r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)|\.lora_[^.]+(\..*)?$"
+    return [
+        re.sub(inner, "", re.sub(rf"(^|(?<=\.)){root}", "", name)) for root in (r"base_model\.model\.", r"base_model\.")
+    ]
+
+
 def find_module(model: nn.Module, name: str) -> nn.Module | None:
-    """The module with this plain name or, failing that, with this name under other wrappers."""
+    """The module with this plain name or, failing that, with this name under other wrappers or adapters."""
     modules = dict(model.named_modules(remove_duplicate=False)) | plain_modules(model)
     while name not in modules and name != bare_name(name):
         name = re.sub(r"^module(\.|$)", "", name) if name == (shorter := bare_name(name, True)) else shorter
     alike = (module for other, module in modules.items() if bare_name(other) == name)
-    return modules[name] if name in modules else next(alike, None)
+    adapted = (
+        m for other, m in modules.items() if name in without_peft(bare_name(other)) or other in without_peft(name)
+    )
+    return modules[name] if name in modules else next(itertools.chain(alike, adapted), None)
 
 
 # %% ../nbs/06_backends.ipynb #model-dict
@@ -103,6 +115,18 @@ def listed(one_or_many: Any) -> list[Any]:
 
 
 # %% ../nbs/06_backends.ipynb #backend-class
+def unprepared(thing: Any) -> Any:
+    """The optimizer or the scheduler that Accelerate was given. Its wrappers bring a loss scaler of their own."""
+    if type(thing).__module__.startswith("accelerate."):
+        return getattr(thing, "scheduler", None) or getattr(thing, "optimizer", thing)
+    return thing
+
+
+def is_prepared(module: nn.Module) -> bool:
+    """Whether Accelerate has put its own autocast around the module's `forward`."""
+    return "_original_forward" in vars(module)
+
+
 def torch_optimizer(optimizer: Any) -> Optimizer:
     """The real optimizer. Accelerate, Lightning and fairseq keep it as `.optimizer` of their own."""
     while (inner := getattr(optimizer, "optimizer", None)) is not None and inner is not optimizer:

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from ampinspect.ui.dashboard import Dashboard
+from .backends import unprepared
+from .session.trainers import from_lightning, from_trainer, name_in_pair
 
 # %% ../nbs/10_inspector.ipynb #step-count
 _RECENT: list["weakref.ref[Inspector]"] = []
@@ -114,7 +116,8 @@ class Inspector:
         clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
         init_scale = None if init_scale is None else positive_number("init_scale", init_scale)
         loss_fn, accumulate = models_own_loss if loss_fn is None else loss_fn, whole_number("accumulate", accumulate, 1)
-        job = Job(model := root_of(model), loss_fn, listed(optimizer), listed(lr_scheduler), clip_norm, accumulate)
+        optimizers, schedulers = ([unprepared(one) for one in listed(given)] for given in (optimizer, lr_scheduler))
+        job = Job(model := root_of(model), loss_fn, optimizers, schedulers, clip_norm, accumulate)
         job.recipe, job.scaler = recipe_named(precision), make_scaler(scaler)
         check_job(job)
         job.device = choose_device(device, model)
@@ -145,6 +148,30 @@ class Inspector:
         """
         chosen = choose_device(device, model := root_of(model))
         return cls._on(reopen(read_capture(path, chosen), model, loss_fn, chosen))
+
+    @classmethod
+    def from_trainer(cls, trainer: Any, **arguments: Any) -> Self:
+        """Inspect the job of a Hugging Face `Trainer` or of a subclass, such as TRL's.
+
+        It takes the trainer's model, data, loss, optimizer, schedule, clipping, accumulation and precision. Any of
+        `Inspector`'s own arguments overrides those. The model is trained in place.
+        """
+        return cls._of_pairs(from_trainer(trainer, arguments), "loss_fn" not in arguments)
+
+    @classmethod
+    def from_lightning(cls, module: torch.nn.Module, batches: Any, **arguments: Any) -> Self:
+        """Inspect a `LightningModule` by its `training_step` and `configure_optimizers`.
+
+        `batches` may be a `LightningDataModule`. Give what you would give the `Trainer` as `Inspector`'s own
+        arguments: `precision`, `clip_norm`, `accumulate`.
+        """
+        return cls._of_pairs(from_lightning(module, batches, arguments), "loss_fn" not in arguments)
+
+    @classmethod
+    def _of_pairs(cls, arguments: dict[str, Any], has_pairs: bool) -> Self:
+        inspector = cls(**arguments)
+        inspector._session.job.name_input = name_in_pair if has_pairs else str
+        return inspector
 
     @classmethod
     def _on(cls, session: Session) -> Self:

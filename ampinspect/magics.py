@@ -184,9 +184,10 @@ class AmpMagics(Magics):
     def amp_watch(self, line: str, cell: str) -> None:
         """Watch the training loop in this cell, and show the result. The watcher is left in `amp_watcher`.
 
-        Usage: %%amp_watch MODEL [OPTIMIZER] [SCALER] [NAME=VALUE ...]
+        Usage: %%amp_watch [MODEL] [OPTIMIZER] [SCALER] [NAME=VALUE ...]
 
-        The names are those of ampinspect.watch: out, on_failure, max_captures, first_step and replay.
+        With no model, it finds what the loop uses. The names are those of ampinspect.watch: out, on_failure,
+        max_captures, first_step and replay.
         """
         from ampinspect.watcher import watch
 

@@ -11,16 +11,21 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ampinspect.watching.intercept import (
+    SCOUTS,
     TAPE,
     THREAD,
     follow,
+    install,
     intercept,
     outermost_call,
     resume_tape,
@@ -32,7 +37,7 @@ from ampinspect.watching.intercept import (
 from .backends import Backend, Models, root_of
 from .diagnose.diagnosis import Diagnosis
 from .disk import StrPath
-from .errors import TrainingFailure, UsageError, whole_number
+from .errors import TrainingFailure, UsageError, log, whole_number
 from .health.monitor import Monitor, NumericWarning
 from .interrupts import Restoring
 from .measure.hooks import StepRecord
@@ -41,11 +46,13 @@ from .replay.rng import RngState
 from .replay.step import stepping
 from .text import Readable, count
 from .torch_internals import CALL_SLOT
+from .watching.healing import FixFinder
 from .watching.isolation import IsolatedCopy
 from .watching.loop import StepTracker
 from .watching.ranks import ranks_watching
 from .watching.recorder import Recorder
-from .watching.reporting import Reporter
+from .watching.reporting import Findings, Reporter
+from .watching.scouting import Parts, Scout
 from .watching.snapshots import Snapshot
 
 # %% ../nbs/14_watcher.ipynb #attaching
@@ -109,32 +116,47 @@ def _latest_error() -> BaseException | None:
     return sys.exception() or getattr(sys, "last_value", None)
 
 
+@dataclass(frozen=True)
+class Settings:
+    """Those of `watch`, and the launcher's."""
+
+    out: Path
+    on_failure: str = "warn"
+    max_captures: int = 5
+    first_step: int = 0
+    replay: bool = True
+    finds_fix: bool = False  # also where it does not heal
+    after_finding: Callable[[nn.Module], None] = lambda _: None  # each model, before its first watched call
+    after_failure: Callable[["Watcher"], None] = lambda _: None
+
+
 class Watcher(Readable):
     """Watches from the moment that it is made until it is closed. `watch` makes one."""
 
-    def __init__(self, reporter: Reporter, first_step: int, raises: bool) -> None:
-        self._reporter, self._hooks = reporter, contextlib.ExitStack()
-        self._key, self._thread = frozenset(map(id, reporter.backend.roots)), threading.current_thread()
+    def __init__(self, backend: Backend | None, settings: Settings) -> None:
+        self._settings, self._findings, self._thread = settings, Findings(), threading.current_thread()
+        heals = settings.on_failure == "heal"
+        self._finder = FixFinder(settings.out, heals) if heals or settings.finds_fix else None
+        self._hooks, self._scouting = contextlib.ExitStack(), contextlib.ExitStack()
+        self._tracker: StepTracker | None = None
+        self._key = frozenset(map(id, backend.roots if backend else ()))
         if earlier := _OPEN.get(self._key):  # a cell that is run again replaces its watcher
             with contextlib.suppress(TrainingFailure):
                 earlier.close()
-        self._tracker = StepTracker(reporter, first_step, raises, self._detach)
-        for root in reporter.backend.roots:
-            vars(root)[WATCHER_SLOT] = _Holder([*(vars(root).get(WATCHER_SLOT) or ()), self])
         _OPEN[self._key] = self
-        _attach(self._tracker, self._hooks)
+        self._follow(backend) if backend else self._scout()
 
     @property
     def history(self) -> list[StepRecord]:
         """One record for each step. Past 10,000 the older ones are thinned out."""
-        return list(self._reporter.monitor.history.records)
+        return list(self._tracker.reporter.monitor.history.records) if self._tracker else []
 
     @property
     def failures(self) -> list[Diagnosis]:
         """Each distinct failure, in order, on whichever rank."""
-        if self._is_open and threading.current_thread() is self._thread and not THREAD.inside:
+        if self._tracker and self._is_open and threading.current_thread() is self._thread and not THREAD.inside:
             unseen(functools.partial(self._tracker.catch_up, _latest_error()))
-        return list(self._reporter.findings.failures)
+        return list(self._findings.failures)
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -144,16 +166,18 @@ class Watcher(Readable):
     @property
     def capture(self) -> Path | None:
         """The file that holds the first failed step, for `Inspector.from_capture`."""
-        return self._reporter.findings.captures[0] if self.failures else None
+        return self._findings.captures[0] if self.failures else None
 
     @property
     def warnings(self) -> list[NumericWarning]:
         """The first warning of each kind."""
-        return list(self._tracker.warnings.values())
+        return list(self._tracker.warnings.values()) if self._tracker else []
 
     def metrics(self) -> dict[str, float]:
         """The latest loss scale and the headroom of the tightest module, for a logger."""
-        records, tightest = self._reporter.monitor.history.records, self._tracker.sampler.tightest
+        if self._tracker is None:
+            return {}
+        records, tightest = self._tracker.reporter.monitor.history.records, self._tracker.sampler.tightest
         figures = {"amp/loss_scale": records[-1].scale} if records else {}
         return figures | ({"amp/headroom_bits": tightest[1].bits} if tightest else {})
 
@@ -162,9 +186,9 @@ class Watcher(Readable):
         from ampinspect.inspector import Inspector
         from ampinspect.session.reopening import reopen
 
-        if not (failures := self.failures):
+        if not ((failures := self.failures) and self._tracker):
             raise UsageError("No step has failed, so there is nothing to inspect.")
-        if (failed := self._reporter.latest) is None:
+        if (failed := self._tracker.reporter.latest) is None:
             raise UsageError(
                 f"This process holds no copy of the failed step. It is rank {failures[-1].rank}'s, or the optimizer "
                 "made the NaN, or the weights could not be gathered. Use its capture, or a checkpoint and Inspector."
@@ -180,7 +204,7 @@ class Watcher(Readable):
         return inspector
 
     def close(self) -> None:
-        """Stop watching, and leave nothing on the model, the optimizer or the scaler."""
+        """Stop watching, and leave nothing on the model, the optimizer or the scaler but a patch that healed it."""
         self._close(_latest_error(), leaving=False)
 
     def __enter__(self) -> Self:
@@ -191,7 +215,10 @@ class Watcher(Readable):
 
     def __str__(self) -> str:
         if failures := self.failures:
-            return "\n".join(map(str, map(TrainingFailure, failures, self._reporter.findings.captures)))
+            healed = [f"Healed: {name} runs in fp32 since step {at:,}." for name, at in self._findings.healed.items()]
+            return "\n".join([*map(str, map(TrainingFailure, failures, self._findings.captures)), *healed])
+        if self._tracker is None:
+            return "No training has been seen: no model with trainable weights was called with gradients on."
         records, skips = self.history, self._tracker.untested_skips
         steps = records[-1].step - records[0].step + 1 if records else 0
         untested = [f"{count(skips, 'skipped step')} passed for ordinary back-off, with no replay."] * bool(skips)
@@ -201,26 +228,68 @@ class Watcher(Readable):
     def _is_open(self) -> bool:
         return _OPEN.get(self._key) is self
 
+    def _scout(self) -> None:
+        scout = Scout(self._found)
+
+        def look(module: nn.Module) -> None:
+            try:
+                scout(module)
+            except Exception:
+                log.exception("ampinspect has stopped watching, because of a fault of its own. Training goes on.")
+                self._detach()
+
+        SCOUTS.append(look)
+        self._scouting.callback(unfollow, None)
+        self._scouting.callback(lambda: SCOUTS.remove(look) if look in SCOUTS else None)
+        self._scouting.enter_context(register_optimizer_step_pre_hook(scout.saw_step))
+        install()
+
+    def _found(self, parts: Parts) -> None:
+        if tracker := self._tracker:
+            with contextlib.suppress(TrainingFailure):
+                unseen(lambda: tracker.finish(None, leaving=True))
+            self._unfollow()
+        self._settings.after_finding((backend := Backend(parts.model, parts.optimizers, parts.scaler)).model)
+        self._thread = threading.current_thread()
+        self._follow(backend)
+
+    def _follow(self, backend: Backend) -> None:
+        settings, earlier, monitor = self._settings, self._tracker, Monitor(backend.modules)
+        monitor.history.records = self.history
+        parts = Recorder(backend, TAPE.provenance), monitor, ranks_watching(backend.modules), settings.out
+        reporter = Reporter(backend, *parts, settings.max_captures, settings.replay, self._findings, self._finder)
+        step, tell = earlier.step if earlier else settings.first_step, functools.partial(settings.after_failure, self)
+        self._tracker = StepTracker(reporter, step, settings.on_failure == "raise", self._detach, tell)
+        if earlier:
+            reporter.latest, self._tracker.warnings = earlier.reporter.latest, earlier.warnings
+        for root in backend.roots:
+            vars(root)[WATCHER_SLOT] = _Holder([*(vars(root).get(WATCHER_SLOT) or ()), self])
+        _attach(self._tracker, self._hooks)
+
     def _before_update(self, optimizer: Optimizer) -> None:
         """For a trainer that runs backward inside `optimizer.step`, where no hook comes between the two."""
-        if self._is_open and not self._reporter.backend.scaler:
-            unseen(lambda: self._tracker.before_update(optimizer))
+        if self._is_open and (tracker := self._tracker) and not tracker.backend.scaler:
+            unseen(lambda: tracker.before_update(optimizer))
 
     def _close(self, error: BaseException | None, leaving: bool) -> None:
         try:
-            if self._is_open:
-                unseen(lambda: self._tracker.finish(error, leaving))
+            if self._is_open and (tracker := self._tracker):
+                unseen(lambda: tracker.finish(error, leaving))
         finally:
             self._detach()
             unfollow(self._tracker)  # a fault of ours detaches inside a call, where the tape cannot be taken off
 
     def _detach(self) -> None:
-        self._hooks.close()
-        if self._reporter.ranks:
-            self._reporter.ranks.leave()
+        self._scouting.close()
+        self._unfollow()
         if self._is_open:
             del _OPEN[self._key]
-        for attributes in map(vars, self._reporter.backend.roots):
+
+    def _unfollow(self) -> None:
+        self._hooks.close()
+        if self._tracker and (ranks := self._tracker.reporter.ranks):
+            ranks.leave()
+        for attributes in map(vars, self._tracker.backend.roots if self._tracker else ()):
             if others := [other for other in attributes.pop(WATCHER_SLOT, None) or () if other is not self]:
                 attributes[WATCHER_SLOT] = _Holder(others)
 
@@ -233,22 +302,26 @@ def _close_all() -> None:
 
 
 # %% ../nbs/14_watcher.ipynb #watch-function
-def _check(model: Models, out: object, on_failure: object) -> None:
-    if next(root_of(model).parameters(), None) is None:
+def _check(model: Models | None, out: object, on_failure: object, replay: object) -> None:
+    if model is not None and next(root_of(model).parameters(), None) is None:
         raise UsageError(f"watch needs a torch.nn.Module that has parameters, not this {type(model).__name__}.")
-    if on_failure not in ("warn", "raise"):
-        raise UsageError(f'on_failure must be "warn" or "raise", not {on_failure!r}.')
+    if on_failure not in ("warn", "raise", "heal"):
+        raise UsageError(f'on_failure must be "warn", "raise" or "heal", not {on_failure!r}.')
     if not isinstance(out, str | os.PathLike):
         raise UsageError(f"out must be the path of a folder, not {out!r}.")
+    if not isinstance(replay, bool):
+        raise UsageError(f"replay must be True or False, not {replay!r}.")
+    if on_failure == "heal" and not replay:
+        raise UsageError('on_failure="heal" finds its patch by replay, so it cannot go with replay=False.')
 
 
 def watch(
-    model: Models,
+    model: Models | None = None,
     optimizer: Any = None,
     scaler: Any = None,
     *,
     out: StrPath = "ampinspect-out",
-    on_failure: Literal["warn", "raise"] = "warn",
+    on_failure: Literal["warn", "raise", "heal"] = "warn",
     max_captures: int = 5,
     first_step: int = 0,
     replay: bool = True,
@@ -256,20 +329,22 @@ def watch(
     """Watch a training loop, from now until the watcher is closed or its `with` block ends.
 
     Args:
-        model: A module, or a dict of them. Names then start with the key.
+        model: A module, or a dict of them. Names then start with the key. Without it, the models, the optimizers and
+            the scaler are found when the loop first calls a model.
         optimizer: One, or a list. It tells where a step ends. With neither it nor a scaler, each backward pass is one.
         scaler: The loop's `GradScaler`. A trainer's own scaler need not be given.
         out: The folder for captures. It is made at the first failure.
-        on_failure: `warn` logs the diagnosis and lets training go on. `raise` also raises `TrainingFailure`.
+        on_failure: `warn` logs the diagnosis and lets training go on. `raise` also raises `TrainingFailure`. `heal`
+            searches for modules to keep in fp32, patches the live model, and writes `precision.json` to `out`.
         max_captures: How many captures `out` may hold. The oldest make way. With 0, none is written.
         first_step: The number of the next step, for a run that has been resumed.
         replay: With `False` your code is never run again. A failure only gets a capture, diagnosed when it is opened.
     """
-    _check(model, out, on_failure)
+    _check(model, out, on_failure, replay)
+    if model is None and not (optimizer is None and scaler is None):
+        raise UsageError(
+            "Give watch the model too, or no arguments at all: then it finds the optimizer and the scaler."
+        )
     max_captures, first_step = whole_number("max_captures", max_captures, 0), whole_number("first_step", first_step, 0)
-    if not isinstance(replay, bool):
-        raise UsageError(f"replay must be True or False, not {replay!r}.")
-    backend = Backend(model, optimizer, scaler)
-    parts = Recorder(backend, TAPE.provenance), Monitor(backend.modules), ranks_watching(backend.modules)
-    reporter = Reporter(backend, *parts, Path(out).expanduser(), max_captures, replay)
-    return Watcher(reporter, first_step, raises=on_failure == "raise")
+    settings = Settings(Path(out).expanduser(), on_failure, max_captures, first_step, replay)
+    return Watcher(None if model is None else Backend(model, optimizer, scaler), settings)

@@ -119,7 +119,7 @@ def _deepspeed_states(folder: Path) -> Path | None:
 _WEIGHT_FILES = [
     *(f"{stem}.safetensors{index}" for stem in ("model", "diffusion_pytorch_model") for index in ("", ".index.json")),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"),
-    "adapter_model.safetensors",
+    *("adapter_model.safetensors", "adapter_model.bin"),
 ]
 
 

@@ -7,19 +7,22 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..patch.config import FORMAT
 from ..watcher import Watcher, watch
 
 if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning.pytorch" in sys.modules:
     from lightning.pytorch import Callback
 else:
     from pytorch_lightning import Callback
+from ..patch.config import apply_config, config_of, parse_config
 
 
 # %% ../../nbs/integrations/01_lightning.ipynb #callback
 class WatchCallback(Callback):
     """`Trainer(callbacks=[WatchCallback()])`. It takes `watch`'s keyword arguments.
 
-    Captures go to `ampinspect-out` in the trainer's root folder, unless `out` says otherwise.
+    Captures go to `ampinspect-out` in the trainer's root folder, unless `out` says otherwise. The model's fp32 patch is
+    saved in each checkpoint, and comes back when training resumes from one.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -38,6 +41,14 @@ class WatchCallback(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         if self.watcher and (metrics := self.watcher.metrics()):
             pl_module.log_dict(metrics, on_step=True, on_epoch=False, batch_size=1, rank_zero_only=True)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if (config := config_of(pl_module)).patch:
+            checkpoint[FORMAT] = config.to_json()
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if FORMAT in checkpoint:
+            apply_config(pl_module, parse_config(checkpoint[FORMAT].encode()), "the checkpoint's fp32 patch")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self.watcher:

@@ -9,14 +9,27 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ..disk import write_atomically
+from ..patch.config import CONFIG_NAME, apply, config_of
 from ..watcher import Watcher, watch
 
 
 # %% ../../nbs/integrations/00_transformers.ipynb #callback
+def _checkpoint_of(args: Any, state: Any) -> Path:
+    return Path(args.output_dir or ".", f"checkpoint-{state.global_step}")
+
+
+def _resumed_from(args: Any, state: Any) -> Path:
+    """A callback is not told, so we ask the trainer's frames."""
+    given = (one.frame.f_locals.get("resume_from_checkpoint") for one in inspect.stack(0)[:8])
+    return next((Path(path) for path in given if isinstance(path, str | Path)), _checkpoint_of(args, state))
+
+
 class WatchCallback(TrainerCallback):
     """`Trainer(..., callbacks=[WatchCallback()])`. It takes `watch`'s keyword arguments.
 
-    Captures go to `ampinspect-out` in the trainer's output folder, unless `out` says otherwise.
+    Captures go to `ampinspect-out` in the trainer's output folder, unless `out` says otherwise. The model's fp32 patch
+    is saved with each checkpoint, and comes back when training resumes from one.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -25,6 +38,8 @@ class WatchCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         defaults = {"out": Path(args.output_dir or ".", "ampinspect-out"), "first_step": state.global_step}
+        if state.global_step and (saved := _resumed_from(args, state) / CONFIG_NAME).is_file():
+            apply(parts["model"], saved)
         self.watcher = watch(parts["model"], parts["optimizer"], **defaults | self._options)
         # Loggers are callbacks too, and see our figures only if we come first. Only our caller knows the list.
         callbacks = getattr(inspect.stack(0)[1].frame.f_locals.get("self"), "callbacks", [])
@@ -35,6 +50,11 @@ class WatchCallback(TrainerCallback):
         if self.watcher and logs and "loss" in logs:
             for entry in [logs, *state.log_history[-1:]]:
                 entry.update(self.watcher.metrics())
+
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        config, folder = config_of(parts["model"]), _checkpoint_of(args, state)
+        if config.patch and args.should_save and folder.is_dir():
+            write_atomically(folder / CONFIG_NAME, config.to_json())
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self.watcher:

@@ -31,6 +31,7 @@ from .statements import first_line
 # %% ../../nbs/patch/04_config.ipynb #config
 FORMAT, VERSION = "ampinspect-precision", 1
 MAX_BYTES = 16 * 2**20
+CONFIG_NAME = "precision.json"
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,35 @@ def _modules(listed: object) -> Patch:
 Model = TypeVar("Model", bound=Models)
 
 
+def read_config(path: StrPath) -> PrecisionConfig:
+    """The config in a file."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"It is larger than {MAX_BYTES // 2**20} MiB, the limit for a precision config.")
+        return parse_config(data)
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror or error}. Inspector.export writes a config.") from None
+    except UsageError as error:
+        raise FileError(f"Cannot apply {path}. {error} The model is unchanged.") from None
+
+
+def apply_config(model: nn.Module, config: PrecisionConfig, source: object) -> None:
+    """Add a config's modules to those that the model keeps. `source` names it in an error."""
+    rules, names = config.patch.reasons.items(), plain_names(model)
+    try:
+        found = {names[name]: why for selector, why in rules for name in select_modules(model, [selector], plain=True)}
+        apply_patch(model, found)
+    except UsageError as error:
+        raise FileError(f"Cannot apply {source}. {error} The model is unchanged.") from None
+
+
+def config_of(model: nn.Module) -> PrecisionConfig:
+    """What the model keeps in fp32 now."""
+    return PrecisionConfig(Patch.on(model).renamed(plain_names(model)))
+
+
 def apply(model: Model, path: StrPath) -> Model:
     """Keep the modules that the config at `path` lists in fp32, and return the model or the dict of models.
 
@@ -104,19 +134,7 @@ def apply(model: Model, path: StrPath) -> Model:
     """
     if not (isinstance(model, nn.Module | Mapping) and isinstance(path, str | os.PathLike)):
         raise UsageError("apply(model, path) takes a torch.nn.Module, then the path of a precision config.")
-    root = root_of(model)
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise UsageError(f"It is larger than {MAX_BYTES // 2**20} MiB, the limit for a precision config.")
-        rules, names = parse_config(data).patch.reasons.items(), plain_names(root)
-        found = {names[name]: why for selector, why in rules for name in select_modules(root, [selector], plain=True)}
-        apply_patch(root, found)
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror or error}. Inspector.export writes a config.") from None
-    except UsageError as error:
-        raise FileError(f"Cannot apply {path}. {error} The model is unchanged.") from None
+    apply_config(root_of(model), read_config(path), path)
     return model
 
 

@@ -61,6 +61,9 @@ def edited(data: bytes, statements: Collection[Statement]) -> bytes:
 
 
 # %% ../../nbs/patch/05_edits.ipynb #diff-functions
+DIFF_NAME = "fix.diff"
+
+
 def _by_file(statements: Iterable[Statement]) -> dict[str, list[Statement]]:
     ordered = sorted(statements, key=lambda one: (one.file, one.first))
     return {file: list(own) for file, own in itertools.groupby(ordered, lambda one: one.file)}

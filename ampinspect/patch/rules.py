@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..backends import ModelDict, bare_name, find_module, plain_modules, unwrapped
+from ..backends import ModelDict, bare_name, find_module, plain_modules, unwrapped, without_peft
 from ..errors import UsageError, did_you_mean, some_of
 from ..interrupts import uninterrupted
 from ..text import count
@@ -168,7 +168,9 @@ def select(model: nn.Module, patterns: Iterable[object], known: Collection[State
 
 def _matching(model: nn.Module, everywhere: Mapping[str, nn.Module], glob: str) -> list[nn.Module]:
     bare = [(bare_name(name), module) for name, module in everywhere.items()]
-    for named, pattern in ((plain_modules(model).items(), glob), (everywhere.items(), glob), (bare, bare_name(glob))):
+    ways = [(plain_modules(model).items(), glob), (everywhere.items(), glob), (bare, bare_name(glob))]
+    base = ((one, module) for name, module in bare for one in without_peft(name))
+    for named, pattern in [*ways, (base, without_peft(bare_name(glob))[0])]:
         if found := [m for name, m in named if fnmatchcase(name, pattern) and unwrapped(m) is not unwrapped(model)]:
             return found
     return []

@@ -62,7 +62,7 @@ class Batches:
     """The user's batches, without end where they can be iterated again."""
 
     def __init__(self, source: Iterable[Any], job: Job) -> None:
-        _check_source(source)
+        check_source(source)
         self._source, self._job, self._device, self.is_iterator = source, job, job.device, isinstance(source, Iterator)
         self._iterator: Iterator[Any] = source if isinstance(source, Iterator) else iter(())
         self._loaded: dict[int, _Loaded] = {}
@@ -167,7 +167,8 @@ def _same_batch(one: Any, other: Any) -> bool:
     return len({str([(t.shape, t.sum().item()) for t in tensors]) for tensors in dense}) == 1
 
 
-def _check_source(source: object) -> None:
+def check_source(source: object) -> None:
+    """Raise a `UsageError` if this cannot give batches."""
     if isinstance(source, Mapping | str) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise UsageError(
             f"`batches` must be a list, a DataLoader or another iterable of batches, not a {type(source).__name__}. "

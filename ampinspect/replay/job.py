@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..backends import as_given
+from ..backends import as_given, unprepared
 from ..errors import UsageError, log
 from ..measure.ranges import Meter
 from ..nested import Contents, parts_of, walk
@@ -255,7 +255,7 @@ def each_loss(job: Job, batch: Any, autocast: bool) -> Generator[Loss, None, Non
 def _checked(job: Job, loss: object, code_follows: bool) -> Loss:
     optimizer = None
     if isinstance(loss, tuple) and len(loss) == 2 and isinstance(loss[1], Optimizer):
-        loss, optimizer = loss
+        loss, optimizer = loss[0], unprepared(loss[1])
         if optimizer not in job.optimizers:
             raise UsageError("loss_fn gave an optimizer that the job does not have. Pass them all: optimizer=[...].")
     if not isinstance(loss, torch.Tensor):

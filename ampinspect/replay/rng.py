@@ -56,9 +56,8 @@ class RngState:
         return frozenset(name for name in _IN_USE.get() if getattr(self, name) != getattr(earlier, name))
 
 
-_IN_USE = contextvars.ContextVar(
-    "generators", default=frozenset(["python", "numpy", "cpu", "accelerator", "other_gpus"])
-)
+GENERATORS = frozenset(["python", "numpy", "cpu", "accelerator", "other_gpus"])
+_IN_USE = contextvars.ContextVar("generators", default=GENERATORS)
 
 
 def _gpus_beside(device: torch.device) -> list[int]:

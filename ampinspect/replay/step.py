@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -31,6 +31,7 @@ from ampinspect.torch_internals import (
     versions_of,
 )
 
+from ..backends import is_prepared
 from ..errors import Error, UsageError, error_text, is_out_of_memory
 from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
@@ -128,7 +129,7 @@ def _jump(origin: RngState, target: RngState, *_: object) -> None:
 
 
 @contextlib.contextmanager
-def _ambient_state(job: Job, modules: Iterable[nn.Module], all_fp32: bool) -> Iterator[None]:
+def _ambient_state(job: Job, modules: Collection[nn.Module], all_fp32: bool) -> Iterator[None]:
     kind, depth, handles = job.device.type, len(_STEPS_UNDER_WAY), list[RemovableHandle]()
     enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
 
@@ -164,6 +165,8 @@ def _ambient_state(job: Job, modules: Iterable[nn.Module], all_fp32: bool) -> It
             stack.enter_context(without_tf32())
             stack.enter_context(others_widened(job))
             stack.enter_context(override_autocast(only_to(None, other_threads=not job.isolation)))
+        elif not job.recorded and any(map(is_prepared, modules)):  # the job's precision wins over Accelerate's
+            stack.enter_context(override_autocast(only_to(job.recipe.dtype if job.recipe.autocast else None)))
         with statements_in_fp32(job.lines, job.lines_reached):
             yield
 

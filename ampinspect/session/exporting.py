@@ -10,17 +10,15 @@ from pathlib import Path
 from ..backends import plain_names
 from ..disk import StrPath
 from ..errors import UsageError
-from ..patch.config import PrecisionConfig, export_config
-from ..patch.edits import edited_cells, export_diff
+from ..patch.config import CONFIG_NAME, PrecisionConfig, export_config
+from ..patch.edits import DIFF_NAME, edited_cells, export_diff
 from ..patch.rules import Patch
 from ..patch.statements import is_cell
 from ..replay.job import Job
 from ..text import count
 
+
 # %% ../../nbs/session/01_exporting.ipynb #export-class
-CONFIG_NAME, DIFF_NAME = "precision.json", "fix.diff"
-
-
 def export_names(patch: Patch) -> list[str]:
     """The usual names of the files that this patch needs."""
     return [CONFIG_NAME] * bool(patch.modules) + [DIFF_NAME] * bool(patch.lines)

@@ -10,7 +10,9 @@ from typing import Any
 import ipywidgets as widgets
 
 from ..numerics.formats import RECIPES
-from ..session.exporting import CONFIG_NAME, DIFF_NAME, export_names
+from ..patch.config import CONFIG_NAME
+from ..patch.edits import DIFF_NAME
+from ..session.exporting import export_names
 from ..session.session import MOST_SURVEYED_UNASKED, Session
 from . import controls, panels
 from .controls import KEEP_FIX, ProgressBar, button, html_widget, next_move

@@ -128,6 +128,11 @@ def first_nan_panel(session: Session, portable: bool = False, live: bool = False
     return f"<h3>{title}</h3>{_origin(diagnosis, portable)}"
 
 
+def failure_panel(diagnosis: Diagnosis) -> str:
+    """A diagnosis by itself, where there is no session."""
+    return banner("failed", f"<b>{_SIGNS['failed']} {escape(headline(diagnosis))}</b>") + _origin(diagnosis, False)
+
+
 def earlier_failure_panel(session: Session, portable: bool) -> str:
     """What went wrong before the step turned healthy. A reader who was not there needs that half of the story."""
     if session.diagnosis or not (failure := session.run.last_failure):

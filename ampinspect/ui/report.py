@@ -4,6 +4,7 @@
 
 # %% ../../nbs/ui/06_report.ipynb #imports
 import uuid
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
@@ -11,6 +12,9 @@ import torch
 
 import ampinspect
 
+from ..diagnose.diagnosis import Diagnosis, headline
+from ..fix.suggest import Fix, without_next_call
+from ..measure.hooks import History
 from ..session.session import Session, verdict
 from ..text import module_label
 from . import panels
@@ -54,11 +58,33 @@ def static_view(session: Session) -> str:
 def report_page(session: Session) -> str:
     """The dashboard as a whole HTML document."""
     session.survey()
-    body = _body(session, portable=False)
+    return _page(verdict(session), _body(session, portable=False))
+
+
+def failure_page(failures: Sequence[Diagnosis], history: History, fix: Fix | None = None) -> str:
+    """What a watcher has found, as a whole HTML document. It takes no model."""
+    from ampinspect.ui.pictures import picture
+    from ampinspect.ui.plots import drift_figure, loss_scale_figure
+
+    body = "".join(map(panels.failure_panel, failures))
+    body += f"<h3>Verified fix</h3>{without_next_call(fix)._repr_html_()}" if fix else ""
+    if records := history.records:
+        scaled = any(record.scale != 1 for record in records)
+        figure = loss_scale_figure(records, 0.0 if scaled else None, None)
+        course = picture(figure, "Loss scale, loss and gradient norm by step", False)
+        plots = f"<div><h3>Loss{' scale' * scaled}</h3>{course}</div>"
+        if history.headroom:
+            drift = picture(drift_figure(history, history.modules), "Headroom of the tightest modules by step", False)
+            plots += f'<div class="amp-wide"><h3>Drift <small>of the tightest outputs</small></h3>{drift}</div>'
+        body += f'<div class="amp-columns">{plots}</div>'
+    return _page(headline(failures[0]), body)
+
+
+def _page(title: str, body: str) -> str:
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
-<meta name="color-scheme" content="light dark"><title>ampinspect: {escape(verdict(session))}</title>
+<meta name="color-scheme" content="light dark"><title>ampinspect: {escape(title)}</title>
 {panels.style_sheet()}</head>
 <body class="amp" style="font-family:system-ui,sans-serif;margin:16px auto;padding:0 16px;max-width:1000px">{body}
 <p class="amp-quiet">ampinspect {ampinspect.__version__}, torch {escape(torch.__version__)}</p></body></html>

@@ -287,6 +287,14 @@ class Recorder:
         calls = self.unanswered.own_calls(entries)
         return replace(_raised_pass(entries, calls, error), loss=value) if calls else None
 
+    def undo_spoiling(self, done: Pass) -> None:
+        """Give the buffers that a pass has spoiled the values that they had before it."""
+        before = {name: values for call in reversed(done.calls) for name, values in call.before.buffers.items()}
+        live = self._whole.buffers()
+        for name in live.keys() & before.keys() & set(done.outcome.spoiled):
+            live[name].data.copy_(before[name])
+            self._buffer_ranges[name] = range_of(before[name])
+
     def end_step(self) -> None:
         self._drop_spent_calls()
         self.unanswered.forget_step()

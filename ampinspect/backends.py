@@ -16,11 +16,15 @@ from torch.optim import Optimizer
 from ampinspect.torch_internals import (
     CALL_SLOT,
     factor_of,
+    flat_handles,
+    flattened_in,
     is_compiled,
+    is_fsdp1,
     local_shard,
     own_children,
     scale_tensor,
     sharded_dtype,
+    unflattened,
 )
 
 from .errors import UsageError
@@ -29,11 +33,16 @@ from .errors import UsageError
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 
 
+def is_engine(module: object) -> bool:
+    """Whether this is what `deepspeed.initialize` returns."""
+    return any(kind.__name__ == "DeepSpeedEngine" for kind in type(module).__mro__)
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside any wrappers for compiling, checkpointing or data parallelism."""
     children = dict(module.named_children())
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or is_engine(module):
+        return unwrapped(children["module"])
     return next((unwrapped(children[name]) for name in _WRAPPED if name in children), module)
 
 
@@ -136,11 +145,24 @@ def torch_optimizer(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+Whole = Mapping[Any, torch.Tensor]  # by a parameter's id or, under FSDP1, by its module's id and its name
+
+
 class Backend:
     """A loop's model, optimizers and `GradScaler`, whatever they are wrapped in."""
 
     def __init__(self, model: Models, optimizers: Any = None, scaler: Any = None) -> None:
         self.model, given = root_of(model), listed(optimizers)
+        self.given = model, optimizers, scaler
+        self._engines: list[Any] = list(filter(is_engine, self.model.modules()))
+        # DeepSpeed's own optimizers skip an overflow themselves, and have taken the gradients by the end of backward.
+        own = [one.optimizer for one in self._engines if hasattr(one.optimizer, "optimizer")]
+        self.guards = [one for one in own if type(one).__module__.startswith("deepspeed.")]
+        given += [one.optimizer for one in self._engines if one.optimizer is not None and not given]
+        self._handles = flat_handles(self.model)
+        self.flattened: dict[nn.Module, set[str]] = {}  # the attributes through which FSDP1 lends a module its weights
+        for module, name in itertools.chain(*map(flattened_in, self._handles)):
+            self.flattened.setdefault(module, set()).add(name)
         self.modules = plain_modules(self.model)
         self._names = {id(module): name for name, module in self.modules.items()}
         self.optimizers = list(dict.fromkeys(map(torch_optimizer, given)))
@@ -150,9 +172,29 @@ class Backend:
 
     def name_of(self, module: nn.Module) -> str | None:
         """The plain name for a module that the loop calls. A wrapper around one of ours counts, also one made later."""
-        if id(module) in self._names or isinstance(module, nn.parallel.DistributedDataParallel):
+        if id(module) in self._names or isinstance(module, nn.parallel.DistributedDataParallel) or is_engine(module):
             return self._names.get(id(module))
         return self._names.get(id(unwrapped(module))) if own_children(module) else None
+
+    def around(self, wrapper: nn.Module) -> "Backend | None":
+        """The same with a wrapper that shards one of our models, if we were given that model without it."""
+        (model, *others), inner = self.given, unwrapped(wrapper)
+        if inner not in self.roots or wrapper in self.model.modules():
+            return None
+        if isinstance(model, Mapping):
+            return Backend({key: wrapper if unwrapped(one) is inner else one for key, one in model.items()}, *others)
+        return Backend(wrapper, *others)
+
+    def why_unsupported(self) -> str | None:
+        """What keeps this job from being watched, if anything."""
+        kinds = {kind.__module__.partition(".")[0] + "." + kind.__name__ for kind in map(type, self.model.modules())}
+        if any(hasattr(parameter, "ds_id") for parameter in self.model.parameters()):
+            return "DeepSpeed's ZeRO stage 3 keeps the weights in slices. Stages 1 and 2 can be watched."
+        if "deepspeed.PipelineEngine" in kinds:
+            return "DeepSpeed's pipeline gives each rank only a part of the model."
+        if kinds & {"fairscale.FullyShardedDataParallel", "fairseq.FullyShardedDataParallel"}:
+            return "FairScale's sharded weights cannot be gathered. torch's own FSDP can be watched."
+        return None
 
     @staticmethod
     def hides_calls(module: nn.Module) -> bool:
@@ -174,18 +216,27 @@ class Backend:
     @staticmethod
     def is_distributed_hook(hook: object) -> bool:
         hook = hook.func if isinstance(hook, functools.partial) else hook
-        return str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
+        return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "deepspeed."))
 
-    def sharded(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.model.parameters() if local_shard(parameter) is not parameter]
+    def sharded(self) -> bool:
+        """Whether it takes all ranks to get the weights."""
+        return bool(self._handles) or any(local_shard(one) is not one for one in self.model.parameters())
 
-    def gather(self) -> dict[int, torch.Tensor]:
-        """The whole values of the sharded parameters, by their id. Every rank must call this."""
+    def gather(self) -> Whole:
+        """The whole values of the sharded parameters. Every rank must call this."""
         with torch.no_grad():  # one at a time and to the host, so that no rank runs out of GPU memory half way
-            return {id(p): p.full_tensor().cpu() for p in self.sharded()}  # type: ignore[attr-defined]
+            parts: list[Any] = [one for one in self.model.parameters() if local_shard(one) is not one]
+            whole: dict[object, torch.Tensor] = {id(one): one.full_tensor().cpu() for one in parts}
+            return whole | {key: weight for handle in self._handles for key, weight in unflattened(handle).items()}
+
+    def call_dtype(self, module: nn.Module) -> torch.dtype | None:
+        """The dtype that a wrapper casts the inputs and the weights of this module's calls to, if one does."""
+        wrappers = [one for one in self.model.modules() if is_fsdp1(one) and unwrapped(one) is module]
+        casting = any(unwrapped(one) is module and one.fp16_enabled() and one.fp16_auto_cast() for one in self._engines)
+        return torch.float16 if casting else sharded_dtype(wrappers[0] if wrappers else module)
 
     def weight_dtypes(self) -> list[torch.dtype | None]:
-        """The dtypes that the weights are used in. FSDP2 casts them for each call."""
+        """The dtypes that the weights are used in. FSDP casts them for each call."""
         return [*map(sharded_dtype, self.model.modules()), *(weight.dtype for weight in self.model.parameters())]
 
     def loss_scale(self, loss: torch.Tensor | None) -> torch.Tensor | None:
@@ -196,6 +247,11 @@ class Backend:
     def skips_overflows(optimizer: Optimizer) -> bool:
         """A fused optimizer is stepped even after an overflow, and skips the update itself."""
         return getattr(optimizer, "found_inf", None) is not None
+
+
+def is_alone() -> bool:
+    """Whether this is the job's only process."""
+    return not is_distributed() or torch.distributed.get_world_size() == 1
 
 
 def own_rank() -> int:

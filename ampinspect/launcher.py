@@ -189,7 +189,7 @@ class Launch:
             healed = " It was healed." * bool(watcher._findings.healed)
             log.warning("%s.%s The report is %s", headline(watcher.diagnosis), healed, self._out / REPORT_NAME)
         elif is_first:
-            seen = watcher and watcher._tracker
+            seen = watcher and (watcher._tracker or watcher._unsupported)
             log.warning(
                 "%s", watcher if seen else "No training was seen in this process. Child processes are not watched."
             )

@@ -45,10 +45,10 @@ from .replay.python_state import WATCHER_SLOT
 from .replay.rng import RngState
 from .replay.step import stepping
 from .text import Readable, count
-from .torch_internals import CALL_SLOT
+from .torch_internals import CALL_SLOT, UnsavedHook
 from .watching.healing import FixFinder
 from .watching.isolation import IsolatedCopy
-from .watching.loop import StepTracker
+from .watching.loop import Owner, StepTracker
 from .watching.ranks import ranks_watching
 from .watching.recorder import Recorder
 from .watching.reporting import Findings, Reporter
@@ -82,6 +82,10 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
         tell(lambda one: one.before_update(args[0] if args else kwargs.get("optimizer"), guarded=True))
         return _untaped(proceed, args, kwargs)
 
+    def guard_step(guard: Any, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tell(lambda one: one.before_update(guard, guarded=True))
+        return _untaped(proceed, args, kwargs)
+
     def before_step(optimizer: Optimizer, *_: object) -> None:
         tell(lambda one: one.before_update(optimizer))
         if not torch.compiler.is_compiling():
@@ -98,6 +102,11 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
             undo.callback(intercept(module, CALL_SLOT, around, (type(None), ())))
     if scaler := backend.scaler:
         undo.callback(intercept(scaler, "step", scaler_step, (functools.partial, (type(scaler).step, scaler))))
+    for guard in backend.guards:
+        step = functools.partial(guard_step, guard)
+        undo.callback(intercept(guard, "step", step, (functools.partial, (type(guard).step, guard))))
+    for parameter in (one for one in backend.model.parameters() if one.requires_grad and backend.guards):
+        undo.enter_context(parameter.register_hook(UnsavedHook(Recorder.saw_gradient, tracker.reporter.recorder)))
     for optimizer in backend.optimizers:  # with a scaler too, since a loop may go round it
         undo.callback(
             intercept(optimizer, "zero_grad", _untaped, (functools.partial, (type(optimizer).zero_grad, optimizer)))
@@ -144,6 +153,7 @@ class Watcher(Readable):
             with contextlib.suppress(TrainingFailure):
                 earlier.close()
         _OPEN[self._key] = self
+        self._unsupported: str | None = None
         self._follow(backend) if backend else self._scout()
 
     @property
@@ -217,6 +227,8 @@ class Watcher(Readable):
         if failures := self.failures:
             healed = [f"Healed: {name} runs in fp32 since step {at:,}." for name, at in self._findings.healed.items()]
             return "\n".join([*map(str, map(TrainingFailure, failures, self._findings.captures)), *healed])
+        if self._unsupported:
+            return f"This job is not watched. {self._unsupported}"
         if self._tracker is None:
             return "No training has been seen: no model with trainable weights was called with gradients on."
         records, skips = self.history, self._tracker.untested_skips
@@ -245,21 +257,26 @@ class Watcher(Readable):
         install()
 
     def _found(self, parts: Parts) -> None:
-        if tracker := self._tracker:
-            with contextlib.suppress(TrainingFailure):
-                unseen(lambda: tracker.finish(None, leaving=True))
-            self._unfollow()
         self._settings.after_finding((backend := Backend(parts.model, parts.optimizers, parts.scaler)).model)
-        self._thread = threading.current_thread()
         self._follow(backend)
 
     def _follow(self, backend: Backend) -> None:
+        """Watch this job from now on, in place of any earlier one."""
         settings, earlier, monitor = self._settings, self._tracker, Monitor(backend.modules)
+        if earlier:
+            unseen(lambda: earlier.finish(None, leaving=True))
+            self._unfollow()
+        self._thread, self._unsupported = threading.current_thread(), backend.why_unsupported()
+        if self._unsupported:
+            log.warning("ampinspect does not watch this job, which goes on as it is. %s", self._unsupported)
+            self._detach()
+            return
         monitor.history.records = self.history
         parts = Recorder(backend, TAPE.provenance), monitor, ranks_watching(backend.modules), settings.out
         reporter = Reporter(backend, *parts, settings.max_captures, settings.replay, self._findings, self._finder)
-        step, tell = earlier.step if earlier else settings.first_step, functools.partial(settings.after_failure, self)
-        self._tracker = StepTracker(reporter, step, settings.on_failure == "raise", self._detach, tell)
+        owner = Owner(self._detach, self._follow, functools.partial(settings.after_failure, self))
+        step = earlier.step if earlier else settings.first_step
+        self._tracker = StepTracker(reporter, step, settings.on_failure == "raise", owner)
         if earlier:
             reporter.latest, self._tracker.warnings = earlier.reporter.latest, earlier.warnings
         for root in backend.roots:

@@ -90,7 +90,7 @@ def test_a_redraw_a_diagnosis_and_a_trial_read_in_batches():
     with counted_reads() as redraw:
         assert inspector.headroom()
     model.transformer.h[3].mlp.c_fc.weight.data *= 100
-    model.transformer.h[3].mlp.c_proj.weight.data *= 2e4
+    model.transformer.h[3].mlp.c_proj.weight.data *= 1e6
     with counted_reads() as diagnosis:
         assert inspector.run(1).cause == "overflow"
     with counted_reads() as search:

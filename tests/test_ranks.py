@@ -1,6 +1,7 @@
 """`watch` on two gloo processes, on loopback and under a time limit."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -42,7 +43,9 @@ def of(key, both):
     return [rank[key] for rank in both]
 
 
-@pytest.mark.parametrize("name", ["ddp", "ddp own scaler", "fsdp"])
+@pytest.mark.parametrize(
+    "name", ["ddp", "ddp own scaler", "ddp found", "fsdp", "flat", "flat orig", "flat inner", "flat found"]
+)
 def test_every_rank_names_the_one_where_the_value_was_born(ranks, name):
     assert of("found", ranks[name]) == [GATE, GATE]
     assert of("losses", ranks[name]) == of("losses", ranks[f"{name.split()[0]} unwatched"])
@@ -57,6 +60,12 @@ def test_every_rank_names_the_one_where_the_value_was_born(ranks, name):
 def test_all_ranks_raise_together(ranks, name, guilty):
     assert of("raised", ranks[name]) == [True, True]
     assert [found[1] for found in of("found", ranks[name])] == [guilty, guilty]
+
+
+@pytest.mark.parametrize("name", ["ddp heals", "fsdp heals", "flat heals", "flat orig heals"])
+def test_all_ranks_heal_with_one_patch(ranks, name):
+    assert of("kept", ranks[name]) == [["encoder.moe.gate"]] * 2
+    assert all(map(math.isfinite, of("last_loss", ranks[name])))  # on the rare token again
 
 
 def test_back_off_is_quiet(ranks):

@@ -65,6 +65,8 @@ def train(watched, layers, dtype, init_scale, faults, extras, given, replay):
         with torch.autocast("cpu", dtype):
             with torch.no_grad():
                 target = model(x) if "teacher" in extras else torch.full((4, 2), 5.0)
+            if torch.__version__ < "2.13":  # its cache would keep the teacher's casts, which have no gradient
+                torch.clear_autocast_cache()
             y = checkpoint(model, x.requires_grad_(), use_reentrant=True) if "checkpoint" in extras else model(x)
             assert "raise" not in extras or y.isfinite().all()
             error = nn.functional.dropout((y - target).float().square(), 0.1)

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 def watched(name, **options):
     """The watcher, after a run that must be bit-identical to the bare one."""
+    if name == "timestep_rounds_up" and torch.__version__ < "2.6":
+        pytest.skip("this torch's CPU has no mse_loss in bf16")
     watchers = []
     outcome = plain_loop.train(
         JOBS[name], around=lambda *parts: watchers.append(ampinspect.watch(*parts, **options)) or watchers[0]

@@ -1,4 +1,4 @@
-"""Run by test_ranks.py under torchrun. Each scenario prints one JSON line on each rank."""
+"""Run by test_ranks.py under torchrun. Each rank writes what it saw in each scenario. `flat` is FSDP1."""
 
 import contextlib
 import datetime
@@ -10,8 +10,11 @@ from helpers import CASES, CPU_FSDP2
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import ampinspect
+from ampinspect.patch.config import config_of
 
 if CPU_FSDP2:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -37,30 +40,39 @@ class Talkative(nn.Module):
         return x
 
 
-def train(kind, out, faulty_rank=1, watching=(0, 1), give_scaler=True, init_scale=128.0, **options):
-    rank, model = torch.distributed.get_rank(), build()
+def train(kind, out, faulty_rank=1, watching=(0, 1), give="all", init_scale=128.0, **options):
+    rank, model, heals = torch.distributed.get_rank(), build(), options.get("on_failure") == "heal"
     if kind == "fsdp":
         mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.float16, torch.float32)
         for part in (model.encoder.moe, model):
             fully_shard(part, mesh=mesh, mp_policy=policy)
+    elif kind.startswith("flat"):
+        wrapping = dict(auto_wrap_policy=ModuleWrapPolicy([type(model.encoder.moe)]), use_orig_params="orig" in kind)
+        half = MixedPrecision(torch.float16, torch.float32)
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), mixed_precision=half, **wrapping)
     else:
         model.encoder.above.extend([Talkative()] * (kind == "talkative"))
         model = nn.parallel.DistributedDataParallel(model)
     optimizer, losses, raised = torch.optim.SGD(model.parameters(), lr=1e-4), [], False
-    scaler = torch.amp.GradScaler("cpu", init_scale=init_scale, enabled=kind != "fsdp")
-    watcher = None
+    is_sharded, watcher = kind == "fsdp" or kind.startswith("flat"), None
+    scaler = torch.amp.GradScaler("cpu", init_scale=init_scale, enabled=not is_sharded)
     if rank in watching:
-        watcher = ampinspect.watch(model, optimizer, scaler if give_scaler else None, out=out, **options)
+        given = dict(all=[model, optimizer, scaler], inner=[model.module if kind == "flat" else model, optimizer])
+        watcher = ampinspect.watch(*given.get(give, []), out=out, **options)
     try:
         with watcher or contextlib.nullcontext():
             for step in range(5):
                 optimizer.zero_grad()
                 for part in range(2):
                     tokens = (torch.arange(8) + step + rank) % RARE_TOKEN
-                    tokens[3] = RARE_TOKEN if (step, part, rank) == (3, 0, faulty_rank) else tokens[3]
-                    local = model.no_sync() if kind != "fsdp" and not part else contextlib.nullcontext()
+                    tokens[3] = (
+                        RARE_TOKEN
+                        if step >= 3 and (part, rank) == (0, faulty_rank) and (step == 3 or heals)
+                        else tokens[3]
+                    )
+                    local = model.no_sync() if not (is_sharded or part) else contextlib.nullcontext()
                     with local:
-                        with torch.autocast("cpu", torch.float16, enabled=kind != "fsdp"):
+                        with torch.autocast("cpu", torch.float16, enabled=not is_sharded):
                             losses.append(loss := MOE.loss_fn(model, tokens))
                         scaler.scale(loss).backward()
                 scaler.step(optimizer)
@@ -74,6 +86,8 @@ def train(kind, out, faulty_rank=1, watching=(0, 1), give_scaler=True, init_scal
         text=str(found),
         capture=found and watcher.capture and str(watcher.capture),
         raised=raised,
+        kept=config_of(model).patch.modules,
+        last_loss=losses[-2].item(),
     )
 
 
@@ -97,9 +111,19 @@ SCENARIOS = {
     "ddp unwatched": dict(kind="ddp", watching=()),
     "ddp": dict(kind="ddp"),
     "ddp rank 0": dict(kind="ddp", faulty_rank=0, on_failure="raise"),
-    "ddp own scaler": dict(kind="ddp", give_scaler=False),
+    "ddp own scaler": dict(kind="ddp", give="inner"),
     "ddp back-off": dict(kind="ddp", faulty_rank=None, init_scale=2.0**22),
     "ddp talkative": dict(kind="talkative"),
+    "ddp found": dict(kind="ddp", give=None),
+    "ddp heals": dict(kind="ddp", on_failure="heal"),
+    "flat unwatched": dict(kind="flat", watching=()),
+    "flat": dict(kind="flat"),
+    "flat orig": dict(kind="flat orig"),
+    "flat inner": dict(kind="flat", give="inner"),
+    "flat found": dict(kind="flat", give=None),
+    "flat heals": dict(kind="flat", on_failure="heal"),
+    "flat orig heals": dict(kind="flat orig", on_failure="heal"),
+    "fsdp heals": dict(kind="fsdp", on_failure="heal"),
     "fsdp unwatched": dict(kind="fsdp", watching=()),
     "fsdp": dict(kind="fsdp"),
     "fsdp raise": dict(kind="fsdp", on_failure="raise"),

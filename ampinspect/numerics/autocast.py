@@ -157,8 +157,12 @@ def autocast_kernels() -> dict[str, Kernel]:
 
 # %% ../../nbs/numerics/02_autocast.ipynb #kernels
 _SLOW = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
-_PADS = [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3) if torch.__version__ < "2.6"]
-_MISSING = [name + suffix for name in ("avg_pool3d", *_PADS) for suffix in ("", "_backward")]
+_ADDED_IN_2_6 = ["mse_loss", *(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))]
+_MISSING = [
+    name + suffix
+    for name in ["avg_pool3d", *_ADDED_IN_2_6 * (torch.__version__ < "2.6")]
+    for suffix in ("", "_backward")
+]
 _SMALL = 2048  # elements in the largest operand
 
 

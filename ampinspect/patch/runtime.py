@@ -14,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from ampinspect.torch_internals import (
     compile_backward_as_eager_does,
+    flat_views,
     function_mode_active,
     is_compiled,
+    is_fsdp1,
     own_buffers,
     own_children,
     own_parameters,
@@ -120,8 +122,15 @@ def _wide_copy(module: nn.Module) -> nn.Module:
 
 
 def _half_parameters(module: nn.Module) -> list[tuple[dict[str, Any], str, torch.Tensor]]:
-    tables = [own_parameters(part) for part in module.modules()]
-    return [(table, name, parameter) for table in tables for name, parameter in table.items() if _is_half(parameter)]
+    """Those that are here now. FSDP1 and ZeRO 3 fetch an inner module's at its own call, which then widens them."""
+    found, parts = [], [module]
+    for part in parts:  # it grows on the way
+        if not is_fsdp1(part):
+            own = own_parameters(part)
+            found += [(own, name, p) for name, p in own.items() if part is module or not hasattr(p, "ds_id")]
+            found += [(vars(part), name, vars(part)[name]) for name in flat_views(part) or ()]
+            parts += part.children()
+    return [(table, name, weight) for table, name, weight in found if _is_half(weight) and name != "_flat_param"]
 
 
 # %% ../../nbs/patch/00_runtime.ipynb #patched-forward
@@ -168,7 +177,9 @@ class PatchedForward:
             self.__wrapped__ = inspect.getattr_static(type(self.module), "forward").__get__(self.module)
 
     def _may_mix(self, inputs: list[Any]) -> bool:
-        return bool(autocast_device()) or any(map(_is_half, [*inputs, next(self.module.parameters(), None)]))
+        if autocast_device() or "_is_fsdp_managed_module" in vars(self.module):
+            return True
+        return any(map(_is_half, [*inputs, next(self.module.parameters(), None)]))
 
     def _in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:
         self.widen_buffers()

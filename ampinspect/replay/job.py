@@ -124,7 +124,7 @@ class Job:
         return list(dict.fromkeys([*self.inventory().parameters, *self.trained()]))
 
     def schedulers_of(self, optimizer: Optimizer | None) -> list[Any]:
-        return [one for one in self.schedulers if getattr(one, "optimizer", optimizer) is optimizer]
+        return [one for one in self.schedulers if unprepared(getattr(one, "optimizer", optimizer)) is optimizer]
 
     def warn_once(self, sentence: str) -> None:
         if sentence not in self.warned:
@@ -193,7 +193,7 @@ def _check_optimizer(job: Job, optimizer: object, name: str) -> None:
 def _check_scheduler(scheduler: object, optimizers: Sequence[Optimizer]) -> None:
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
         raise UsageError("lr_scheduler must have step(), state_dict() and load_state_dict(), as torch's schedulers do.")
-    if getattr(scheduler, "optimizer", optimizers[0] if len(optimizers) == 1 else None) not in optimizers:
+    if unprepared(getattr(scheduler, "optimizer", optimizers[0] if len(optimizers) == 1 else None)) not in optimizers:
         raise UsageError("lr_scheduler belongs to another optimizer. Pass the optimizer that it was built on.")
     if isinstance(scheduler, ReduceLROnPlateau):
         raise UsageError(

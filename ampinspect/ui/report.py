@@ -13,8 +13,10 @@ import torch
 import ampinspect
 
 from ..diagnose.diagnosis import Diagnosis, headline
+from ..diagnose.wording import offering
 from ..fix.suggest import Fix, without_next_call
 from ..measure.hooks import History
+from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..session.session import Session, verdict
 from ..text import module_label
 from . import panels
@@ -66,11 +68,14 @@ def failure_page(failures: Sequence[Diagnosis], history: History, fix: Fix | Non
     from ampinspect.ui.pictures import picture
     from ampinspect.ui.plots import drift_figure, loss_scale_figure
 
-    body = "".join(map(panels.failure_panel, failures))
+    search = (
+        "See the verified fix." if fix else "On Inspector.from_capture, suggest_fix() finds the {} to keep in fp32."
+    )
+    body = "".join(panels.failure_panel(offering(one, search)) for one in failures)
     body += f"<h3>Verified fix</h3>{without_next_call(fix)._repr_html_()}" if fix else ""
     if records := history.records:
         scaled = any(record.scale != 1 for record in records)
-        figure = loss_scale_figure(records, 0.0 if scaled else None, None)
+        figure = loss_scale_figure(records, LOWEST_USABLE_SCALE if scaled else None, None)
         course = picture(figure, "Loss scale, loss and gradient norm by step", False)
         plots = f"<div><h3>Loss{' scale' * scaled}</h3>{course}</div>"
         if history.headroom:

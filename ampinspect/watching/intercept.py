@@ -19,6 +19,7 @@ from ampinspect.torch_internals import (
     CALL_SLOT,
     backward_pass_id,
     inside_transform,
+    is_fsdp1,
     is_tracing,
     never_compiled,
     notice_compiled_code,
@@ -27,7 +28,7 @@ from ampinspect.torch_internals import (
     untraced,
 )
 
-from ..backends import Backend, unwrapped
+from ..backends import Backend, is_engine, unwrapped
 from ..errors import log
 from ..interrupts import WeakTable
 from ..nested import op_tensors
@@ -46,6 +47,7 @@ class Follower(Protocol):
 
     def call(self, name: str, module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any: ...
     def backward(self, work: Callable[[], Any], loss: torch.Tensor | None) -> Any: ...
+    def saw_wrapper(self, wrapper: nn.Module) -> None: ...
 
 
 class _Thread(threading.local):
@@ -124,9 +126,10 @@ def _is_symbolic() -> bool:
 
 def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Make a call of the loop's, and tell whoever watches that module."""
-    for scout in SCOUTS:
+    shards = is_fsdp1(module) or is_engine(module)
+    for tell in [*SCOUTS, *(one.saw_wrapper for one in _followers() if shards)]:
         if not (THREAD.inside or stepping() or backward_pass_id() is not None or _is_symbolic()):
-            scout(module)
+            tell(module)
     work, followers = functools.partial(proceed, *args, **kwargs), _followers()
     if not followers:
         _uninstall()

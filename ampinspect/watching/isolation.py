@@ -10,7 +10,7 @@ import functools
 import itertools
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -38,9 +38,10 @@ from ampinspect.torch_internals import (
     forward_hooks_of,
     has_cudnn_dropout,
     own_buffers,
+    own_parameters,
 )
 
-from ..backends import Backend, is_distributed, plain_names, unwrapped
+from ..backends import Backend, Whole, is_distributed, plain_names, unwrapped
 from ..interrupts import Restoring
 from ..nested import SEQUENCES, Found, parts_of, set_parts, walk
 from ..patch.rules import Patch, own_forward
@@ -58,7 +59,7 @@ def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _ModelCopier(Copier):
-    def __init__(self, backend: Backend, before: Snapshot, whole: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self, backend: Backend, before: Snapshot, whole: Whole) -> None:
         super().__init__(packages_of(backend.model.modules()), _own_copy)
         self._backend, self._before, self._whole = backend, before, whole
 
@@ -89,7 +90,13 @@ class _ModelCopier(Copier):
         attributes = {name: value for name, value in then.items() if name not in MODULE_SETTINGS}
         attributes |= {name: vars(module)[name] for name in _TORCHS_OWN if name in vars(module)}
         attributes |= {"forward": forward} if (forward := own_forward(module)) else {}
-        vars(made).update({name: self(value) for name, value in attributes.items()})
+        lent = self._backend.flattened.get(module, set()) | {"_flat_param"}
+        attributes["_parameters"] = {name: p for name, p in own_parameters(module).items() if name not in lent}
+        vars(made).update({name: self(value) for name, value in attributes.items() if name not in lent})
+        for name in sorted(lent - {"_flat_param"}):
+            device = next(self._backend.model.parameters()).device
+            own_parameters(made)[name] = weight = self._whole[id(module), name]
+            weight.data = weight.data.to(device)
         forward_hooks, backward_hooks = HOOK_TABLES
         for name in (*forward_hooks, *backward_hooks):
             hooks = vars(made)[name]
@@ -218,9 +225,9 @@ class _NoCollectives(TorchDispatchMode):
 
 
 class IsolatedCopy:
-    """A copy of a model as it was `before`. `whole` has other values for some parameters, by their id."""
+    """A copy of a model as it was `before`. `whole` has other values for some parameters."""
 
-    def __init__(self, backend: Backend, before: Snapshot, whole: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self, backend: Backend, before: Snapshot, whole: Whole) -> None:
         self.model: nn.Module = (copier := _ModelCopier(backend, before, whole))(backend.model)
         for owner, module in self.model.named_modules():
             for name, buffer in list(own_buffers(module).items()):

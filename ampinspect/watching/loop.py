@@ -8,16 +8,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..backends import Backend, own_rank, torch_optimizer
+from ..backends import Backend, is_distributed, own_rank, torch_optimizer
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.failure import Failure, Unexplained
-from ..diagnose.wording import describe
+from ..diagnose.wording import describe, offering
 from ..errors import TrainingFailure, UsageError, log
 from ..health.monitor import NumericWarning
 from ..measure.hooks import StepRecord
@@ -120,19 +120,20 @@ class _UpdateCheck:
 
 
 # %% ../../nbs/watching/13_loop.ipynb #tracker-class
-class StepTracker:
-    """Is called by the interceptors, with the tape off. `stop` removes them, and `on_failure` follows each report."""
+class Owner(NamedTuple):
+    """What a tracker can ask of its watcher."""
 
-    def __init__(
-        self,
-        reporter: Reporter,
-        first_step: int,
-        raises: bool,
-        stop: Callable[[], None],
-        on_failure: Callable[[], None],
-    ) -> None:
-        self.reporter, self.step, self._raises, self._stop = reporter, first_step, raises, stop
-        self._on_failure, self._healed_step = on_failure, -1
+    stop: Callable[[], None]  # remove the interceptors
+    replace: Callable[[Backend], None]  # go on with another tracker, for this backend
+    after_failure: Callable[[], None]
+
+
+class StepTracker:
+    """Is called by the interceptors, with the tape off."""
+
+    def __init__(self, reporter: Reporter, first_step: int, raises: bool, owner: Owner) -> None:
+        self.reporter, self.step, self._raises, self._owner = reporter, first_step, raises, owner
+        self._healed_step = -1
         self.backend, self._monitor, self._recorder = reporter.backend, reporter.monitor, reporter.recorder
         self.sampler, self._now = Sampler(self.backend.modules, first_step), _Passes()
         self.listener: TapeListener = self._recorder.unanswered
@@ -174,6 +175,11 @@ class StepTracker:
             if not (builds_graph or call.training) and call.layout and call.layout.is_trained:
                 self._saw_all(waiting.bad_passes(lambda other: other is call))  # before the loop swaps its weights back
         return output
+
+    def saw_wrapper(self, wrapper: nn.Module) -> None:
+        with self._guard(raising=False):
+            if backend := self.backend.around(wrapper):
+                self._owner.replace(backend)
 
     def backward(self, work: Callable[[], Any], loss: torch.Tensor | None) -> Any:
         scale = None
@@ -261,7 +267,7 @@ class StepTracker:
             if not self._broken:
                 self._broken = True
                 log.exception("ampinspect has stopped watching, because of a fault of its own. Training goes on.")
-                self._stop()
+                self._owner.stop()
         if raising and self._to_raise:
             failure, self._to_raise = self._to_raise, None
             self._end_step()
@@ -339,7 +345,7 @@ class StepTracker:
         return bool(own) and all_finite(own) and not all_finite(gradients_of(self._recorder.parameters))
 
     def _end_skipped_step(self) -> None:
-        overflowed = not (self._now.gradients_finite or self.backend.scaler)
+        overflowed = not (self._now.gradients_finite or self.backend.scaler or self.backend.guards)
         if overflowed and all_finite(gradients_of(self._recorder.parameters)):  # the trainer has cleared them
             self._end_step(forget=False)
 
@@ -373,7 +379,7 @@ class StepTracker:
         wanted = suspect is not None and not now.examined and self._is_due(suspect, applied)
         sure = suspect is not None and suspect.outcome.symptom is not Symptom.GRADIENTS
         all_see_it = not now.gradients_finite or (suspect and self.backend.sharded())
-        flags = ranks.roll_call(sure, wanted) if all_see_it else None
+        flags = ranks.roll_call(sure, wanted) if all_see_it and not self.backend.guards else None  # we see only ours
         if flags is None and wanted and suspect:
             self._took(suspect, self.reporter.alone(suspect, self.step, applied))
         elif flags and flags[1]:
@@ -414,7 +420,7 @@ class StepTracker:
         return self._replay_is_harmless()
 
     def _replay_is_harmless(self) -> bool:
-        return not self.reporter.ranks and IsolatedCopy(self.backend, Snapshot({}, {}), {}).is_proven()
+        return not is_distributed() and IsolatedCopy(self.backend, Snapshot({}, {}), {}).is_proven()
 
     def _took(self, done: Pass | None, report: Report | None) -> None:
         self._now.examined = True
@@ -452,7 +458,7 @@ class StepTracker:
             self._heal(report)
         while (finder := self.reporter.finder) and finder.notes:
             log.warning("%s", finder.notes.pop(0))
-        self._on_failure()
+        self._owner.after_failure()
 
     def _heal(self, report: Report) -> None:
         model, step = self.backend.model, report.diagnosis.step
@@ -479,7 +485,9 @@ class StepTracker:
         where = f"On rank {diagnosis.rank}: " if self.reporter.ranks else ""
         saved = f"\n  To replay it: ampinspect.Inspector.from_capture({str(capture)!r}, model)" if capture else ""
         if diagnosis.rank == own_rank():
-            log.error("%s%s%s", where, diagnosis, saved)
+            searched = self.reporter.finder and self.reporter.finder.notes
+            shown = offering(diagnosis, "The search for the {} to keep in fp32 is below.") if searched else diagnosis
+            log.error("%s%s%s", where, shown, saved)
 
     def _warn(self, warnings: Iterable[NumericWarning]) -> None:
         for warning in warnings:

@@ -19,7 +19,7 @@ from torch import nn
 from ..backends import Backend
 from ..capture.playback import READ
 from ..errors import error_text, raising_frame
-from ..measure.ranges import Meter, Range, is_spoiled, range_of, ranges_of
+from ..measure.ranges import Meter, Range, float_values, is_spoiled, range_of, ranges_of
 from ..nested import SCALARS, op_tensors
 from ..replay.job import parameters_of
 from ..replay.step import NEVER_NUMERIC, Outcome
@@ -213,7 +213,7 @@ class Recorder:
 
     def __init__(self, backend: Backend, provenance: Provenance) -> None:
         self._backend, self._provenance, self._meter = backend, provenance, Meter()
-        self._names = {id(module): name for name, module in backend.modules.items()}
+        self._norms: list[torch.Tensor] = []  # of this pass's gradients, where the trainer takes those away
         self._used: deque[list[ModuleCall]] = deque(maxlen=_MOST_WAITING)  # by the latest passes, for `retain_graph`
         self.unanswered, self.scales = Unanswered(), ScaleReader(known=bool(backend.scaler))
         self.first_values = {  # each module's numbers and flags, as a freshly built model may have them
@@ -232,14 +232,14 @@ class Recorder:
         self.parameters: list[torch.Tensor] = list(model.parameters())
         self._outside: set[torch.Tensor] = set()
         self._groups = list(map(parameters_of, optimizers)) if len(optimizers) > 1 else [self.parameters]
-        self._whole = Layout(model, self._names)
+        self._whole = Layout(model, self._backend)
         self._layouts = {"": self._whole} if self._layouts else {}
 
     def begin(self, name: str, args: Any, kwargs: Any) -> ModuleCall:
         """Note a call that is about to be made."""
         module = self._backend.modules[name]
         if name not in self._layouts:
-            self._layouts[name] = Layout(module, self._names)
+            self._layouts[name] = Layout(module, self._backend)
         call = ModuleCall(module=module, name=name, layout=self._layouts[name], recorder=self.unanswered.token)
         return begin_call(call, args, kwargs, self._provenance)
 
@@ -247,9 +247,15 @@ class Recorder:
         finish_call(call, given, output, self._provenance)
         self.unanswered.calls.append(call)
 
+    def saw_gradient(self, gradient: torch.Tensor) -> None:
+        """A hook for each parameter, under a trainer that has taken the gradients by the end of backward."""
+        if (values := float_values(gradient)) is not None:
+            self._norms.append(torch.linalg.vector_norm(values, dtype=torch.float32))
+
     def start_pass(self, loss: torch.Tensor | None) -> torch.Tensor | None:
         """Backward is about to run. Returns what may be its loss scale, which may be a second scaler's."""
         self._forget_gradients()  # those that came by `autograd.grad` are not the loss's
+        self._norms = []
         by_a_scaler = loss is not None and is_scalers(self._provenance.use(loss, Entry(), copy=False).entry)
         return factor_of(loss) if loss is not None and by_a_scaler else self._backend.loss_scale(loss)
 
@@ -312,6 +318,8 @@ class Recorder:
 
     def _gradients(self, done: Pass, weights: Set[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
         """By optimizer. The loss code itself uses the `weights`, which need not be the model's."""
+        if self._backend.guards:
+            return {0: self._norms}
         if len(self._groups) > 1:
             used = [weights, *{id(call.layout): call.layout.parameters for call in done.calls if call.layout}.values()]
             reached = (n for n, group in enumerate(self._groups) if any(not one.isdisjoint(group) for one in used))

@@ -20,7 +20,7 @@ from ..numerics.scalers import LossScaler
 from ..patch.rules import own_forward
 from ..replay.python_state import MODULE_SETTINGS
 from ..replay.rng import RngState
-from ..torch_internals import sharded_dtype, versions_of
+from ..torch_internals import versions_of
 from .calls import ModuleCall, is_broken
 from .recorder import Pass, PassKind, is_scalers
 from .tape import Constant, Entry, FunctionCall, TapedCall, Value, leading_to
@@ -148,7 +148,7 @@ class RecordingWriter:
                 raise MemoryError("the call's inputs were too large to keep")
             values, call.module, call.widens_outputs = entry.inputs, entry.name, entry.widens_outputs
             call.attributes = _attributes(entry, self.first_values, seen)
-            call.narrows_inputs = sharded_dtype(entry.module) in HALF_DTYPES
+            call.narrows_inputs = bool(entry.layout and entry.layout.call_dtype in HALF_DTYPES)
         else:
             values, call.function = dict[int, Value](), getattr(entry, "function", None)
 

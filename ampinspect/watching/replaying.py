@@ -6,14 +6,12 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
-from ..backends import Backend
+from ..backends import Backend, Whole
 from ..capture.playback import Recording, recorded_job, use_recording
 from ..diagnose.examine import examine
 from ..diagnose.failure import Failure, Unexplained
@@ -57,7 +55,7 @@ def _number(entry: Entry) -> int:
     return entry.number
 
 
-def _isolated_state(writer: RecordingWriter, recording: Recording, whole: Mapping[int, torch.Tensor]) -> TrainingState:
+def _isolated_state(writer: RecordingWriter, recording: Recording, whole: Whole) -> TrainingState:
     isolated = IsolatedCopy(writer.backend, _state_before(writer.done), whole)
     job = recorded_job(isolated.model, recording, writer.device)
     job.like_cuda, job.isolation, job.moves_batches = False, isolated.guard, False
@@ -155,9 +153,7 @@ def _as_seen(done: Pass, step: int, why: Unexplained, error: str = "") -> Failur
     return Failure.seen(step, done.outcome, Place("backward" if in_backward else "forward"), why, **facts)
 
 
-def examine_pass(
-    writer: RecordingWriter, recorder: Recorder, step: int, whole: Mapping[int, torch.Tensor] | None, replay: bool
-) -> Examined:
+def examine_pass(writer: RecordingWriter, recorder: Recorder, step: int, whole: Whole | None, replay: bool) -> Examined:
     """Find out about a pass with a symptom. `whole` is `None` if the shards cannot be had."""
     done, state, first, error = writer.done, None, None, ""
     try:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..backends import Backend
+from ..backends import Backend, Whole, is_alone
 from ..capture.files import Capture, write_capture
 from ..capture.playback import Recording
 from ..diagnose.diagnosis import Diagnosis, diagnosis_from_json, diagnosis_to_json, place_of
@@ -111,7 +111,8 @@ class Reporter:
 
     def alone(self, done: Pass, step: int, applied: bool = False) -> Report | None:
         """The failure of a pass, if it has one. With `applied`, the optimizer is about to use the gradients."""
-        examined, diagnosis = self._examined(done, step, applied, None if self.backend.sharded() else {})
+        whole = self.backend.gather() if is_alone() or not self.backend.sharded() else None
+        examined, diagnosis = self._examined(done, step, applied, whole)
         if diagnosis is None:
             return None
         report = self._report(examined, diagnosis)
@@ -149,9 +150,7 @@ class Reporter:
         message = f"{what}, and the loss code swallows it. No NaN shows, but the numbers are not those of fp32."
         return NumericWarning("swallowed_overflow", module, message, step, (module,))
 
-    def _examined(
-        self, done: Pass, step: int, applied: bool, whole: Mapping[int, torch.Tensor] | None
-    ) -> tuple[Examined, Diagnosis | None]:
+    def _examined(self, done: Pass, step: int, applied: bool, whole: Whole | None) -> tuple[Examined, Diagnosis | None]:
         theirs = self.backend.scaler
         scaler = with_torch_state(LossScaler(), theirs.state_dict() if theirs else {})
         scaler = replace(scaler, scale=done.outcome.scale, floor=done.outcome.scale if applied else 0.0)

@@ -63,7 +63,8 @@ def within_sight(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
     seen: dict[int, object] = {}
     while waiting and len(seen) < _MOST_OBJECTS:
         name, value, depth = waiting.popleft()
-        if id(value) not in seen and not issubclass(type(value), _OPAQUE):
+        is_ours = str(type(value).__module__).partition(".")[0] == "ampinspect"  # such as the watcher of an earlier job
+        if not (id(value) in seen or is_ours or issubclass(type(value), _OPAQUE)):
             seen[id(value)] = value
             yield name, value
             parts = _parts(value) if depth < _DEPTH else {}
@@ -137,18 +138,19 @@ class Scout:
 
     def __call__(self, module: nn.Module) -> None:
         """The loop is about to call this module."""
-        if not torch.is_grad_enabled():
-            return
         if (is_ours := self._known.get(module)) is None:
             self._known[module] = False
+            self._is_stale |= not self._ids and next(module.parameters(), None) is not None  # such as a frozen encoder
+        if torch.is_grad_enabled() and not is_ours and module not in self._called:
+            self._called.add(module)
             self._is_stale |= bool(_trainable(module))
-        self._calls += bool(is_ours and not self._has_optimizer)
-        if self._is_stale or (is_ours and not self._has_optimizer and self._calls.bit_count() == 1):
+        waits = bool(is_ours and not self._has_optimizer)
+        self._calls += waits
+        if self._is_stale or (waits and self._calls.bit_count() == 1):
             self._is_stale = False
             self._look(module)
 
     def _look(self, module: nn.Module) -> None:
-        self._called.add(module)
         things = [*within_sight(sys._getframe()), (type(module).__name__, module)]
         in_sight = {id(thing) for _, thing in things}
         unseen = [one for one in self._stepped if id(one) not in self._ids | in_sight]
@@ -156,6 +158,7 @@ class Scout:
         if parts.models and not parts.ids() <= self._ids:
             self._ids, self._has_optimizer = parts.ids(), bool(parts.optimizers)
             self._known.clear()
+            self._called = weakref.WeakSet(one for one in self._called if one is module or id(one) in in_sight)
             for part in (part for model in parts.models.values() for part in model.modules()):
                 self._known[part] = True
             self._known[module] = bool(self._known.get(module))

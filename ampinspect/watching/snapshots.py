@@ -5,18 +5,18 @@
 # %% ../../nbs/watching/00_snapshots.ipynb #imports
 import itertools
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..backends import plain_modules
+from ..backends import Backend, plain_modules, unwrapped
 from ..capture.playback import kept_by
 from ..nested import SCALARS, Contents, parts_of, walk
 from ..numerics.formats import HALF_DTYPES
 from ..replay.python_state import MODULE_SETTINGS, Copier, is_plain_data, packages_of
-from ..torch_internals import own_buffers, sharded_dtype
+from ..torch_internals import own_buffers
 
 # %% ../../nbs/watching/00_snapshots.ipynb #snapshot-class
 LARGEST_COPIED = 2**20  # elements; a larger tensor is taken to be a constant, such as a mask
@@ -47,15 +47,19 @@ def _can_change(value: object, packages: Collection[str]) -> bool:
 class Layout:
     """Where one module and those inside it keep their state. It is worked out once, and used for many calls."""
 
-    def __init__(self, module: nn.Module, names: Mapping[int, str]) -> None:
-        self.modules = {names[id(part)]: part for part in plain_modules(module).values() if id(part) in names}
+    def __init__(self, module: nn.Module, backend: Backend) -> None:
+        parts = set(plain_modules(module).values())
+        self.modules = {name: part for name, part in backend.modules.items() if part in parts}
+        self._lent = {name: backend.flattened[part] for name, part in self.modules.items() if part in backend.flattened}
+        self.call_dtype = backend.call_dtype(unwrapped(module))
         self.packages = packages_of(self.modules.values())
         self.parameters = set(module.parameters())
-        self.is_half = any(weight.dtype in HALF_DTYPES for weight in self.parameters) or bool(sharded_dtype(module))
+        self.is_half = any(weight.dtype in HALF_DTYPES for weight in self.parameters) or bool(self.call_dtype)
         self.is_trained = any(weight.requires_grad for weight in self.parameters)
         self._tables = [(name, own_buffers(part)) for name, part in self.modules.items() if own_buffers(part).keys()]
         self._own_code = [name for name, part in self.modules.items() if packages_of([part])]
         state = [(name, key, vars(part)[key]) for name, part in self.modules.items() for key in state_names(part)]
+        state = [(name, key, value) for name, key, value in state if key not in self._lent.get(name, ())]
         verdicts = {id(value): value for *_, value in state}
         verdicts = {key: _can_change(value, self.packages) for key, value in verdicts.items()}
         self._mutable = [(name, key) for name, key, value in state if verdicts[id(value)]]
@@ -72,6 +76,8 @@ class Layout:
 
     def snapshot(self) -> Snapshot:
         attributes = {name: vars(part).copy() for name, part in self.modules.items()}
+        for name, lent in self._lent.items():
+            attributes[name] = {key: value for key, value in attributes[name].items() if key not in lent}
         earlier = self._copied if self._copied and self._copied[1].are_unchanged() else None
         copy = earlier[0] if earlier else Copier(self.packages, kept)
         known = len(copy.made)
@@ -85,6 +91,8 @@ class Layout:
         """The tensors with a graph that a call has put in attributes, such as an auxiliary loss."""
         for name in self._own_code:
             now, then = vars(self.modules[name]), before.attributes[name]
+            if name in self._lent:
+                now = {key: value for key, value in now.items() if key not in self._lent[name]}
             differs = itertools.chain(map(operator.is_not, now.values(), then.values()), itertools.repeat(True))
             for key, value in itertools.compress(now.items(), differs):
                 if isinstance(value, (torch.Tensor, list, tuple, dict)) and value is not then.get(key):

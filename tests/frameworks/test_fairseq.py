@@ -7,6 +7,7 @@ import pytest
 import soundfile
 import torch
 from fairseq_cli import preprocess, train
+from launching import LAUNCHER, diagnosis, python
 
 from ampinspect.checkpoints.reading import read_checkpoint
 
@@ -113,11 +114,28 @@ def test_an_overflow_is_found_and_fairseq_trains_on_with_the_fix(job):
     Path(LAST).write_bytes(planted)  # fairseq saved over it while its loss scale fell
 
     names = manual.run("Finding the fix", manual.run("Inspecting a fairseq run"))
-    diagnosis = names["diagnosis"]
-    assert (diagnosis.step, diagnosis.cause, diagnosis.module, diagnosis.fp32_fixes) == (6, "overflow", culprit, True)
-    assert "fairseq" in Path(diagnosis.file).parts
+    found = names["diagnosis"]
+    assert (found.step, found.cause, found.module, found.fp32_fixes) == (6, "overflow", culprit, True)
+    assert "fairseq" in Path(found.file).parts
     assert (names["sweep"].last_healthy.name, names["sweep"].diagnosis.module) == ("checkpoint_1_4.pt", culprit)
 
     assert names["fix"].modules, names["fix"]
     manual.run("Training on with fairseq")
     assert (last := read_checkpoint(LAST)).step == 12 and last.loss_scale > 1 and "weights are finite" in str(last)
+
+
+def test_fairseq_train_under_the_launcher(job):
+    gains, culprit = FAULTS[job]
+    plant(gains)
+    planted = Path(LAST).read_bytes()
+    command(JOBS[job][1], updates=12)
+    launched = python(*LAUNCHER, *sys.argv, shims="fairseq")
+    assert (
+        diagnosis(launched) == (culprit, "overflow")
+        and launched.returncode == 1
+        and "ampinspect" not in launched.stdout
+    )
+    for options in (["--patch", "ampinspect-out/precision.json"], ["--on-failure", "heal"]):
+        Path(LAST).write_bytes(planted)
+        done = python(*LAUNCHER, *options, *sys.argv, shims="fairseq")
+        assert done.returncode == 0 and read_checkpoint(LAST).step == 12, done.stderr[-5000:]

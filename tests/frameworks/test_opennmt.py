@@ -4,6 +4,7 @@ from pathlib import Path
 import manual
 import pytest
 import torch
+from launching import LAUNCHER, diagnosis, python
 from onmt import train_single
 from onmt.bin import train
 
@@ -35,7 +36,7 @@ label_smoothing: 0.1
 param_init: 0
 param_init_glorot: true
 """
-LAST = "checkpoints/model_step_6.pt"
+LAST, CULPRIT = "checkpoints/model_step_6.pt", "decoder.transformer_layers.0.feed_forward.w_2"
 
 
 @pytest.fixture(autouse=True)
@@ -64,22 +65,34 @@ def test_a_healthy_checkpoint_resumes():
     assert not all(record.skipped for record in inspector.history)
 
 
-def test_an_overflow_is_found_and_opennmt_trains_on_with_the_fix():
+def plant():
     saved = torch.load(LAST)
     for name in ("w_1", "w_2"):
         saved["model"][f"decoder.transformer_layers.0.feed_forward.{name}.weight"] *= 500
     torch.save(saved, LAST)
     sys.argv[-1:] = ["12", "-train_from", LAST]
+
+
+def test_an_overflow_is_found_and_opennmt_trains_on_with_the_fix():
+    plant()
     with cuda_numerics(torch.device("cpu")):
         train.main()
     assert updates_by_step_12() == 6 and "only 6 updates" in str(read_checkpoint("checkpoints/model_step_12.pt"))
 
     names = manual.run("Finding the fix", manual.run("Inspecting an OpenNMT-py run"))
-    diagnosis, sweep = names["diagnosis"], names["sweep"]
-    assert (diagnosis.step, diagnosis.cause, diagnosis.fp32_fixes) == (6, "overflow", True)
-    assert diagnosis.module == "decoder.transformer_layers.0.feed_forward.w_2" and "onmt" in Path(diagnosis.file).parts
+    found, sweep = names["diagnosis"], names["sweep"]
+    assert (found.step, found.cause, found.fp32_fixes) == (6, "overflow", True)
+    assert found.module == CULPRIT and "onmt" in Path(found.file).parts
     assert (sweep.last_healthy.name, sweep.first_failing.name) == ("model_step_4.pt", "model_step_6.pt")
 
     with cuda_numerics(torch.device("cpu")):
         manual.run("Training on with OpenNMT-py")
     assert updates_by_step_12() == 12
+
+
+def test_onmt_train_under_the_launcher():
+    plant()
+    launched = python(*LAUNCHER, *sys.argv, shims="opennmt")
+    assert diagnosis(launched) == (CULPRIT, "overflow") and launched.returncode == 0 and updates_by_step_12() == 6
+    patched = python(*LAUNCHER, "--patch", "ampinspect-out/precision.json", *sys.argv, shims="opennmt")
+    assert "without a failure" in patched.stderr and updates_by_step_12() > 6, patched.stderr[-5000:]

@@ -1,0 +1,46 @@
+"""For tests only: what these trainers need to run in fp16 on a CPU, and under today's Python and torch.
+
+Python imports this before anything else when its folder is on PYTHONPATH. `SHIMS` names the trainer.
+"""
+
+import argparse
+import dataclasses
+import functools
+import os
+import sys
+from unittest import mock
+
+
+def fairseq():
+    import torch
+
+    torch.serialization.add_safe_globals([argparse.Namespace])
+    torch.cuda.current_device = lambda: None  # the index of a CPU tensor's device
+    torch.Tensor.cuda = lambda tensor: tensor
+    with mock.patch("dataclasses.dataclass", functools.partial(dataclasses.dataclass, unsafe_hash=True)):
+        import fairseq  # noqa: F401
+
+
+def opennmt():
+    import torch
+
+    torch.serialization.add_safe_globals([argparse.Namespace])
+    sys.modules.update(spacy=mock.Mock(), fasttext=mock.Mock())
+    torch.cuda.amp.autocast = lambda enabled=True: torch.autocast("cpu", torch.half, enabled)
+    torch.cuda.amp.GradScaler = lambda: torch.amp.GradScaler("cpu")
+
+
+def deepspeed():
+    import torch
+
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().is_fp16_supported = lambda: True
+    get_accelerator().supported_dtypes = lambda: [torch.float32, torch.bfloat16, torch.float16]
+    # It would compile a shared-memory all-reduce, which gloo does just as well.
+    mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None).start()
+
+
+if shim := os.environ.get("SHIMS"):
+    {"fairseq": fairseq, "opennmt": opennmt, "deepspeed": deepspeed}[shim]()

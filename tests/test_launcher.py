@@ -1,0 +1,112 @@
+"""`ampinspect run` and `ampinspect report`, in real processes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import TESTS
+
+from ampinspect.cli import main
+
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+LAUNCHER, OUT = ("-m", "ampinspect", "run"), Path("ampinspect-out")
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def test_from_a_failure_to_a_patched_run_and_a_report(capsys):
+    script = [TESTS / "train_case.py", TESTS / "cases/moe_gate_exp_overflow.py"]
+    plain, launched = python(*script), python(*LAUNCHER, *script)
+    assert (launched.stdout, launched.returncode) == (plain.stdout, 0) and "not finite" in plain.stdout
+    (capture,) = OUT.glob("capture-*")
+    assert {path.name for path in OUT.iterdir()} == {"diagnosis.json", "report.html", "precision.json", capture.name}
+    found = json.loads((OUT / "diagnosis.json").read_text())
+    assert (found["module"], found["cause"], found["op"]) == ("encoder.moe.gate", "overflow", "exp")
+    assert "Verified fix" in (OUT / "report.html").read_text(encoding="utf-8") and "--patch" in launched.stderr
+
+    patched = python(*LAUNCHER, "--patch", OUT / "precision.json", *script)
+    assert patched.stdout.endswith("] None\n") and "Applied" in patched.stderr and "without a failure" in patched.stderr
+
+    assert main(["report", str(capture), "--out", "sent.html"]) == 0
+    assert "fp16 overflow in encoder.moe.gate" in capsys.readouterr().out
+    assert "fp16 overflow in encoder.moe.gate" in Path("sent.html").read_text(encoding="utf-8")
+    assert main(["report", str(capture), "--out", str(capture)]) == main(["report", "sent.html"]) == 2
+
+
+SHOWS_ITSELF = """
+import atexit, pickle, sys, sibling
+class Own: pass
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own()))).__name__))
+print(__name__, __file__, sys.argv, sys.path[0], "torch" in sys.modules, sys.stdin.read())
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit(7)", "sys.exit('no data')", "1 / 0", "def"])
+def test_the_script_cannot_tell(ending):
+    Path("code").mkdir()
+    Path("code/sibling.py").touch()
+    Path("code/train.py").write_text(SHOWS_ITSELF + ending)
+    command = ["code/train.py", "--out", "x", "-m", "--", "-h", "a b"]
+    plain, launched = (python(*first, *command, input="piped") for first in ((), LAUNCHER))
+    assert (launched.stdout, launched.returncode) == (plain.stdout, plain.returncode) and not OUT.exists()
+    assert "".join(line for line in launched.stderr.splitlines(True) if "[ampinspect]" not in line) == plain.stderr
+
+
+def test_a_module_and_a_command_on_the_path():
+    Path("train.py").write_text("#!/usr/bin/env python\nimport sys\nprint(__name__, sys.argv[1:])")
+    assert python(*LAUNCHER, "-m", "train", "--out", "--", "1").stdout == "__main__ ['--out', '--', '1']\n"
+    Path("bin").mkdir()
+    Path("train.py").rename("bin/my-train").chmod(0o755)
+    assert python(*LAUNCHER, "my-train", "1", env=os.environ | {"PATH": "bin"}).stdout == "__main__ ['1']\n"
+
+
+DIES = """
+import logging, os, sys
+os.environ["OMP_NUM_THREADS"] = "1"
+logging.basicConfig(stream=sys.stdout, level=logging.INFO)
+import torch
+os.chdir("..")
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 2))
+torch.nn.init.constant_(model[0].weight, 300)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+print(torch.get_num_threads())
+with torch.autocast("cpu", torch.float16):
+    loss = model(torch.full((2, 4), 300.0)).float().mean()
+assert loss.isfinite() or sys.argv[1:], "the loss is NaN"
+loss.backward()
+print("went on")
+"""
+
+
+@pytest.mark.parametrize(("arguments", "error"), [([], "AssertionError"), (["on"], "TrainingFailure")])
+def test_a_script_that_dies_leaves_its_diagnosis_where_it_started(arguments, error):
+    Path("train.py").write_text(DIES)
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    done = python(*LAUNCHER, "--out", "found", "--on-failure", "raise", "train.py", *arguments, env=environment)
+    assert (done.stdout, done.returncode) == ("1\n", 1) and error in done.stderr
+    assert json.loads(Path("found/diagnosis.json").read_text())["module"] == "0"
+    assert list(json.loads(Path("found/precision.json").read_text())["modules"]) == ["0"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ([], "Give the script"),
+        (["absent.py"], "no script absent.py"),
+        (["--patch", "p.json", "x.py"], "no config p.json"),
+    ],
+)
+def test_a_command_that_cannot_run(arguments, said, capsys):
+    assert main(["run", *arguments]) == 2 and said in capsys.readouterr().err
+
+
+def test_a_patch_for_another_model_is_never_silent():
+    Path("train.py").write_text(DIES)
+    Path("p.json").write_text('{"version": 1, "modules": ["gate"]}')
+    done = python(*LAUNCHER, "--patch", "p.json", "train.py", "on")
+    assert "went on" in done.stdout and "No module matches 'gate'" in done.stderr.splitlines()[-2]

@@ -12,7 +12,7 @@ LAUNCHER = ("-m", "ampinspect", "run")
 
 def python(*arguments, shims=""):
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(HERE / "shims"), str(HERE.parents[1])]),
+        "PYTHONPATH": os.pathsep.join([str(HERE / "shims"), str(HERE), str(HERE.parents[1])]),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "HF_HUB_OFFLINE": "1",

@@ -3,29 +3,24 @@
 Python imports this before anything else when its folder is on PYTHONPATH. `SHIMS` names the trainer.
 """
 
-import argparse
-import dataclasses
-import functools
 import os
-import sys
 from unittest import mock
+
+import manual
 
 
 def fairseq():
     import torch
 
-    torch.serialization.add_safe_globals([argparse.Namespace])
+    manual.run("Importing them today")
     torch.cuda.current_device = lambda: None  # the index of a CPU tensor's device
     torch.Tensor.cuda = lambda tensor: tensor
-    with mock.patch("dataclasses.dataclass", functools.partial(dataclasses.dataclass, unsafe_hash=True)):
-        import fairseq  # noqa: F401
 
 
 def opennmt():
     import torch
 
-    torch.serialization.add_safe_globals([argparse.Namespace])
-    sys.modules.update(spacy=mock.Mock(), fasttext=mock.Mock())
+    manual.run("Importing them today")
     torch.cuda.amp.autocast = lambda enabled=True: torch.autocast("cpu", torch.half, enabled)
     torch.cuda.amp.GradScaler = lambda: torch.amp.GradScaler("cpu")
 

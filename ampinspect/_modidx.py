@@ -568,6 +568,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'ampinspect.fix.suggest._draws_random_numbers': ( 'fix/suggest.html#_draws_random_numbers',
                                                                                           'ampinspect/fix/suggest.py'),
                                         'ampinspect.fix.suggest._growth': ('fix/suggest.html#_growth', 'ampinspect/fix/suggest.py'),
+                                        'ampinspect.fix.suggest._plays_with': ('fix/suggest.html#_plays_with', 'ampinspect/fix/suggest.py'),
                                         'ampinspect.fix.suggest._too_large': ('fix/suggest.html#_too_large', 'ampinspect/fix/suggest.py'),
                                         'ampinspect.fix.suggest._try_bf16': ('fix/suggest.html#_try_bf16', 'ampinspect/fix/suggest.py'),
                                         'ampinspect.fix.suggest._verified_fix': ( 'fix/suggest.html#_verified_fix',

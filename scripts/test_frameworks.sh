@@ -17,7 +17,7 @@ if [ "$(cat $env/.recipe 2>/dev/null)" != "$recipe" ]; then
     install hydra-core==1.0.7 omegaconf==2.0.6 bitarray cffi regex sacrebleu soundfile  # for fairseq
     install configargparse pyonmttok rapidfuzz pyahocorasick six  # for OpenNMT-py
     install matplotlib ipywidgets torchviz transformers accelerate peft datasets  # for reports, TRL and diffusers
-    install einops hjson msgpack ninja py-cpuinfo pydantic importlib_metadata  # for DeepSpeed and diffusers
+    install einops hjson msgpack ninja py-cpuinfo pydantic importlib_metadata requests  # for DeepSpeed and diffusers
     # Their own requirements would replace torch. Keep pip's build isolation: if fairseq's setup.py sees torch,
     # it tries to compile files that its source archive lacks.
     install --no-deps fairseq==0.12.2 OpenNMT-py==3.5.1 deepspeed==0.20.3 diffusers==0.43.0 trl==1.20.0

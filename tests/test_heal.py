@@ -47,6 +47,17 @@ def test_without_a_scaler_the_failed_step_is_dropped_and_its_statistics_too():
     assert "Healed: 0 runs in fp32 since step 2." in str(watcher)
 
 
+def test_a_model_whose_random_mask_decides_its_shapes():
+    def loss_fn(model, batch):
+        logits = model(batch[0].repeat(20, 1)).float()
+        return nn.functional.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long))
+
+    job = overflowing_job(loss_fn=loss_fn)
+    job["model"].append(Apply(lambda x: x[torch.rand(len(x)) < 0.5]))
+    train(job, healer)
+    assert list(fp32_set(job["model"])) == ["0"]
+
+
 def test_the_search_leaves_the_random_numbers_alone():
     healed, watched = (train(overflowing_job(), around, steps=3)[1] for around in (healer, ampinspect.watch))
     assert_same(healed, watched)

@@ -409,6 +409,8 @@ USES = {
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize("use", USES)
 def test_other_uses_of_a_watched_model(use, caplog):
+    if use == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     model, x = nn.Sequential(nn.Linear(8, 8), Apply(lambda y: y * 2)), batch()
     expected = USES[use](model, x)
     with ampinspect.watch(model):

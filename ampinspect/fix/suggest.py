@@ -218,6 +218,14 @@ def _draws_random_numbers(first: Replay) -> bool:
     return drew
 
 
+def _plays_with(trials: Trials, patch: Patch, seed: int) -> bool:
+    """A recording's loss code has fixed shapes. Where a random mask decides those, it fits only its own seed."""
+    if not trials.first.job.recorded:
+        return True
+    _, outcome = next(trials.run(patch, 1, seed=seed, update=False))
+    return not outcome.raised or outcome.raised.partition(":")[0] == trials.first.job.catches
+
+
 def suggest_fix(trials: Trials, steps: int, tick: Tick, start: Replay | None = None, note: str = "") -> Fix:
     """Find a patch that holds for `steps` steps. Call it inside `preserved`.
 
@@ -225,7 +233,7 @@ def suggest_fix(trials: Trials, steps: int, tick: Tick, start: Replay | None = N
     """
     first, asked = trials.first, steps
     search = Search(trials, tick, given=patch_of(first.job))
-    seeds = _OTHER_SEEDS if _draws_random_numbers(first) else ()
+    seeds = [seed for seed in _OTHER_SEEDS * _draws_random_numbers(first) if _plays_with(trials, search.given, seed)]
     short, caveat = [Trial(1, seed, update=False) for seed in (None, *seeds)], ""
     if not (stop := search.settle(short)):
         if search.prune():

@@ -151,8 +151,9 @@ class PatchedForward:
         run = self._in_fp32 if self.in_fp32 else self.__wrapped__
         if self.retired:
             return run(*args, **kwargs)
-        if isinstance(self.module, nn.RNNBase) and not (self.in_fp32 or autocast_device()):
-            # It checks dtypes before it calls any op.
+        in_zero_3 = isinstance(self.module, nn.Linear) and hasattr(own_parameters(self.module).get("weight"), "ds_id")
+        if (in_zero_3 or isinstance(self.module, nn.RNNBase)) and not (self.in_fp32 or autocast_device()):
+            # An RNN checks dtypes before it calls any op, and ZeRO 3's linear has a backward of its own.
             args, kwargs = cast_floats((args, kwargs), next(self.module.parameters()).dtype)
         if function_mode_active(MixedDtypes) or not self._may_mix([*args, *kwargs.values()]):
             return run(*args, **kwargs)

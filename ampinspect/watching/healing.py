@@ -50,6 +50,8 @@ class FixFinder:
         if fix:
             self.notes.append(f"{without_next_call(fix)}\n  {files}")
             why_not = "The exception ends the step." if diagnosis.raised else "Only an edit of the code cures it."
+        elif diagnosis.fp32_fixes and not self.heals:
+            self.notes.append(f"No fix was found. {why_not}")
         if self.heals and (is_new or self.searches == MOST_SEARCHES + 1):
             self.notes.append(f"ampinspect cannot heal step {diagnosis.step:,}, and leaves the run as it is. {why_not}")
         return {}

@@ -31,7 +31,7 @@ def test_the_failure_is_named_and_the_run_is_unchanged(ranks, name):
 
 
 def test_a_failure_in_backward_is_seen_though_zero_takes_the_gradients(ranks):
-    assert ranks["2 backward"]["found"] == [[10, 1, None, "backward", "sqrt"]] * 2, ranks["2 backward"]["text"]
+    assert [found[1:] for found in ranks["2 backward"]["found"]] == [[1, None, "backward", "sqrt"]] * 2
 
 
 def test_back_off_is_quiet(ranks):

@@ -135,6 +135,7 @@ def test_fairseq_train_under_the_launcher(job):
         and launched.returncode == 1
         and "ampinspect" not in launched.stdout
     )
+    assert Path("ampinspect-out/precision.json").exists(), launched.stderr[-5000:]
     for options in (["--patch", "ampinspect-out/precision.json"], ["--on-failure", "heal"]):
         Path(LAST).write_bytes(planted)
         done = python(*LAUNCHER, *options, *sys.argv, shims="fairseq")

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 import transformers
@@ -12,6 +14,11 @@ ROWS = {
     "SFT": dict(prompt=["a b", "c d e"] * 4, completion=[" f g", " a"] * 4),
     "DPO": dict(prompt=["a b", "c d e"] * 4, chosen=[" f g", " a"] * 4, rejected=[" c", " b b"] * 4),
 }
+
+
+@pytest.fixture(autouse=True)
+def without_opennmts_stand_in(monkeypatch):
+    monkeypatch.delitem(sys.modules, "spacy")  # datasets takes it for the real one
 
 
 def llama(gain=1):

@@ -27,15 +27,15 @@ def train(stage, give=None, fault="forward", patch=False, **options):
     given = dict(engine=[engine], inner=[model, wrapper], found=[]).get(give)
     watcher, losses = early or (None if given is None else ampinspect.watch(*given, **options)), []
     with watcher or contextlib.nullcontext():
-        for batch in range(32):
+        for batch in range(60 if fault == "backward" else 32):
             x = torch.randn(4, 8, generator=torch.Generator().manual_seed(batch + 100 * rank))
             is_bad = rank == 1 and batch in (20, 30)
             y = engine((x * (1000 if is_bad and fault == "forward" else 1)).half()).float()
-            loss = y.square().mean() + ((y * 0).sqrt().sum() if is_bad and fault == "backward" else 0)
+            loss = y.square().mean() + ((y * 0).sqrt().sum() if (rank, fault) == (1, "backward") and batch >= 20 else 0)
             engine.backward(loss)
             engine.step()
             losses.append(loss.item())
-            if watcher and batch == 21:
+            if watcher and batch in (21, 59):
                 torch.distributed.barrier()
                 watcher.failures  # noqa: B018 - a real step takes long enough for the other rank's news to arrive
     found = watcher and watcher.diagnosis
@@ -57,6 +57,7 @@ if __name__ == "__main__":
     scenarios |= {f"{stage} patched": dict(stage=stage, patch=True) for stage in (1, 2, 3)}
     scenarios |= {f"{stage} heals": dict(stage=stage, give="engine", on_failure="heal") for stage in (1, 2)}
     scenarios |= {f"2 {fault}": dict(stage=2, give="engine", fault=fault) for fault in ("backward", "healthy")}
-    results = {name: train(**options) for name, options in scenarios.items()}
+    # Stage 3 goes last, because it replaces torch's linear for good.
+    results = {name: train(**options) for name, options in sorted(scenarios.items())}
     Path(f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
     torch.distributed.barrier()

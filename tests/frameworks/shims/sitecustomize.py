@@ -4,6 +4,7 @@ Python imports this before anything else when its folder is on PYTHONPATH. `SHIM
 """
 
 import os
+import sys
 from unittest import mock
 
 import manual
@@ -29,6 +30,7 @@ def deepspeed():
     import torch
 
     os.environ["DS_ACCELERATOR"] = "cpu"
+    sys.modules["fairseq"] = None  # DeepSpeed would import it, to learn its optimizer's class
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().is_fp16_supported = lambda: True

@@ -130,6 +130,12 @@ class Launch:
         return 0
 
     def _start(self) -> None:
+        try:
+            self._watch()
+        except Exception:
+            log.exception("ampinspect could not start, because of a fault of its own. The script goes on unwatched.")
+
+    def _watch(self) -> None:
         from ampinspect.patch.config import read_config
         from ampinspect.watcher import Settings, Watcher
 

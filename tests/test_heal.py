@@ -47,6 +47,28 @@ def test_without_a_scaler_the_failed_step_is_dropped_and_its_statistics_too():
     assert "Healed: 0 runs in fp32 since step 2." in str(watcher)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_model_takes_the_patch():
+    job = overflowing_job()
+    call = torch.compile(job["model"], backend="aot_eager")
+    watcher, _ = train(job, lambda *_: ampinspect.watch(on_failure="heal"), steps=8, call=call)
+    assert [record.step for record in watcher.history if not math.isfinite(record.loss)] == [2]
+
+
+def test_an_optimizer_that_takes_a_closure_is_not_stepped_on_the_failed_gradients():
+    def closure():
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            (loss := job["loss_fn"](job["model"], batch)).backward()
+        return loss
+
+    optimizer = (job := overflowing_job())["optimizer"]
+    with healer(job["model"], optimizer) as watcher:
+        for batch in job["batches"] * 2:  # noqa: B007 - the closure reads it
+            optimizer.step(closure)
+    assert len(watcher.failures) == 1 and all(weight.isfinite().all() for weight in job["model"].parameters())
+
+
 def test_a_model_whose_random_mask_decides_its_shapes():
     def loss_fn(model, batch):
         logits = model(batch[0].repeat(20, 1)).float()

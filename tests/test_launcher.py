@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -69,6 +70,7 @@ DIES = """
 import logging, os, sys
 os.environ["OMP_NUM_THREADS"] = "1"
 logging.basicConfig(stream=sys.stdout, level=logging.INFO)
+import safetensors.torch  # which imports torch when it is half loaded itself
 import torch
 os.chdir("..")
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 2))
@@ -110,3 +112,34 @@ def test_a_patch_for_another_model_is_never_silent():
     Path("p.json").write_text('{"version": 1, "modules": ["gate"]}')
     done = python(*LAUNCHER, "--patch", "p.json", "train.py", "on")
     assert "went on" in done.stdout and "No module matches 'gate'" in done.stderr.splitlines()[-2]
+
+
+ON_RANKS = """
+import sys, torch
+torch.distributed.init_process_group("gloo")
+rank, layers = torch.distributed.get_rank(), [torch.nn.Linear(4, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 1)]
+layers[0].weight.data *= 1000
+model, lost = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers)), 0
+optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu")
+for step in range(8):
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        loss = model(torch.randn(8, 4) * (1000 if rank and step > 3 else 1)).float().square().mean()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    lost += not loss.isfinite()
+sys.stdout.write(f"{rank}:{lost} ")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_under_torchrun_the_guilty_rank_writes_and_all_heal():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    Path("train.py").write_text(ON_RANKS)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = python(*torchrun, *LAUNCHER, "--on-failure", "heal", "train.py", env=environment, timeout=300)
+    assert (done.returncode, sorted(done.stdout.split())) == (0, ["0:0", "1:1"]), done.stderr
+    assert json.loads((OUT / "diagnosis.json").read_text())["rank"] == 1 and done.stderr.count("has healed") == 1

@@ -179,6 +179,14 @@ def test_the_trainers_callback_heals_saves_the_patch_and_restores_it():
     assert train("elsewhere", resume_from_checkpoint="out/checkpoint-6") == (["net.0"], 0)
 
 
+def test_watch_finds_the_trainers_lora_job():
+    in_fp16((trainer := trainer_of(with_lora(t5()), max_steps=3)).accelerator)
+    with ampinspect.watch(on_failure="heal") as watcher:
+        trainer.train()
+    assert watcher.diagnosis.module.endswith(WO) and [one.failed for one in watcher.history] == [True, False, False]
+    assert trains_in_fp16(ampinspect.apply(t5(), "ampinspect-out/precision.json"))
+
+
 class Task(lightning.LightningModule):
     def __init__(self, configure=lambda optimizer: optimizer):
         super().__init__()
@@ -209,6 +217,18 @@ def test_from_a_lightning_module(form):
     found = Inspector.from_lightning(task, overflowing_job()["batches"], precision="16-mixed", init_scale=128).run(4)
     assert (found.step, found.module, found.samples) == (2, "net.0", (4,))
     assert task.seen == [0, 1] and task.adam.param_groups[0]["lr"] == FORMS[form][1] and "log" not in vars(task)
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+def test_watch_finds_lightnings_job(precision):
+    plugins = lightning.pytorch.plugins
+    mixed = plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    plugin = mixed if precision == "16-mixed" else plugins.HalfPrecision(precision)
+    trainer = lightning.Trainer(max_steps=3, accelerator="cpu", logger=False, plugins=plugin)
+    task = Task(lambda adam: torch.optim.SGD(adam.param_groups[0]["params"], 1e-3))
+    with ampinspect.watch() as watcher:
+        trainer.fit(task, torch.utils.data.DataLoader(overflowing_job()["batches"], batch_size=None))
+    assert (watcher.diagnosis.step, watcher.diagnosis.module, len(watcher.history)) == (2, "net.0", 3)
 
 
 def test_lightnings_callback_heals_saves_the_patch_and_restores_it():

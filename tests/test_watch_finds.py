@@ -74,6 +74,15 @@ def test_a_model_that_is_tried_before_its_optimizer_is_built():
     assert found(watcher) == (1, "0") and len(watcher.history) == 2
 
 
+def test_a_second_stage_with_another_optimizer():
+    job = overflowing_job()
+    head, everything = torch.optim.SGD(job["model"][3].parameters(), 1e-3), job["optimizer"]
+    with ampinspect.watch() as watcher:
+        for optimizer, steps in [(head, 2), (everything, 3)]:
+            train(job | dict(optimizer=optimizer), steps=steps, scaled=False)
+    assert found(watcher) == (4, "0") and len(watcher.history) == 5
+
+
 def test_one_job_after_another():
     with ampinspect.watch() as watcher:
         for build in (healthy_job, overflowing_job):

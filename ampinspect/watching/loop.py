@@ -134,6 +134,7 @@ class StepTracker:
     def __init__(self, reporter: Reporter, first_step: int, raises: bool, owner: Owner) -> None:
         self.reporter, self.step, self._raises, self._owner = reporter, first_step, raises, owner
         self._healed_step = -1
+        self._updating: Optimizer | None = None  # one that is in its step, and takes the gradients as they are
         self.backend, self._monitor, self._recorder = reporter.backend, reporter.monitor, reporter.recorder
         self.sampler, self._now = Sampler(self.backend.modules, first_step), _Passes()
         self.listener: TapeListener = self._recorder.unanswered
@@ -204,6 +205,8 @@ class StepTracker:
             applied, now, scales = False, self._now, self._recorder.scales
             if not guarded:
                 self._updates.before(optimizer)
+            self._updating = None if guarded else optimizer
+            self._drop_failed_gradients()
             if not (guarded or now.gradients_finite or self.backend.skips_overflows(optimizer)):
                 applied = not all_finite(gradients_of(parameters_of(optimizer)))
             if (
@@ -221,15 +224,12 @@ class StepTracker:
                 log.warning("ampinspect saw a step but no call of the model. Is the whole step compiled?")
             step = self.step
             self._saw_update(optimizer, applied)
-            if applied and step == self._healed_step:  # no scaler is there to skip the step that failed
-                for parameter in parameters_of(optimizer):
-                    parameter.grad = None
-            else:
-                self._updates.is_over |= applied
+            self._updates.is_over |= applied and step != self._healed_step
 
     def after_update(self, optimizer: Optimizer) -> None:
         """An optimizer that takes a closure has only now run backward. Any may have spoiled what it writes."""
         with self._guard():
+            self._updating = None
             self._saw_update(optimizer)
             step = self.step - (not self._now.outcomes)
             at_risk = self._check_update or self._now.norm > _HUGE_NORM or _updates_half_weights(optimizer)
@@ -472,11 +472,18 @@ class StepTracker:
         self._healed_step, self._repeats = self.step, Repeats()
         if self._now.suspect:
             self._recorder.undo_spoiling(self._now.suspect)
+        self._drop_failed_gradients()
         self._recorder.refresh()
         self.reporter.findings.healed.update(dict.fromkeys(sorted(new), step))
         if report.diagnosis.rank == own_rank():
             changes = "".join(f"\n  {name}: {report.patch[name]}" for name in sorted(new))
             log.warning("ampinspect has healed step %d. From now on, in fp32:%s", step, changes)
+
+    def _drop_failed_gradients(self) -> None:
+        """The step that was healed has to be skipped, also where no scaler does that."""
+        weights = parameters_of(self._updating) if self._updating and self.step == self._healed_step else []
+        for weight in weights if weights and not all_finite(gradients_of(weights)) else ():
+            weight.grad = None
 
     def _announce(self, diagnosis: Diagnosis, capture: Path | None) -> None:
         if not self.reporter.findings.add(diagnosis, capture):

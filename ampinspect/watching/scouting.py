@@ -128,13 +128,13 @@ class Scout:
         self._has_optimizer = False
         self._known = WeakTable[bool]()  # whether each module is part of the job
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped = weakref.WeakKeyDictionary[Optimizer, int]()  # numbered in the order of their first steps
+        self._numbers = itertools.count()
 
     def saw_step(self, optimizer: Optimizer, *_: object) -> None:
         """A hook for every optimizer."""
         if not (torch.compiler.is_compiling() or stepping()) and optimizer not in self._stepped:
-            self._stepped.add(optimizer)
-            self._is_stale |= id(optimizer) not in self._ids
+            self._stepped[optimizer], self._is_stale = next(self._numbers), True
 
     def __call__(self, module: nn.Module) -> None:
         """The loop is about to call this module."""
@@ -150,12 +150,22 @@ class Scout:
             self._is_stale = False
             self._look(module)
 
+    def _is_superseded(self, thing: Any) -> bool:
+        """Whether this is an optimizer whose weights another has taken over, as in a second stage of training."""
+        if not issubclass(type(thing), Optimizer) or "param_groups" not in vars(thing := torch_optimizer(thing)):
+            return False
+        own, number = set(parameters_of(thing)), self._stepped.get(thing, -1)
+        later = [one for one, other_number in self._stepped.items() if other_number > number]
+        return any(own <= (other := set(parameters_of(one))) or other <= own for one in later)
+
     def _look(self, module: nn.Module) -> None:
         things = [*within_sight(sys._getframe()), (type(module).__name__, module)]
         in_sight = {id(thing) for _, thing in things}
         unseen = [one for one in self._stepped if id(one) not in self._ids | in_sight]
-        parts = parts_among([*things, *(("", one) for one in unseen)], list(self._called))
-        if parts.models and not parts.ids() <= self._ids:
+        things += [("", one) for one in unseen]
+        idle = {id(thing) for _, thing in things if self._is_superseded(thing)}
+        parts = parts_among([(name, thing) for name, thing in things if id(thing) not in idle], list(self._called))
+        if parts.models and (idle & self._ids or not parts.ids() <= self._ids):
             self._ids, self._has_optimizer = parts.ids(), bool(parts.optimizers)
             self._known.clear()
             self._called = weakref.WeakSet(one for one in self._called if one is module or id(one) in in_sight)

@@ -27,7 +27,7 @@ def train(stage, give=None, fault="forward", patch=False, **options):
     given = dict(engine=[engine], inner=[model, wrapper], found=[]).get(give)
     watcher, losses = early or (None if given is None else ampinspect.watch(*given, **options)), []
     with watcher or contextlib.nullcontext():
-        for batch in range(60 if fault == "backward" else 32):
+        for batch in range(52 if fault == "backward" else 32):
             x = torch.randn(4, 8, generator=torch.Generator().manual_seed(batch + 100 * rank))
             is_bad = rank == 1 and batch in (20, 30)
             y = engine((x * (1000 if is_bad and fault == "forward" else 1)).half()).float()
@@ -35,7 +35,7 @@ def train(stage, give=None, fault="forward", patch=False, **options):
             engine.backward(loss)
             engine.step()
             losses.append(loss.item())
-            if watcher and batch in (21, 59):
+            if watcher and batch in (21, 51):
                 torch.distributed.barrier()
                 watcher.failures  # noqa: B018 - a real step takes long enough for the other rank's news to arrive
     found = watcher and watcher.diagnosis

@@ -5,7 +5,6 @@
 # %% ../nbs/05_torch_internals.ipynb #imports
 import collections
 import contextlib
-import dataclasses
 import functools
 import importlib
 import inspect
@@ -280,28 +279,6 @@ def compile_backward_as_eager_does() -> None:
         compiler_config.backward_pass_autocast = "off"
 
 
-def is_fsdp1(module: torch.nn.Module) -> bool:
-    """Whether this is torch's `FullyShardedDataParallel` wrapper."""
-    return "_fsdp_wrapped_module" in module._modules and "_handle" in vars(module)
-
-
-def flat_views(module: torch.nn.Module) -> list[str] | None:
-    """During a call under FSDP1, the attributes that hold the module's weights. `None` if FSDP1 does not manage it."""
-    if "_is_fsdp_managed_module" not in vars(module):
-        return None
-    return [name for name, one in vars(module).items() if isinstance(one, torch.Tensor) and hasattr(one._base, "_fqns")]
-
-
-def stop_fsdp_narrowing_inputs(model: torch.nn.Module) -> None:
-    """FSDP may cast the inputs of each sharded block to its parameters' dtype. Stop it where that is fp16."""
-    for module in list(model.modules())[1:]:
-        if is_fsdp1(module) and (policy := vars(module)["mixed_precision"]).param_dtype == torch.float16:
-            vars(module)["mixed_precision"] = dataclasses.replace(policy, cast_forward_inputs=False)
-        state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
-        if state is not None and state._mp_policy.param_dtype == torch.float16:
-            state._mp_policy = dataclasses.replace(state._mp_policy, cast_forward_inputs=False)
-
-
 def eager() -> contextlib.AbstractContextManager[object]:
     """Run compiled code op by op. Tracing it any other way leaves it broken afterwards."""
     if "torch._dynamo" not in sys.modules:
@@ -409,51 +386,6 @@ def factor_of(loss: torch.Tensor) -> torch.Tensor | None:
 def scale_tensor(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     """The scale, still on its device. `None` until the scaler is first used."""
     return scaler._scale
-
-
-def sharded_dtype(module: torch.nn.Module) -> torch.dtype | None:
-    """The dtype that FSDP casts this module's parameters to, if it does."""
-    if is_fsdp1(module):
-        return vars(module)["mixed_precision"].param_dtype  # type: ignore[no-any-return]
-    return module._get_fsdp_state()._mp_policy.param_dtype if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
-
-
-def flat_handles(model: torch.nn.Module) -> list[Any]:
-    """FSDP1's units. Each has joined some modules' weights into one flat parameter."""
-    return [handle for module in model.modules() if is_fsdp1(module) and (handle := vars(module)["_handle"])]
-
-
-def flattened_in(handle: Any) -> list[tuple[torch.nn.Module, str]]:
-    """The module and the name of each weight in a unit."""
-    flat = handle.flat_param
-    return [(one.module, one.param_name) for one in [*flat._param_infos, *flat._shared_param_infos]]
-
-
-def unflattened(handle: Any) -> dict[tuple[int, str], torch.nn.Parameter]:
-    """A unit's whole weights on the host, by their module's id and their name. Every rank must call this.
-
-    Unlike `summon_full_params`, it touches nothing of FSDP's own, so it is safe between backward and the update.
-    """
-    flat, group = handle.flat_param, handle.process_group
-    shards = [flat._local_shard.detach().to(handle.device)]
-    if handle.uses_sharded_strategy:
-        own, shards = shards[0], [torch.empty_like(shards[0]) for _ in range(group.size())]
-        torch.distributed.all_gather(shards, own, group)
-    sizes = flat._numels_with_padding
-    pieces = torch.split(torch.cat(shards).cpu()[: sum(sizes)], list(sizes))
-    values = [piece for piece, is_padding in zip(pieces, flat._is_padding_mask, strict=True) if not is_padding]
-    trained = [one.requires_grad for one in flat._params or [flat] * len(values)]
-    found = {
-        (id(one.module), one.param_name): torch.nn.Parameter(piece.view(shape).clone(), needs_grad)
-        for one, piece, shape, needs_grad in zip(flat._param_infos, values, flat._shapes, trained, strict=True)
-    }
-    tied = flat._shared_param_infos
-    return found | {(id(one.module), one.param_name): found[id(one.prim_module), one.prim_param_name] for one in tied}
-
-
-def process_store() -> Any:
-    """The key-value store that the processes of a distributed job met through."""
-    return torch.distributed.distributed_c10d._get_default_store()
 
 
 # %% ../nbs/05_torch_internals.ipynb #global-state

@@ -14,18 +14,16 @@ from torch.overrides import TorchFunctionMode
 
 from ampinspect.torch_internals import (
     compile_backward_as_eager_does,
-    flat_views,
     function_mode_active,
     is_compiled,
-    is_fsdp1,
     own_buffers,
     own_children,
     own_parameters,
-    stop_fsdp_narrowing_inputs,
     uncompiled_where_unsafe,
 )
 
 from ..backends import Models, find_module, root_of
+from ..distributed_internals import flat_views, is_fsdp1, stop_fsdp_narrowing_inputs
 from ..errors import UsageError
 from ..nested import cast_floats, op_tensors, parts_of, set_parts
 from ..numerics.formats import HALF_DTYPES

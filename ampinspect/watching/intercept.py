@@ -19,7 +19,6 @@ from ampinspect.torch_internals import (
     CALL_SLOT,
     backward_pass_id,
     inside_transform,
-    is_fsdp1,
     is_tracing,
     never_compiled,
     notice_compiled_code,
@@ -29,6 +28,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..backends import Backend, is_engine, unwrapped
+from ..distributed_internals import is_fsdp1
 from ..errors import log
 from ..interrupts import WeakTable
 from ..nested import op_tensors

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..backends import is_distributed
-from ..torch_internals import process_store
+from ..distributed_internals import process_store
 
 # %% ../../nbs/watching/09_ranks.ipynb #ranks-class
 _OFF, _FLAG = "off", 2**20

@@ -138,7 +138,7 @@ def _rank(rank, folder, kind):
 @pytest.mark.parametrize("kind", ["uneven inputs", "a rank dies"])
 def test_no_rank_is_kept_waiting(kind, tmp_path):
     ranks = [multiprocessing.get_context("spawn").Process(target=_rank, args=(r, tmp_path, kind)) for r in (0, 1)]
-    end = time.monotonic() + 45
+    end = time.monotonic() + 150  # with the imports, on a busy machine; a real wait would last half an hour
     for process in ranks:
         process.start()
     for process in ranks:

@@ -130,6 +130,8 @@ def race(names, size, steps):
         pools = {name: stack.enter_context(multiprocessing.get_context("spawn").Pool(1)) for name in names}
 
         def ask(measure, name):
+            if name.startswith("torchlens"):  # it refuses a child process, so it gets this one
+                return measured(measure, name, size)
             return pools[name].apply(measured, (measure, name, size))
 
         times = {name: [] for name in names}
@@ -152,12 +154,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, help="how many to time")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--only-ours", action="store_true", help="leave out the other tools")
+    parser.add_argument("--tools", nargs="+", choices=["ours", "others"], default=["ours", "others"])
     options = parser.parse_args()
     print(f"torch {torch.__version__} on {MACHINE}")
     for label in options.sizes:
         *size, steps = SIZES[label]
         print(label)
-        report(list(OURS), tuple(size), options.steps or steps)
-        if not options.only_ours:
-            report(["bare", *OTHERS], tuple(size), options.steps or 10)
+        if "ours" in options.tools:
+            report(list(OURS), tuple(size), options.steps or steps)
+        if "others" in options.tools:
+            report(["bare", *OTHERS], tuple(size), options.steps or 5)

@@ -101,7 +101,7 @@ def main():
     print(f"\n{output.strip()}\n", flush=True)
     passed["cases"] = compare_cases(device, 6 if options.short else None, deadline)
     speed = ["--steps", "2", "--sizes", "deep"] if options.short else ["--steps", "50"]
-    benchmarks = {"steps": ["--only-ours", *speed], "memory": ["--layers", "2" if options.short else "128"]}
+    benchmarks = {"steps": ["--tools", "ours", *speed], "memory": ["--layers", "2" if options.short else "128"]}
     for name, arguments in benchmarks.items():
         passed[f"{name} benchmark"], output = run([f"benchmarks/{name}.py", *arguments], device, deadline)
         print(f"\n{output.strip()}", flush=True)

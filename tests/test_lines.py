@@ -17,6 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.fix.candidates import CallStacks
+from ampinspect.patch.rules import Patch
+from ampinspect.patch.statements import statement_at
+from ampinspect.replay.job import Job
+from ampinspect.replay.replays import Replay
+from ampinspect.replay.state import TrainingState
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 COMPUTATIONS = {
@@ -256,3 +262,16 @@ def test_a_kept_statement_that_never_runs_is_reported(caplog):
 def test_source_stays_text_in_html():
     inspector = inspector_on(SOURCE.replace(").sum()", ").sum()  # <script>"))
     assert "&lt;script" in (html := inspector.suggest_fix(1)._repr_html_()) and "<script" not in html
+
+
+def test_a_line_that_runs_everything_but_an_embedding_is_no_fix():
+    def loss_fn(model, tokens):
+        embedded = model["embed"](tokens)
+        return model["body"](embedded).float().mean()
+
+    model = nn.ModuleDict(dict(embed=nn.Embedding(4, 4), body=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))))
+    job = Job(model, loss_fn)
+    stacks = CallStacks(Replay(TrainingState(job), [torch.arange(4)], step=0))
+    first = loss_fn.__code__.co_firstlineno
+    runs = [stacks.runs_the_model(Patch.of({statement_at(__file__, first + line): ""})) for line in (1, 2)]
+    assert runs == [False, True]

@@ -94,9 +94,10 @@ class CallStacks:
         return set(patch.modules).union(*(self._called[statement] for statement in patch.lines))
 
     def runs_the_model(self, patch: Patch) -> bool:
-        """Whether it would leave no trained layer in half precision."""
+        """Whether it would leave no trained layer in half precision. An embedding computes nothing, so is none."""
         names, modules = self.modules_in(patch), dict(self._model.named_modules())
         trained = [name for name in self._called[None] if any(p.requires_grad for p in modules[name].parameters(False))]
+        trained = [name for name in trained if not isinstance(modules[name], nn.Embedding)]
         return is_whole_model(self._model, names) or (bool(trained) and _covers(names, trained))
 
     def statements_for(self, guilty: list[Node]) -> Iterator[Statement]:

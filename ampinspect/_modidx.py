@@ -2052,6 +2052,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.tf32_switches': ( 'torch_internals.html#tf32_switches',
                                                                                           'ampinspect/torch_internals.py'),
+                                            'ampinspect.torch_internals.trust_step_order': ( 'torch_internals.html#trust_step_order',
+                                                                                             'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.uncompiled_where_unsafe': ( 'torch_internals.html#uncompiled_where_unsafe',
                                                                                                     'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.unsaved_buffers': ( 'torch_internals.html#unsaved_buffers',

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from ampinspect.ui.dashboard import Dashboard
 from .backends import unprepared
 from .session.trainers import from_lightning, from_trainer, name_in_pair
+from .torch_internals import trust_step_order
 
 # %% ../nbs/10_inspector.ipynb #step-count
 _RECENT: list["weakref.ref[Inspector]"] = []
@@ -120,6 +121,9 @@ class Inspector:
         job = Job(model := root_of(model), loss_fn, optimizers, schedulers, clip_norm, accumulate)
         job.recipe, job.scaler = recipe_named(precision), make_scaler(scaler)
         check_job(job)
+        for scheduler in schedulers:
+            if hasattr(scheduler, "optimizer") and scheduler.optimizer not in optimizers:
+                trust_step_order(scheduler)
         job.device = choose_device(device, model)
         stream, saved = Batches(batches, job), None if checkpoint is None else open_checkpoint(checkpoint, model)
 

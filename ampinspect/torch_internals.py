@@ -237,6 +237,11 @@ def is_stock_optimizer(optimizer: Any) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.") and not (any(hooks) or wrapped)
 
 
+def trust_step_order(scheduler: Any) -> None:
+    """A scheduler warns unless the very object that it was built on has stepped. That may be a wrapper that we skip."""
+    scheduler.optimizer._opt_called = True
+
+
 def tf32_switches() -> list[tuple[Any, str, Any, Any]]:
     """Each setting that lets CUDA round fp32 products to 10 bits: its owner, its name, and what means on and off."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn

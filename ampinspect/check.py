@@ -11,7 +11,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .diagnose.diagnosis import Diagnosis
 from .errors import FileError, OutOfBatches, did_you_mean
 from .fix.suggest import without_next_call
 from .inspector import Inspector
@@ -55,8 +54,11 @@ def build_job(module: ModuleType) -> dict[str, Any]:
 MOST_VERIFIED_STEPS = 200
 
 
-def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: int) -> Diagnosis | None:
-    """Step the job in a file, and write `report.html` and, where there is a fix, `precision.json` or `fix.diff`."""
+def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: int, audit: bool = False) -> bool:
+    """Step the job in a file, and write `report.html` and, where there is a fix, `precision.json` or `fix.diff`.
+
+    Returns whether a step failed, or the audit of the first steps has a finding.
+    """
     seed_everything(seed)
     with loaded_job(path) as module:
         arguments, known = build_job(module), inspect.signature(Inspector).parameters
@@ -66,6 +68,8 @@ def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: in
             )
         steps = steps or getattr(module, "STEPS", default_steps)
         with Inspector(**arguments) as inspector:
+            audited = inspector.audit() if audit else None
+            fix = inspector.suggest_fix() if audited and audited.findings else None
             try:
                 diagnosis = inspector.run(steps)
             except OutOfBatches as error:
@@ -73,7 +77,10 @@ def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: in
                 print(error)
             warnings = inspector.warnings
             print(diagnosis or inspector, *(f"Warning: {warning}" for warning in warnings), sep="\n", flush=True)
-            fix = inspector.suggest_fix(min(steps, MOST_VERIFIED_STEPS)) if diagnosis and diagnosis.fp32_fixes else None
+            if audited:
+                print(f"\n{audited}", flush=True)
+            if diagnosis and diagnosis.fp32_fixes:
+                fix = inspector.suggest_fix(min(steps, MOST_VERIFIED_STEPS))
             if fix:
                 print(f"\n{without_next_call(fix)}")
             print(f"\nWrote {inspector.report(out / 'report.html')}")
@@ -82,4 +89,4 @@ def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: in
                 for name in export_names(inspector._session.patch):
                     written = inspector._session.export(out / name)
                     print(written.wrote, written.use)
-    return diagnosis
+    return bool(diagnosis or (audited and audited.findings))

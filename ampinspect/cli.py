@@ -80,10 +80,11 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="run the built-in example; it downloads nothing")
     demo.add_argument("--out", type=Path, default="ampinspect-out", metavar="DIR", help="default: %(default)s")
     job = commands.add_parser("check", help="step a job and diagnose its first failure")
-    job.epilog = "Exit status: 0 healthy, 1 failure found, 2 could not run."
+    job.epilog = "Exit status: 0 healthy, 1 failure or audit finding, 2 could not run."
     job.add_argument("job", type=Path, metavar="JOB.py", help="its build() returns Inspector's arguments as a dict")
     job.add_argument("--steps", type=positive_count, metavar="N", help=f"default: its STEPS, else {DEFAULT_STEPS}")
     job.add_argument("--out", type=Path, default=".", metavar="DIR", help="for the report and the fix; default: here")
+    job.add_argument("--audit", action="store_true", help="also look for rounding that harms the first 20 steps")
     job.add_argument("--seed", type=int, default=0, help="set before the file runs; default: %(default)s")
     reader = commands.add_parser("log", help="give the verdict on a training log")
     reader.epilog = "Exit status: 0 no failure shown, 1 failure found, 2 could not read the log."
@@ -104,7 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "check":
             from ampinspect.check import check  # torch takes seconds to import, which `--help` should not wait for
 
-            failed = check(options.job, options.steps, DEFAULT_STEPS, options.out, options.seed)
+            failed = check(options.job, options.steps, DEFAULT_STEPS, options.out, options.seed, options.audit)
             return FAILURE_FOUND if failed else HEALTHY
         if options.command == "report":
             report_capture(options.capture, options.out)

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
     from ampinspect.ui.dashboard import Dashboard
 from .backends import unprepared
+from .health.audit import Audit
 from .session.trainers import from_lightning, from_trainer, name_in_pair
 from .torch_internals import trust_step_order
 
@@ -83,7 +84,7 @@ class Inspector:
         loss_fn: `loss_fn(model, batch)` returns the loss, or yields several. Default: `model(**batch).loss`.
             `yield loss, optimizer` clears that optimizer's gradients, backpropagates and steps it before going on.
         optimizer: One, or a list. Without any, steps run forward and backward and change no weight.
-        precision: `fp16-mixed`, `fp16-master`, `fp16-true`, `bf16-mixed`, `bf16-true` or `fp32`.
+        precision: `fp16-mixed`, `fp16-master`, `fp16-true`, `bf16-mixed`, `bf16-master`, `bf16-true` or `fp32`.
         checkpoint: The path of any checkpoint that `read_checkpoint` reads, a state dict, or a dict around one.
             `restored` then says which parts went in, and why the others did not.
         init_scale: The first loss scale. It overrides the scaler's and the checkpoint's.
@@ -280,12 +281,22 @@ class Inspector:
         """Let these modules or statements run in half precision again."""
         self._session.release(patterns)
 
+    def audit(self, steps: int = 20) -> Audit:
+        """Look for rounding that harms training and makes no NaN, in the next `steps` steps. Nothing is changed."""
+        return self._session.run_audit(whole_number("steps", steps, least=1))
+
     def suggest_fix(self, steps: int = 20) -> Fix:
-        """Search for a small fp32 set that holds for `steps` steps from the failure. The inspector stays as it is."""
+        """Search for a small fp32 set that holds for `steps` steps from the failure. The inspector stays as it is.
+
+        With no failure, it searches for what cures the findings of the latest audit.
+        """
         return self._session.suggest_fix(whole_number("steps", steps, least=1))
 
     def compare(self, steps: int = 20) -> Comparison:
-        """Run the same steps in fp32, bf16, fp16, and fp16 with the fp32 set or else with the suggested fix."""
+        """Run the same steps in fp32, bf16 and fp16, and with the fp32 set or else with the suggested fix.
+
+        It says which losses differ from those of fp32 by more than noise.
+        """
         session, steps = self._session, whole_number("steps", steps, least=1)
         if not session.patch and not session.fix and session.diagnosis and session.diagnosis.fp32_fixes:
             session.suggest_fix(steps)

@@ -152,6 +152,17 @@ class AmpMagics(Magics):
             print(f"In fp32: {', '.join(kept) or 'nothing'}")
 
     @magic_arguments()
+    @argument("steps", nargs="?", type=positive_count, default=20, metavar="N", help="default: 20")
+    @line_magic
+    def amp_audit(self, line: str) -> None:
+        """Look for rounding that harms the next N steps and makes no NaN."""
+        steps = _parsed(self.amp_audit, line).steps
+        with _current() as inspector:
+            display(found := inspector.audit(steps))
+            if found.findings:
+                print("%amp_fix searches for the cure.")
+
+    @magic_arguments()
     @argument("--apply", action="store_true", help="keep them")
     @argument("steps", nargs="?", type=positive_count, default=20, metavar="N", help="default: 20")
     @line_magic

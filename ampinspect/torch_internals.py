@@ -99,6 +99,16 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
+def storage_size(tensor: torch.Tensor) -> int:
+    """How many entries of this tensor's dtype its storage has room for."""
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+
+def view_like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+    """The view of `flat` that the tensor is of its own storage."""
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """Whether its storage has been resized to nothing, which is how some libraries free memory. A read would crash."""
     return is_dense(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
@@ -158,6 +168,14 @@ def op_signature(op: OpOverload) -> tuple[str, tuple[str, ...], frozenset[str]]:
 
 
 # %% ../nbs/05_torch_internals.ipynb #mode-facts
+FAST_PATH = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
+
+
+def may_take_fast_path(modules: Iterable[object]) -> bool:
+    """Whether a function mode would change the kernels that one of these runs."""
+    return any(isinstance(module, FAST_PATH) and not module.training for module in modules)
+
+
 def without_fast_path() -> contextlib.AbstractContextManager[object]:
     """torch's attention layers shun their fused kernels under any function mode. Its own switch is for all threads."""
     return torch.overrides.BaseTorchFunctionMode()

@@ -113,6 +113,7 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
         )
         undo.enter_context(optimizer.register_step_pre_hook(before_step))
         undo.enter_context(optimizer.register_step_post_hook(after_step))
+    undo.callback(tracker.writes.close)
     undo.callback(unfollow, tracker)
     follow(tracker)
 

@@ -100,14 +100,14 @@ class CallStacks:
         trained = [name for name in trained if not isinstance(modules[name], nn.Embedding)]
         return is_whole_model(self._model, names) or (bool(trained) and _covers(names, trained))
 
+    def at(self, places: Iterable[Place]) -> list[tuple[Statement, ...]]:
+        """The statements that were running at these places, each stack with its innermost first."""
+        return [stack for place in places for stack in self._at_ops[place.file, place.line, place.owner] if stack]
+
     def statements_for(self, guilty: list[Node]) -> Iterator[Statement]:
         """The statements to try for these ops."""
-
-        def stacks(places: Iterable[Place]) -> list[tuple[Statement, ...]]:
-            return [stack for place in places for stack in self._at_ops[place.file, place.line, place.owner] if stack]
-
-        own = stacks(node.place for node in guilty)
+        own = self.at(node.place for node in guilty)
         innermost, callers = [stack[0] for stack in own], [caller for stack in own for caller in stack[1:]]
-        upstream = dict.fromkeys(stack[0] for stack in stacks(_feeding(guilty)) if stack[0] not in innermost)
+        upstream = dict.fromkeys(stack[0] for stack in self.at(_feeding(guilty)) if stack[0] not in innermost)
         usable = (one for one in upstream if not self.runs_the_model(Patch.of({one: ""})))
         return iter(dict.fromkeys([*innermost, *itertools.islice(usable, _MOST_UPSTREAM), *callers]))

@@ -89,7 +89,7 @@ class Trial(NamedTuple):
 
 Stop = tuple[Replay, Outcome, Node | None]  # the step that ended a trial, with its near miss if it did not fail
 _MOST_ROUNDS = 200
-_CANNOT_RUN = (RuntimeError, TypeError, AssertionError, MemoryError, Error)
+CANNOT_RUN = (RuntimeError, TypeError, AssertionError, MemoryError, Error)
 
 
 @dataclass
@@ -139,7 +139,7 @@ class Search:
         for one in sorted(earlier, key=lambda one: -weight_share(model, [one]) if isinstance(one, str) else 1):
             rest = self.patch.without([one])
             covered = isinstance(one, str) and rest.covering(one) is not None
-            with contextlib.suppress(*_CANNOT_RUN):  # the model does not run without it
+            with contextlib.suppress(*CANNOT_RUN):  # the model does not run without it
                 if covered or not self._run(rest, self._added_for[one], margins=True):
                     self.added = self.added.without([one])
         return len(self.added) < before
@@ -166,7 +166,7 @@ class Search:
         while True:
             try:
                 return self._run(self.patch, trial, margins=bool(self.added))
-            except _CANNOT_RUN as error:
+            except CANNOT_RUN as error:
                 if not self.added:
                     raise
                 self.too_large += [self.added.rules[-1].selector] * is_out_of_memory(error)

@@ -4,6 +4,7 @@
 
 # %% ../../nbs/fix/03_suggest.ipynb #imports
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from html import escape
 
@@ -15,7 +16,7 @@ from ..diagnose.examine import explain, pass_on_unless_numeric
 from ..diagnose.failure import Remedy
 from ..diagnose.wording import no_reference
 from ..errors import error_text, is_out_of_memory, some_of
-from ..numerics.formats import FP32
+from ..numerics.formats import BF16_TRADE
 from ..patch.edits import edit_html, edit_text
 from ..patch.rules import Patch, members_text
 from ..replay.casting import patch_of, use_patch
@@ -92,7 +93,7 @@ def without_next_call(fix: Fix) -> Fix:
 # %% ../../nbs/fix/03_suggest.ipynb #no-patch
 def _try_bf16(trials: Trials, steps: int, update: bool = True) -> tuple[bool | None, str]:
     recipe = bf16_counterpart(trials.first.recipe)
-    if trials.first.recipe in (recipe, FP32):
+    if trials.first.recipe.dtype != torch.float16:
         return None, ""
     try:
         last = [outcome for _, outcome in trials.run(Patch(), steps, recipe, update=update)][-1]
@@ -101,7 +102,8 @@ def _try_bf16(trials: Trials, steps: int, update: bool = True) -> tuple[bool | N
         works = not last.failed
     except Exception as error:  # an older GPU has no bf16, and some code insists on fp16
         return None, f"{recipe.name} could not be tried ({error_text(error)})."
-    return works, f"In {recipe.name} the failure is gone without a patch (tried for {count(steps, 'step')})." * works
+    gone = f"In {recipe.name} the failure is gone without a patch (tried for {count(steps, 'step')}). {BF16_TRADE}"
+    return works, gone * works
 
 
 _MORE_MEMORY = "Search again with a smaller batch, or on a larger device."
@@ -174,37 +176,46 @@ def _growth(origin: Node, first: Replay, peak: float | None, start: Replay | Non
     )
 
 
-def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, caveat: str) -> Fix:
-    first, patch, origin = search.trials.first, search.patch, search.first_guilty[-1]
-    job = first.job
-    end = Replay(TrainingState(job), first.batches, first.step + steps)  # the last trial has just ended here
-    use_patch(job, patch)
-    loss, matmul_share, peak = measure(first, origin.place)
+def fix_of(
+    first: Replay, patch: Patch, steps: int, notes: Iterable[str], place: Place | None = None
+) -> tuple[Fix, float | None]:
+    """A patch that has held for `steps` steps from `first`, with what it costs. Also the peak of the op at `place`."""
+    use_patch(job := first.job, patch)
+    loss, matmul_share, peak = measure(first, place)
     inside = CallStacks(first).modules_in(patch) if patch.lines else patch.modules
-    elsewhere = not patch.lines and origin.place.module != "" and patch.covering(origin.place.module or "") is None
-    notes = [f"That also cures {origin.place}, where the failure began." if elsewhere else "", caveat]
-    notes += [_too_large(search), _growth(origin, first, peak, start, end)]
     exact, why_not = Reference(None) if job.stand_in_loss else first.reference(forward_only=True)
-    bf16_works, bf16 = _try_bf16(search.trials, search.steps_to_failure, update=search.steps_to_failure > 1)
-    said = "\n".join(filter(None, [*notes, why_not and no_reference(why_not), bf16]))
-    kept = ", ".join(["*fix.modules"] * bool(patch.modules) + ["*fix.lines"] * bool(patch.lines))
-    exports = " and ".join(["export(path)"] * bool(patch.modules) + ['export("fix.diff")'] * bool(patch.lines))
     lines = dict(sorted(patch.lines.items(), key=lambda entry: (entry[0].file, entry[0].first)))
-    return Fix(
+    fix = Fix(
         modules=tuple(name for name, _ in job.model.named_modules() if name in patch.modules),
         lines=tuple(map(str, lines)),
         _patch=Patch.of(patch.reasons) | Patch.of(lines),
         verified_steps=steps,
-        advice=f"{said}\nNext: keep_fp32({kept}), then {exports}.".lstrip(),
+        advice="",
         reasons={str(member): reason for member, reason in patch.rules},
-        verified_seeds=seeds,
         weight_share=weight_share(job.model, inside),
         matmul_share=matmul_share,
         loss=None if job.stand_in_loss else loss,  # a stand-in loss means nothing to the user
         fp32_loss=exact.loss if exact else None,
-        bf16_works=bf16_works,
-        _notes=said,
     )
+    return _with_notes(fix, [*notes, why_not and no_reference(why_not)]), peak
+
+
+def _with_notes(fix: Fix, notes: Iterable[str]) -> Fix:
+    said = "\n".join(filter(None, [fix._notes, *notes]))
+    kept = ", ".join(["*fix.modules"] * bool(fix.modules) + ["*fix.lines"] * bool(fix.lines))
+    exports = " and ".join(["export(path)"] * bool(fix.modules) + ['export("fix.diff")'] * bool(fix.lines))
+    return replace(fix, advice=f"{said}\nNext: keep_fp32({kept}), then {exports}.".lstrip(), _notes=said)
+
+
+def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, caveat: str) -> Fix:
+    first, patch, origin = search.trials.first, search.patch, search.first_guilty[-1]
+    end = Replay(TrainingState(first.job), first.batches, first.step + steps)  # the last trial has just ended here
+    elsewhere = not patch.lines and origin.place.module != "" and patch.covering(origin.place.module or "") is None
+    notes = [f"That also cures {origin.place}, where the failure began." if elsewhere else "", caveat]
+    fix, peak = fix_of(first, patch, steps, [*notes, _too_large(search)], origin.place)
+    growth = _growth(origin, first, peak, start, end)
+    bf16_works, bf16 = _try_bf16(search.trials, search.steps_to_failure, update=search.steps_to_failure > 1)
+    return replace(_with_notes(fix, [growth, bf16]), verified_seeds=seeds, bf16_works=bf16_works)
 
 
 # %% ../../nbs/fix/03_suggest.ipynb #suggest-fix

@@ -4,22 +4,27 @@
 
 # %% ../../nbs/health/02_monitor.ipynb #imports
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+import torch
+from torch.optim import Optimizer
+
 from ..errors import some_of
 from ..measure.hooks import History, StepRecord, StepStats
-from ..numerics.formats import FORMATS, FP16, HALF_DTYPES, Peak
+from ..numerics.formats import BF16_TRADE, FORMATS, FP16, HALF_DTYPES, Peak
 from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..text import Readable, module_label, number, percent, scale_text
 from ..trace.blame import TESTS, Node
 from .forecast import soonest_forecast
 from .headroom import Survey, bits_text, computed
+from .lost_updates import UpdateTally
+from .writes import Write
 
 # %% ../../nbs/health/02_monitor.ipynb #warning-class
 _Grave = Literal["swallowed_overflow", "collapsing_scale", "low_headroom", "shrinking_headroom"]
-WarningKind = Literal[_Grave, "gradient_underflow", "unrestored_state"]  # the gravest first
+WarningKind = Literal[_Grave, "lost_update", "gradient_underflow", "unrestored_state"]  # the gravest first
 LOW_HEADROOM_BITS, MOST_GRADIENTS_LOST, MOST_PER_KIND = 1.0, 0.5, 3
 
 
@@ -106,8 +111,10 @@ def _underflow(survey: Survey) -> list[NumericWarning]:
     starved = [row for row in rows if (row.grad_underflow or 0) > MOST_GRADIENTS_LOST]
     if not starved:
         return []
-    window, scale, cure = survey.window, survey.outcome.scale, "bf16 has the range for them."
-    if window and window.high >= 4 * scale:
+    window, scale, cure = survey.window, survey.outcome.scale, f"bf16 has the range for them. {BF16_TRADE}"
+    if not any(node.dtype == torch.float16 for node in survey.nodes):
+        cure = "In bf16 the cause is a value that was rounded. audit() looks for the line."
+    elif window and window.high >= 4 * scale:
         cure = f"The loss scale is {scale_text(scale)}, and could be {scale_text(window.high)}."
     elif scale < LOWEST_USABLE_SCALE:
         cure = f"The loss scale is only {scale_text(scale)}: start from a higher one, with init_scale."
@@ -141,6 +148,7 @@ class Monitor:
         self._found: dict[tuple[str, str | None], NumericWarning] = {}
         self._surveyed: set[tuple[str, bool]] = set()
         self._norm_limit = FP16.max**0.5  # above it, a norm's square overflows
+        self.updates = UpdateTally()
 
     def add(self, record: StepRecord, stats: StepStats | None = None) -> None:
         """Note a step, with what the hooks saw if they were on."""
@@ -153,6 +161,14 @@ class Monitor:
             since = f", from {scale_text(best)}" if best > scale else ""
             message = f"The loss scale has fallen to {scale_text(scale)}{since}, and gradients still overflow."
             self._note([NumericWarning("collapsing_scale", None, message, record.step, ())])
+
+    def add_writes(self, step: int, optimizers: Iterable[Optimizer], writes: Sequence[Write] = ()) -> None:
+        """Note a step's update, with its writes if `updates.is_due` asked for them."""
+        self.updates.end_step(optimizers, writes)
+        if writes:
+            self._found = {key: one for key, one in self._found.items() if one.kind != "lost_update"}
+            lost = self.updates.lost()[:MOST_PER_KIND]
+            self._note(_warning("lost_update", step, str(one), one.modules) for one in lost)
 
     def wants_survey(self, step: int, stats: StepStats) -> bool:
         return bool(_signs(stats) - self._surveyed) or (step + 1) % SURVEY_EVERY == 0
@@ -175,7 +191,7 @@ class Monitor:
 
     def forget_warnings(self) -> None:
         """The precision or the patch has changed, so the numbers behind them have too."""
-        self._found, self._surveyed, self._norm_limit = {}, set(), FP16.max**0.5
+        self._found, self._surveyed, self._norm_limit, self.updates = {}, set(), FP16.max**0.5, UpdateTally()
 
     @property
     def warnings(self) -> list[NumericWarning]:

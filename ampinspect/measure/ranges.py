@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..numerics.formats import FORMATS
-from ..torch_internals import local_shard, sparse_values
+from ..numerics.formats import FORMATS, HALF_DTYPES
+from ..torch_internals import is_dense, local_shard, sparse_values
 
 # %% ../../nbs/measure/00_ranges.ipynb #float-values
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -32,6 +32,11 @@ def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     return tensor if tensor.numel() and not tensor.is_meta else None
+
+
+def is_half(tensor: torch.Tensor) -> bool:
+    """Whether this is an ordinary tensor in fp16 or bf16."""
+    return tensor.dtype in HALF_DTYPES and is_dense(tensor)
 
 
 # %% ../../nbs/measure/00_ranges.ipynb #range-class

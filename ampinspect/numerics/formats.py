@@ -34,6 +34,8 @@ def _describe(name: str, dtype: torch.dtype) -> FloatFormat:
 
 
 _NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+_NAMES |= {dtype: str(dtype).removeprefix("torch.float8_").removesuffix("fn") for dtype in FP8_DTYPES}
 FORMATS = {dtype: _describe(name, dtype) for dtype, name in _NAMES.items()}
 FP16 = FORMATS[torch.float16]
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -83,7 +85,9 @@ BF16_MIXED = Recipe("bf16-mixed", torch.bfloat16, autocast=True)
 FP16_MIXED = Recipe("fp16-mixed", torch.float16, autocast=True)
 FP16_MASTER = Recipe("fp16-master", torch.float16, master_weights=True)
 FP16_TRUE, BF16_TRUE = Recipe("fp16-true", torch.float16), Recipe("bf16-true", torch.bfloat16)
-RECIPES = {recipe.name: recipe for recipe in (FP16_MIXED, FP16_MASTER, FP16_TRUE, BF16_MIXED, BF16_TRUE, FP32)}
+BF16_MASTER = Recipe("bf16-master", torch.bfloat16, master_weights=True)
+RECIPES = {one.name: one for one in (FP16_MIXED, FP16_MASTER, FP16_TRUE, BF16_MIXED, BF16_MASTER, BF16_TRUE, FP32)}
+BF16_TRADE = "bf16 trades precision for range: check it with audit()."
 
 # %% ../../nbs/numerics/00_formats.ipynb #recipe-named
 ALIASES = {"fp16": FP16_MIXED, "16-mixed": FP16_MIXED, "bf16": BF16_MIXED, "16-true": FP16_TRUE, "32-true": FP32}

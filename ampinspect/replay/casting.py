@@ -112,7 +112,8 @@ def use_recipe(job: Job, recipe: Recipe) -> None:
     moves = job.moves_batches and not is_spread(job.model)
     for module in job.model.modules():
         for name, tensor in own_tensors(module):
-            stays = tensor.dtype == recipe.dtype and not (recipe.scales_loss and tensor.requires_grad)
+            needs_fp32 = tensor.requires_grad and (recipe.scales_loss or recipe.master_weights)
+            stays = tensor.dtype == recipe.dtype and not needs_fp32
             widen = tensor.dtype in HALF_DTYPES and not (stays or (job.recorded and recipe.autocast))
             place_tensor(module, name, job.device if moves else tensor.device, torch.float32 if widen else tensor.dtype)
     job.recipe = recipe

@@ -17,6 +17,7 @@ from .job import Job
 from .rng import RngState, seed_everything
 from .state import TrainingState, preserved
 from .step import ANY_ERROR, Outcome, Symptom, attempt
+from .update import Probe
 
 
 # %% ../../nbs/replay/10_replays.ipynb #replay-class
@@ -109,9 +110,19 @@ class Trials:
         return StepBatches(read or self.read, range(ahead * size, (ahead + 1) * size))
 
     def run(
-        self, patch: Patch, steps: int, recipe: Recipe | None = None, seed: int | None = None, update: bool = True
+        self,
+        patch: Patch,
+        steps: int,
+        recipe: Recipe | None = None,
+        seed: int | None = None,
+        update: bool = True,
+        probe: Probe | None = None,
+        prepare: Callable[[Job], None] | None = None,
     ) -> Iterator[tuple[Replay, Outcome]]:
-        """Train with this patch, up to and including the first failure or exception. A replay lasts for its step."""
+        """Train with this patch, up to and including the first failure or exception. A replay lasts for its step.
+
+        `prepare` may change the starting weights. A replay of the first step does not have that change.
+        """
         job, state, available = self.first.job, None, list[int]()
 
         def going_round(position: int) -> Any:
@@ -124,6 +135,8 @@ class Trials:
         use_patch(job, patch)
         self.first.before.restore()
         use_recipe(job, recipe or self.first.recipe)
+        if prepare:
+            prepare(job)
         if seed is not None:
             seed_everything(seed)
         for ahead in range(steps):
@@ -132,7 +145,9 @@ class Trials:
                 state = TrainingState(job, state, recycle=True)
             before = state or self.first.before.with_rng(RngState.now(job.device))
             replay = Replay(before, batches, self.first.step + ahead, job.recipe)
-            outcome = attempt(job, batches, state, update=update, all_fp32=recipe == FP32, catches=ANY_ERROR)
+            outcome = attempt(
+                job, batches, state, update=update, probe=probe, all_fp32=recipe == FP32, catches=ANY_ERROR
+            )
             yield replay.ending_in(outcome), (outcome := judge(replay, outcome))
             if outcome.failed:
                 return

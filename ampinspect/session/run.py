@@ -18,6 +18,7 @@ from ..diagnose.wording import describe
 from ..errors import OutOfBatches, UsageError, is_out_of_memory, raising_frame, some_of
 from ..health.headroom import Survey, survey
 from ..health.monitor import Monitor, tight_modules
+from ..health.writes import WriteProbe, may_lose_updates
 from ..interrupts import Restoring, uninterrupted
 from ..measure.hooks import History, StepRecord
 from ..measure.ranges import ranges_of
@@ -114,12 +115,16 @@ class Run:
         assert replay
         versions = versions_of(job.trained()) if replay.before.light else None
         with Restoring(partial(self._roll_back, replay, versions, previous if may_run_out and not again else None)):
-            outcome, diagnosis = self._examined(replay, attempt(job, batches, replay.before, catches=self._catches))
+            probe = WriteProbe(job) if self.monitor.updates.is_due and may_lose_updates(job) else None
+            outcome = attempt(job, batches, replay.before, probe=probe, catches=self._catches)
+            outcome, diagnosis = self._examined(replay, outcome)
+            writes = probe.meter.read() if probe and not diagnosis else []
             rng, scaler = RngState.now(job.device), job.scaler
 
             def commit() -> None:
                 self._show(record := outcome.record(step), outcome, diagnosis)
                 self.monitor.add(record, outcome.stats)
+                self.monitor.add_writes(step, job.optimizers, writes)
                 self.last = replay.ending_in(outcome)
                 if not (diagnosis and hold_failure):
                     if outcome.spoiled or outcome.raised:

@@ -18,9 +18,11 @@ from ..backends import as_given
 from ..checkpoints.restoring import Restored
 from ..diagnose.diagnosis import Diagnosis, headline
 from ..disk import StrPath
-from ..errors import UsageError, log
+from ..errors import UsageError, is_out_of_memory, log
 from ..fix.compare import Comparison, compare
+from ..fix.rounding import cure
 from ..fix.suggest import Fix, suggest_fix
+from ..health.audit import Audit, ModuleRounding, audit, rounding_by_module
 from ..health.headroom import ScaleWindow, Survey, glance, survey
 from ..health.monitor import NumericWarning
 from ..interrupts import Restoring, guarded, uninterrupted
@@ -77,6 +79,7 @@ class Session:
         self.run, self.job, self.closed = run, run.job, False
         self.switches: dict[int, str] = {}  # the step from which on each new precision was trained with
         self.fix: Fix | None = None
+        self.audit: Audit | None = None  # the latest, until the precision or the patch changes
         self.no_fix: str | None = None  # what to do instead, where the job does not hold the guilty code
         self.progress: Progress = lambda *_: contextlib.nullcontext(lambda _: None)
         self.listeners: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
@@ -84,6 +87,7 @@ class Session:
         self.one_step_only = one_step_only  # a capture has no later batches, so more steps would prove nothing
         self._give_back, self._grad_scaler = give_back or saved_placement(self.job), grad_scaler
         self._glance: Survey | None = None
+        self._rounding: tuple[Survey | None, list[ModuleRounding]] = None, []
         self._with_window: Survey | None = None  # the survey whose window has been looked for at a lower scale
         self._patch_at_close, self._failed_step = Patch(), -1
         self._rest()
@@ -154,6 +158,15 @@ class Session:
             return self._glance
         return self.survey()
 
+    def rounding(self) -> list[ModuleRounding]:
+        """Each module's rounding in the last step of a bf16 job, if that has been surveyed and was finite."""
+        found, is_bf16 = self.overview(), self.job.recipe.dtype == torch.bfloat16
+        if not (is_bf16 and found and found.thorough) or found.outcome.symptom or self.run.evaluation:
+            return []
+        if found is not self._rounding[0] and not self.closed:
+            self._rounding = found, self.work(self._measure_rounding)
+        return self._rounding[1] if found is self._rounding[0] else []
+
     def scale_window(self) -> ScaleWindow | None:
         """The usable loss scales. Where the step's gradients overflowed, they are measured at a scale that cures it."""
         if (found := self.survey()) is None:
@@ -221,11 +234,20 @@ class Session:
             return self.fix
         is_large = sum(copy_sizes(self.job)) >= _WORTH_A_WARNING
         log.log(logging.WARNING if is_large else logging.INFO, "%s", what_a_search_needs(self.job))
+        if self.audit and self.audit.findings and not (self.diagnosis or self.run.evaluation):
+            return self._cure(self.audit, steps)
         with self.progress("Trying patches", None) as tick, self._trials() as trials:
             start, note = None if self.run.evaluation else self.run.start, self.diagnosis and self.diagnosis._besides
             fix = suggest_fix(trials, self._at_most(steps), tick, start, note or "")
         self.fix = self._with_what_is_left(fix) if fix.verified_steps and not fix._patch else fix
         return self.fix
+
+    @_action
+    def run_audit(self, steps: int) -> Audit:
+        with self.progress("Auditing", None) as tick, self.run.trials(from_last=False) as trials:
+            found = audit(trials, 1 if self.one_step_only else steps, self.patch, tick)
+        self.audit, self.fix = found, self.fix if self.diagnosis else None
+        return found
 
     @_action
     def compare(self, steps: int, patch: Patch) -> Comparison:
@@ -254,6 +276,13 @@ class Session:
             self.run.last.before.offload()  # the trials keep a copy of their own on the device
         return self.run.trials(from_last=bool(self.diagnosis or self.run.evaluation))
 
+    def _cure(self, found: Audit, steps: int) -> Fix:
+        with self.progress("Trying patches", None) as tick, self._trials() as trials:
+            if found.first_step != trials.first.step or found.steps < self._at_most(steps):
+                found = audit(trials, max(steps, found.steps), self.patch, tick)
+            self.fix = cure(trials, found, tick)
+        return self.fix
+
     def _at_most(self, steps: int) -> int:
         return 1 if self.one_step_only or self.run.evaluation else steps
 
@@ -264,6 +293,11 @@ class Session:
     def _reason(self, member: Selector) -> str:
         if self.fix and str(member) in self.fix.reasons:
             return self.fix.reasons[str(member)]
+        for finding in self.audit.findings if self.audit else ():
+            if member in finding.modules or (
+                isinstance(member, Statement) and member.holds(finding.file, finding.line)
+            ):
+                return finding.message
         if found := self.diagnosis:
             in_module = isinstance(member, str) and found.module is not None and is_within(found.module, member)
             if in_module or (isinstance(member, Statement) and member.holds(found.file, found.line)):
@@ -280,7 +314,16 @@ class Session:
 
     def _outdate(self) -> None:
         self.run.monitor.forget_warnings()
-        self.run.latest_survey, self.run.stale = None, True
+        self.run.latest_survey, self.run.stale, self.audit = None, True, None
+
+    def _measure_rounding(self) -> list[ModuleRounding]:
+        try:
+            with self.run.trials(from_last=True) as trials:
+                return rounding_by_module(trials.first)
+        except Exception as error:
+            if not is_out_of_memory(error):  # the shadows take twice the room of the activations
+                raise
+            return []
 
     def _at_a_lower_scale(self, found: Survey) -> Survey:
         with self.run.trials(from_last=True) as trials:
@@ -312,18 +355,26 @@ class Session:
 def health(session: Session) -> Literal["new", "failed", "warning", "healthy"]:
     """How things stand, by what has been measured so far."""
     if session.record is None:
-        return "new"
+        return "warning" if _rounding_harm(session) else "new"
     if session.diagnosis:
         return "failed"
     passed_a_failure = any(record.failed for record in session.run.history.records[:-1])
-    return "warning" if passed_a_failure or session.warnings else "healthy"
+    return "warning" if passed_a_failure or session.warnings or _rounding_harm(session) else "healthy"
+
+
+def _rounding_harm(session: Session) -> str:
+    if session.audit and session.audit.findings:
+        return f"the audit has {count(len(session.audit.findings), 'finding')}"
+    lost = next((one for one in session.warnings if one.kind == "lost_update"), None)
+    return f"updates to {module_label(lost.module)} are lost to rounding" if lost else ""
 
 
 def verdict(session: Session) -> str:
     """One plain sentence."""
     record, records = session.record, session.run.history.records
+    harm = _rounding_harm(session)
     if record is None:
-        return "No step has run yet."
+        return f"No step has been trained yet, and {harm}." if harm else "No step has run yet."
     if session.diagnosis:
         return headline(session.diagnosis) + (", before the latest change." if session.run.stale else ".")
     warnings = f", with {count(len(found), 'warning')}" if (found := session.warnings) else ""
@@ -334,13 +385,16 @@ def verdict(session: Session) -> str:
         return f"No NaN shows {when}, but an overflow{where} has been swallowed."
     if session.run.evaluation:
         return f"The evaluation is finite{', before the latest change' * session.run.stale}{warnings}."
+    if harm and not failures:
+        return f"No NaN shows at step {record.step:,} (loss {record.loss:.4g}), but {harm}."
     if session.replayed:
         return f"Step {record.step:,} is healthy in the replay: loss {record.loss:.4g}{warnings}."
     if session.one_step_only:
         return f"The captured step is healthy when repeated: loss {record.loss:.4g}{warnings}."
     if failures:
         return f"Step {record.step:,} is healthy, but step {failures[-1]:,} failed{warnings}."
-    return f"Healthy through step {record.step:,}: loss {record.loss:.4g}{warnings}."
+    unchecked = " Rounding has not been audited." * (session.job.recipe.dtype == torch.bfloat16 and not session.audit)
+    return f"Healthy through step {record.step:,}: loss {record.loss:.4g}{warnings}.{unchecked}"
 
 
 def status_line(session: Session) -> str:

@@ -21,7 +21,7 @@ _OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random
 _MOMENTUM = {"momentum", "exponential_average_factor"}
 
 
-def _laid_out_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def laid_out_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if not (is_dense(tensor) and tensor.numel()) or tensor.stride() == values.stride():
         return values
     first = tuple(slice(None if stride else 1) for stride in tensor.stride())  # of a dimension that is expanded
@@ -114,7 +114,7 @@ class Call:
         def prepared(tensor: torch.Tensor) -> torch.Tensor:
             values = change(tensor)
             values = values.to(dtype if dtype and values.is_floating_point() else values.dtype, copy=True)
-            return _laid_out_like(tensor, values) if "attention" in self.name else values
+            return laid_out_like(tensor, values) if "attention" in self.name else values
 
         arguments = map_tensors(prepared, self.arguments)
         if dtype:
@@ -132,6 +132,14 @@ class Call:
 def op_name(op: OpOverload) -> str:
     """The op's name without the underscores that mark it as private, in place or for lists."""
     return op_signature(op)[0].removeprefix("_foreach_").strip("_")
+
+
+ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+def computes_nothing(op: OpOverload) -> bool:
+    """Whether the op only makes a view, or manages memory."""
+    return op.is_view or op_name(op) in {"resize", "set", "unsafe_view", *ALLOCATING} or op.namespace == "profiler"
 
 
 def calls_of(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:

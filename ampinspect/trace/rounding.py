@@ -10,6 +10,7 @@ import torch
 from ..measure.ranges import range_of
 from ..numerics.formats import HALF_DTYPES
 from ..replay.replays import Replay
+from ..torch_internals import storage_size, view_like
 from .blame import Node, Origin
 from .calls import Call
 from .exceptions import nearest_rounding
@@ -33,19 +34,11 @@ class _Shadow:
 
     @classmethod
     def of(cls, tensor: torch.Tensor, exact: torch.Tensor, rounded_by: torch.Tensor) -> "_Shadow":
-        whole = tensor.as_strided([_storage_size(tensor)], [1], 0)
+        whole = tensor.as_strided([storage_size(tensor)], [1], 0)
         shadow = cls(whole.to(torch.float64, copy=True), torch.full_like(whole, -1, dtype=torch.int32))
-        _view_like(tensor, shadow.exact).copy_(exact)
-        _view_like(tensor, shadow.rounded_by).copy_(rounded_by)
+        view_like(tensor, shadow.exact).copy_(exact)
+        view_like(tensor, shadow.rounded_by).copy_(rounded_by)
         return shadow
-
-
-def _storage_size(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().nbytes() // tensor.element_size()
-
-
-def _view_like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
-    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _plain(tensor: torch.Tensor) -> bool:
@@ -66,11 +59,11 @@ class _RoundingFinder:
             return
         pairs = zip(call.inputs, parents, strict=True)
         shadows = {t: shadow for t, parent in pairs if _plain(t) and (shadow := self._shadow_of(t, parent))}
-        exact = call.rerun(lambda t: _view_like(t, shadows[t].exact) if t in shadows else call.as_read(t), exact=True)
+        exact = call.rerun(lambda t: view_like(t, shadows[t].exact) if t in shadows else call.as_read(t), exact=True)
         for which, (output, node) in enumerate(zip(outputs, made, strict=True)):
             if exact is None or not _plain(output) or exact[which].shape != output.shape or not output.numel():
                 continue
-            inherited = _inherited(call, output, [_view_like(t, shadow.rounded_by) for t, shadow in shadows.items()])
+            inherited = _inherited(call, output, [view_like(t, shadow.rounded_by) for t, shadow in shadows.items()])
             if node.index == self._target:
                 suspect = int(inherited[~output.isfinite()].max()) if not range_of(output).finite else -1
                 self.found = self._suspects[suspect] if suspect >= 0 and range_of(exact[which]).finite else None
@@ -86,7 +79,7 @@ class _RoundingFinder:
 
     def _shadow_of(self, tensor: torch.Tensor, node: Node) -> _Shadow | None:
         original = node.source.original if node.source else None
-        if node not in self._shadows and original is not None and original.numel() == _storage_size(tensor):
+        if node not in self._shadows and original is not None and original.numel() == storage_size(tensor):
             exact = original.detach().to(tensor.device, torch.float64).flatten()
             edge = _on_edge(exact.to(tensor.dtype), exact)
             if original.is_contiguous():

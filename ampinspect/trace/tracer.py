@@ -20,15 +20,12 @@ from ..replay.casting import original_of, own_tensors
 from ..replay.update import Probe
 from ..torch_internals import inside_transform, is_dense, op_signature, untraced
 from .blame import Node, Source
-from .calls import Call, calls_of, op_name
+from .calls import ALLOCATING, Call, calls_of, computes_nothing, op_name
 from .graph import UNKNOWN, Allocated, Graph, LastOp, Listener, Ran, Returned
 from .ops import Locator, Place, tensors_at_hand
 
+
 # %% ../../nbs/trace/05_tracer.ipynb #op-recorder
-_ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_UNMEASURED = {"resize", "set", "unsafe_view"}
-
-
 class _OpRecorder(TorchDispatchMode):
     def __init__(self, locator: Locator, graph: Graph, at_op: Callable[[Place], None] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -40,10 +37,10 @@ class _OpRecorder(TorchDispatchMode):
             kwargs, name = kwargs or {}, op_name(func)
             place = self._locator.here(name, writes=bool(op_signature(func)[2]))
             is_literal = name == "lift_fresh" and args[0].numel() == 1
-            if (func.is_view and not is_literal) or name in _UNMEASURED or func.namespace == "profiler":
-                return func(*args, **kwargs)
-            if name in _ALLOCATING:
+            if name in ALLOCATING:
                 return self._allocate(func(*args, **kwargs), place)
+            if computes_nothing(func) and not is_literal:
+                return func(*args, **kwargs)
             if self._at_op:
                 self._at_op(place)
             calls = [call.frozen() for call in calls_of(func, args, kwargs)]

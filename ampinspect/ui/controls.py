@@ -11,6 +11,7 @@ from html import escape
 from typing import Any, NamedTuple
 
 import ipywidgets as widgets
+import torch
 
 from ..diagnose.advice import SEARCHED_FOR
 from ..errors import Error
@@ -38,6 +39,8 @@ def next_move(session: Session) -> Move:
         return Move(None)
     if fix and fix._patch:
         return Move(KEEP_FIX)
+    if session.audit and session.audit.findings and not (diagnosis or session.fix):
+        return Move("Find fix", "Press Find fix to search for what cures the findings.")
     if session.record is None:
         return Move("Run", "Press Run to train until the first failure.")
     if session.run.stale:
@@ -46,6 +49,8 @@ def next_move(session: Session) -> Move:
         return Move("Find fix" if diagnosis.fp32_fixes and diagnosis._remedy in SEARCHED_FOR and not fix else None)
     if session.one_step_only:
         return Move("Export" if session.patch else None, "A capture holds one step. Step and Run only repeat it.")
+    if session.job.recipe.dtype == torch.bfloat16 and not session.audit:
+        return Move("Audit", "bf16 seldom overflows. Press Audit to look for rounding that does harm.")
     if session.patch:
         return Move("Export", "Press Run to try the fp32 set on more steps, or Export to use it in training.")
     return Move("Run")

@@ -19,6 +19,7 @@ from .controls import KEEP_FIX, ProgressBar, button, html_widget, next_move
 from .kernel import after_this_cell
 from .module_list import ModuleList
 from .report import SavedView
+from .rounding_panels import audit_panel, rounding_panel
 
 # %% ../../nbs/ui/09_dashboard.ipynb #dashboard-class
 _REST_PER_REDRAW = 10
@@ -62,6 +63,7 @@ class Dashboard:
             self._steps,
             html_widget("steps", margin="0 16px 0 5px"),
             self._button("Replay", "Run the last step again, without training", session.replay),
+            self._button("Audit", "Look for rounding that harms the next 20 steps", lambda: session.run_audit(20)),
             self._button(
                 "Find fix", "Search for a few modules or lines to keep in fp32", lambda: session.suggest_fix(20)
             ),
@@ -128,7 +130,8 @@ class Dashboard:
             self.modules.refresh()
             self._verdict.value = panels.verdict_panel(session)
             self._fix.value = panels.fix_panel(session, live=True) if session.open_fix else ""
-            self._findings.value = panels.first_nan_panel(session, live=True) + panels.warnings_panel(session)
+            findings = panels.first_nan_panel(session, live=True) + audit_panel(session)
+            self._findings.value = findings + panels.warnings_panel(session) + rounding_panel(session)
             self._lines.value, self._glance_note.value = panels.lines_panel(session), panels.glance_note(session)
             self._look.layout.display = None if self._glance_note.value and not session.closed else "none"
             self._history.value = "" if self._plots_follow else panels.history_panel(session)

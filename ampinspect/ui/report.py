@@ -22,6 +22,7 @@ from ..text import module_label
 from . import panels
 from .kernel import after_this_cell, kernel_shell, new_output
 from .module_rows import ModuleLine, header_cells, legend, module_lines, row_cells
+from .rounding_panels import audit_panel, rounding_panel
 
 # %% ../../nbs/ui/06_report.ipynb #module-table
 _ROWS_IN_VIEW, _ROWS_IN_REPORT = 8, 15
@@ -45,9 +46,9 @@ def _body(session: Session, portable: bool) -> str:
         modules += f"<details><summary>All modules, in execution order</summary>{everything}</details>"
         modules += panels.module_panel(session, lines[0].name)
     findings = panels.first_nan_panel(session, portable) + panels.earlier_failure_panel(session, portable)
-    findings += panels.warnings_panel(session) + panels.fix_panel(session)
+    findings += audit_panel(session) + panels.warnings_panel(session) + panels.fix_panel(session)
     findings += "" if session.fix and session.fix._patch.lines == session.patch.lines else panels.lines_panel(session)
-    measured = modules if session.overview() else ""
+    measured = rounding_panel(session) + modules if session.overview() else ""
     return panels.verdict_panel(session) + findings + measured + panels.history_panel(session, portable)
 
 

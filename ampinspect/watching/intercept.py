@@ -17,6 +17,7 @@ from torch import nn
 
 from ampinspect.torch_internals import (
     CALL_SLOT,
+    FAST_PATH,
     backward_pass_id,
     inside_transform,
     is_tracing,
@@ -34,7 +35,6 @@ from ..interrupts import WeakTable
 from ..nested import op_tensors
 from ..replay.step import stepping
 from .calls import ModuleCall, begin_call, finish_call
-from .sampler import FAST_PATH
 from .tape import Tape, TapeListener
 
 

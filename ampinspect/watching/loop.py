@@ -7,6 +7,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ from .sampler import Sampler
 from .schedule import MOST_SKIPS_AT_THE_END, BackOff, Repeats
 from .snapshots import Snapshot
 from .tape import TapeListener
-from .updates import HUGE_NORM, UpdateCheck, updates_half_weights
+from .updates import HUGE_NORM, UpdateCheck, WriteSampler, updates_half_weights
 
 
 # %% ../../nbs/watching/14_loop.ipynb #step-class
@@ -99,6 +100,7 @@ class StepTracker:
         self.sampler, self._now = Sampler(self.backend.modules, first_step), _Passes()
         self.listener: TapeListener = self._recorder.unanswered
         self._back_off, self._repeats, self._updates = BackOff(), Repeats(), UpdateCheck(self.backend)
+        self.writes = WriteSampler(self.backend, self._monitor)
         self._broken = self._said_blind = self._said_no_memory = self._check_update = False
         self._untested: Pass | None = None  # of the latest step, if it was skipped and not examined
         self._caught: Pass | None = None  # the latest that ended in an exception which the loop may have meant
@@ -121,7 +123,7 @@ class StepTracker:
         try:
             THREAD.autocast, THREAD.looking = None, not call.autocast
             due = training and module.training and self.sampler.is_due(self.step)
-            output = self.sampler.observed(name, module, work) if due else work()
+            output = self.writes.observed(module, partial(self.sampler.observed, name, module, work) if due else work)
         except Exception as error:
             with self._guard(raising=False):
                 call.autocast_inside, THREAD.looking = THREAD.autocast, False
@@ -157,6 +159,7 @@ class StepTracker:
             passes = self._recorder.end_pass(loss, scale)
             TAPE.provenance.forget_detached()
             self._saw_all(passes)
+            self.writes.in_update(self._updating is not None)  # the pass was a closure's
         return result
 
     def before_update(self, optimizer: Any, guarded: bool = False) -> None:
@@ -185,11 +188,13 @@ class StepTracker:
             step = self.step
             self._saw_update(optimizer, applied)
             self._updates.is_over |= applied and step != self._healed_step
+            self.writes.in_update(not guarded)
 
     def after_update(self, optimizer: Optimizer) -> None:
         """An optimizer that takes a closure has only now run backward. Any may have spoiled what it writes."""
         with self._guard():
             self._updating = None
+            self.writes.in_update(False)
             self._saw_update(optimizer)
             step = self.step - (not self._now.outcomes)
             at_risk = self._check_update or self._now.norm > HUGE_NORM or updates_half_weights(optimizer)
@@ -330,6 +335,7 @@ class StepTracker:
         self.untested_skips += self._untested is not None
         self._back_off.add(record)
         self._monitor.add(record, stats := sampler.end_step(record.step))
+        self.writes.end_step(record.step)
         if stats and sampler.tightest and not record.failed:
             self._monitor.add_peak(record.step, *sampler.tightest)
         self._warn(() if record.failed else self._monitor.warnings)

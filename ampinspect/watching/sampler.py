@@ -15,7 +15,7 @@ from ..measure.hooks import Observer, StepStats
 from ..measure.ranges import Meter
 from ..nested import tensors_in
 from ..numerics.formats import FP16, Peak
-from ..torch_internals import has_compiled_anything, inside_transform, untraced
+from ..torch_internals import has_compiled_anything, inside_transform, may_take_fast_path, untraced
 from ..trace.ops import Locator
 
 
@@ -35,9 +35,6 @@ class _Products(TorchFunctionMode):
 
 # %% ../../nbs/watching/04_sampler.ipynb #sampler-class
 EVERY, EVERY_WHEN_TIGHT, TIGHT_BITS = 50, 5, 4.0
-
-
-FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)  # off under any function mode
 
 
 class Sampler:
@@ -60,8 +57,7 @@ class Sampler:
                 observer.measure("activation", name, tensor)
             return output
         with observer.attached():
-            may_be_fused = any(isinstance(part, FAST_PATH) and not part.training for part in parts)
-            if may_be_fused or has_compiled_anything():  # neither may meet a function mode
+            if may_take_fast_path(parts) or has_compiled_anything():  # neither may meet a function mode
                 return call()
             with (locator := Locator(self._modules)).following("forward"), _Products(observer, locator):
                 return call()

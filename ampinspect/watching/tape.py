@@ -31,6 +31,7 @@ from ampinspect.torch_internals import (
 from ..capture.allowed import CASTS, MOVES, NAME_OF, RANDOM, bare, map_arguments, writes
 from ..capture.files import MAX_CALLS
 from ..capture.playback import function_results
+from ..health.writes import WriteMeter
 from ..interrupts import WeakTable
 from ..nested import op_tensors
 from ..numerics.formats import HALF_DTYPES
@@ -229,6 +230,7 @@ class Tape(TorchFunctionMode):
         self.provenance, self._listeners, self._on_fault = Provenance(), listeners, on_fault
         self.in_forward = False  # whether a graph has been begun since the last backward pass
         self.in_module = False  # whether the calls come from a small module that is not watched
+        self.meter: Callable[[], WriteMeter | None] = lambda: None  # a weak reference to one that wants the calls too
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, call = kwargs or {}, None
@@ -241,7 +243,8 @@ class Tape(TorchFunctionMode):
         if (is_known := type(func).__hash__ is not None) and (name := NAME_OF.get(func)):
             call = self._safely(self._begin, name, args, kwargs, sys._getframe().f_back)
         try:
-            result = func(*args, **kwargs)
+            meter = self.meter()
+            result = meter.call(func, args, kwargs) if meter and not meter.in_optimizer else func(*args, **kwargs)
         except Exception as error:
             if call:
                 for listener in self._listeners():

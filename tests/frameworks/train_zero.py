@@ -12,6 +12,16 @@ import ampinspect
 from ampinspect.patch.config import config_of
 
 
+def step(engine):
+    try:
+        engine.step()
+    except Exception as error:
+        if "already at minimum" not in str(error):
+            raise
+        return False
+    return True
+
+
 def train(stage, give=None, fault="forward", patch=False, **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1))
@@ -27,17 +37,19 @@ def train(stage, give=None, fault="forward", patch=False, **options):
     given = dict(engine=[engine], inner=[model, wrapper], found=[]).get(give)
     watcher, losses = early or (None if given is None else ampinspect.watch(*given, **options)), []
     with watcher or contextlib.nullcontext():
-        for batch in range(52 if fault == "backward" else 32):
+        for batch in range(99 if fault == "backward" else 32):
             x = torch.randn(4, 8, generator=torch.Generator().manual_seed(batch + 100 * rank))
             is_bad = rank == 1 and batch in (20, 30)
             y = engine((x * (1000 if is_bad and fault == "forward" else 1)).half()).float()
             loss = y.square().mean() + ((y * 0).sqrt().sum() if (rank, fault) == (1, "backward") and batch >= 20 else 0)
             engine.backward(loss)
-            engine.step()
+            gave_up = not step(engine)
             losses.append(loss.item())
-            if watcher and batch in (21, 51):
+            if watcher and (batch == 21 or gave_up):
                 torch.distributed.barrier()
                 watcher.failures  # noqa: B018 - a real step takes long enough for the other rank's news to arrive
+            if gave_up:
+                break
     found = watcher and watcher.diagnosis
     return dict(
         losses=list(map(str, losses)),

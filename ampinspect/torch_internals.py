@@ -114,6 +114,15 @@ def is_freed(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
+def wraps_tensors(kind: type) -> bool:
+    """Whether this is a library's subclass that holds its data in inner tensors, as torchao's quantised ones do."""
+    return hasattr(kind, "__tensor_flatten__") and not kind.__module__.startswith("torch.")
+
+
+def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
+    return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+
+
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """This process's part of a distributed tensor. Any other tensor is all here."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -187,6 +196,18 @@ def makes_a_view(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
     overloads: list[str] = getattr(packet, "overloads", list)()
     return any(getattr(packet, overload).is_view for overload in overloads)
+
+
+@functools.cache
+def may_copy(op: OpOverload) -> bool:
+    """Whether this is a view only at times, as `to` and `reshape` are. A mode meets those where autograd is off."""
+    return op.is_view and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def in_parts(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run such an op as the views or copies that it is made of, and let the mode see those."""
+    with mode:
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
 
 
 def function_mode_active(kind: type) -> bool:

@@ -17,6 +17,7 @@ _ADVICE = {
     Remedy.UNSCRIPT: "Use the module unscripted, since TorchScript cannot be patched.",
     Remedy.REMOVE_CAST: "No precision setting will help: the code itself casts to half, even in an fp32 run. "
     "Remove that cast.",
+    Remedy.SCALE_FOR_FP8: "Scale the tensor before its cast, so that its largest value fits in {format}, or clamp it.",
     Remedy.SET_COMPUTE_DTYPE: "This module computes in its own compute_dtype, whatever the job's precision. Set that "
     "to torch.float32, or to torch.bfloat16 against an overflow. With transformers, it is bnb_4bit_compute_dtype.",
     Remedy.KEEP_BF16: "{besides}",

@@ -13,7 +13,7 @@ import torch
 
 from ..backends import own_rank
 from ..errors import is_out_of_memory
-from ..numerics.formats import FORMATS, FP16, FP32, FloatFormat, Recipe
+from ..numerics.formats import FORMATS, FP8_DTYPES, FP16, FP32, FloatFormat, Recipe
 from ..replay.step import Outcome
 from ..trace.blame import Node, Origin, Source
 from ..trace.ops import Place
@@ -42,6 +42,7 @@ class Remedy(Enum):
     UPCAST_LINE = auto()
     UNSCRIPT = auto()
     REMOVE_CAST = auto()
+    SCALE_FOR_FP8 = auto()
     SET_COMPUTE_DTYPE = auto()
     KEEP_BF16 = auto()
     RESCALE_INPUT = auto()
@@ -196,6 +197,8 @@ class Failure:
             return _NEXT_MEASUREMENT.get(self.unexplained, Remedy.REPLAY_LOSS_CODE)
         if self.maybe_rounded and self.cause == "bad_input":
             return Remedy.FIND_INPUT_SOURCE
+        if self.cause == "overflow" and self.origin.node.dtype in FP8_DTYPES:
+            return Remedy.SCALE_FOR_FP8
         if self.half_by_hand and self.cause in ("overflow", "invalid_op"):
             return Remedy.REMOVE_CAST
         if self.cause is None and not self.fp32_fixes:

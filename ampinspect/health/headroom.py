@@ -4,6 +4,7 @@
 
 # %% ../../nbs/health/00_headroom.ipynb #imports
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from html import escape
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from ..diagnose.examine import pass_on_unless_numeric
 from ..diagnose.wording import no_reference
 from ..measure.histograms import EMPTY, share_lost
 from ..measure.hooks import StepStats
-from ..numerics.formats import FORMATS, FP16, FP32, RECIPES, Peak, tightest
+from ..numerics.formats import FORMATS, FP8_DTYPES, FP16, FP32, RECIPES, Peak, tightest
 from ..replay.replays import Reference, Replay
 from ..replay.step import ANY_ERROR, Outcome
 from ..text import Readable, html_table, module_label, number, percent, scale_text, text_table
@@ -92,7 +93,7 @@ def _peaks(tracer: Tracer) -> dict[str, dict[object, Peak]]:
     """For each module, the peak of its outputs and of each of its ops."""
     peaks: dict[str, dict[object, Peak]] = {module: {"output": peak} for module, peak in tracer.outputs.items() if peak}
     for node in tracer.nodes:
-        if computed(node) and node.kernel not in CASTS and node.place.module is not None:
+        if computed(node) and (node.kernel not in CASTS or node.dtype in FP8_DTYPES) and node.place.module is not None:
             own, peak = peaks.setdefault(node.place.module, {}), Peak(node.peak, node.dtype)
             if not (node.masked and node.peak > FP16.max):
                 own[node.place] = tightest([own.get(node.place), peak]) or peak
@@ -109,7 +110,10 @@ def _rows(run: _Traced, exact: _Traced | None) -> list[HeadroomRow]:
     true = _peaks(exact.tracer) if exact else {}
     for unknown in true.keys() & _damaged_modules(*exact) if exact else ():
         del true[unknown]
-    rows = []
+    in_fp8 = [node for node in run.tracer.nodes if node.dtype in FP8_DTYPES and node.place.phase == "backward"]
+    rows, fp8_gradients = [], defaultdict(list)
+    for node in in_fp8:
+        fp8_gradients[node.place.module].append(Peak(node.peak, node.dtype))
     for module in dict.fromkeys([*peaks, *stats.peaks["weight"]]):
         own, borrowed = peaks.get(module, {}), module in damaged and module in true
         if borrowed:
@@ -119,6 +123,7 @@ def _rows(run: _Traced, exact: _Traced | None) -> list[HeadroomRow]:
         gradient, weight, lost = stats.peaks["gradient"].get(module), stats.peaks["weight"].get(module), None
         if exact and gradient and math.isfinite(gradient.max_abs):
             lost = share_lost(*(side.histograms["gradient"].get(module, EMPTY) for side in (stats, exact.stats)))
+        gradient = tightest([gradient, *fp8_gradients[module]])
         if peak := tightest(own.values()) or (weight and Peak(math.nan, weight.dtype)):
             sizes = (peak.max_abs, peak.bits, FORMATS[peak.dtype.to_real()].name)
             rows.append(HeadroomRow(module, *sizes, *_figures(gradient), lost, *_figures(weight), borrowed))

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..errors import some_of
 from ..measure.hooks import History, StepRecord, StepStats
-from ..numerics.formats import BF16_TRADE, FORMATS, FP16, HALF_DTYPES, Peak
+from ..numerics.formats import BF16_TRADE, FORMATS, FP8_DTYPES, FP16, HALF_DTYPES, Peak
 from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..text import Readable, module_label, number, percent, scale_text
 from ..trace.blame import TESTS, Node
@@ -73,6 +73,9 @@ def _swallowed(survey: Survey) -> list[tuple[Node, str]]:
             what = f"the cast of {origin.node.source.name}" if origin.node.source else origin.node.place
             how = "finds the bad values, and the code goes on" if node.kernel in TESTS else "swallows the infinity"
             message = f"{what} overflows{size}, and {node.place} {how}."
+            if node is origin.node:
+                limits = FORMATS[node.dtype]
+                message = f"{what} overflows {limits.name}{size}, and gives {number(limits.max)}. Scale its input down."
             wrong = "not those of fp32" if origin.node.dtype in HALF_DTYPES else "wrong"
             message += f" No NaN shows, but the numbers are {wrong}."
             cure = ' Take that value in fp32, or let the optimizer update fp32 weights (precision "fp16-master").'
@@ -186,7 +189,7 @@ class Monitor:
 
     def add_peak(self, step: int, module: str, peak: Peak) -> None:
         """Take in the tightest value that the hooks saw, in place of a survey."""
-        if peak.bits < LOW_HEADROOM_BITS:
+        if peak.bits < LOW_HEADROOM_BITS and peak.dtype not in FP8_DTYPES:  # those are scaled to fill their range
             self._note([_warning("low_headroom", step, _low_headroom(module_label(module), peak), [module])])
 
     def forget_warnings(self) -> None:

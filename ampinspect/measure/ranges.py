@@ -11,24 +11,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..numerics.formats import FORMATS, HALF_DTYPES
-from ..torch_internals import is_dense, local_shard, sparse_values
+from ..numerics.formats import FORMATS, FP8_DTYPES, HALF_DTYPES
+from ..torch_internals import inner_tensors, is_dense, local_shard, sparse_values, wraps_tensors
 
 # %% ../../nbs/measure/00_ranges.ipynb #float-values
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN, _USUAL = (torch.Tensor, torch.nn.Parameter), FORMATS.keys() - FP8_DTYPES
 
 
 def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor's values as a dense float tensor, or `None` if it has none that could overflow."""
-    if type(tensor) in _PLAIN and tensor.dtype in FORMATS and tensor.layout == torch.strided and not tensor.is_nested:
+    if type(tensor) in _PLAIN and tensor.dtype in _USUAL and tensor.layout == torch.strided and not tensor.is_nested:
         return tensor.detach() if tensor.numel() and not tensor.is_meta else None  # nearly always: spare it the rest
     if tensor.dtype not in FORMATS and tensor.dtype not in (torch.complex64, torch.complex128):
         return None
+    if wraps_tensors(type(tensor)):  # if it is quantised, its ops on the inner tensors are measured instead
+        alike = [one for one in inner_tensors(tensor) if (one.dtype, one.shape) == (tensor.dtype, tensor.shape)]
+        return float_values(alike[0]) if alike else None
     tensor = local_shard(tensor.detach() if tensor.requires_grad else tensor)
     if tensor.is_nested:
         tensor = tensor.values()
     elif tensor.layout != torch.strided:
         tensor = tensor.to_dense() if tensor.is_mkldnn else sparse_values(tensor)
+    if tensor.dtype in FP8_DTYPES:  # torch has hardly any op for these
+        tensor = tensor.bfloat16()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     return tensor if tensor.numel() and not tensor.is_meta else None

@@ -215,7 +215,10 @@ def cuda_policy(device: torch.device) -> Iterator[None]:
         # Registering takes milliseconds, and a step that never switches autocast on can do without.
         kernels = replaced_kernels("AutocastCPU", autocast_kernels(), now=torch.is_autocast_enabled("cpu"))
         with kernels as register, override_autocast(CUDA_MEANS_CPU), override_autocast(_when_switched_on(register)):
-            yield
+            older = getattr(torch, "get_autocast_gpu_dtype", None)  # the name that torchao and others still ask by
+            with Restoring(partial(setattr, torch, "get_autocast_gpu_dtype", older)):
+                torch.get_autocast_gpu_dtype = partial(torch.get_autocast_dtype, "cpu")
+                yield
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..interrupts import Restoring
 from ..nested import cast_floats
-from ..numerics.formats import HALF_DTYPES, Recipe
+from ..numerics.formats import FP8_DTYPES, HALF_DTYPES, Recipe
 from ..patch.rules import Patch, runs_in_fp32
 from ..torch_internals import own_buffers, own_parameters
 from .job import Job, is_spread, with_inner
@@ -45,6 +45,10 @@ def replace_values(module: nn.Module, name: str, values: torch.Tensor) -> None:
 _ORIGINALS: Any = WeakIdKeyDictionary()
 
 
+def _follows_casts(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype not in FP8_DTYPES  # fp8 weights are quantised ones
+
+
 def cast_model(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Cast float parameters and buffers to `dtype`, except the buffers of modules that are kept in fp32."""
     uncast_model(model)
@@ -53,7 +57,7 @@ def cast_model(model: nn.Module, dtype: torch.dtype | None) -> None:
     for module in model.modules():
         for name, tensor in own_tensors(module):
             is_parameter = name in own_parameters(module)
-            if tensor.is_floating_point() and tensor.dtype != dtype and (is_parameter or not runs_in_fp32(module)):
+            if _follows_casts(tensor) and tensor.dtype != dtype and (is_parameter or not runs_in_fp32(module)):
                 _ORIGINALS.setdefault(module, {})[name] = (tensor.data if is_parameter else tensor, dtype)
                 replace_values(module, name, tensor.detach().to(dtype))
         if isinstance(module, nn.RNNBase):
@@ -99,9 +103,7 @@ def _merged(original: torch.Tensor, dtype: torch.dtype, now: torch.Tensor) -> to
 def cast_job(job: Job) -> None:
     """Give the model the dtype of the job's recipe."""
     dtype = job.recipe.model_dtype
-    has_it = dtype == torch.float32 and all(
-        t.dtype == dtype or not t.is_floating_point() for t in job.inventory().tensors
-    )
+    has_it = dtype == torch.float32 and all(t.dtype == dtype or not _follows_casts(t) for t in job.inventory().tensors)
     if len(_ORIGINALS) or not has_it:
         cast_model(job.model, dtype)
 

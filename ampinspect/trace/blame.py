@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..measure.ranges import Range, float_values, range_of, ranges_of
-from ..numerics.formats import FORMATS
+from ..numerics.formats import FORMATS, FP8_DTYPES
 from .calls import Call
 from .ops import Place
 
@@ -105,7 +105,10 @@ def _tamed(call: Call, operands: Sequence[Operand], exact: bool = False) -> list
     wild = {id(operand.tensor) for operand in operands}
 
     def tame(tensor: torch.Tensor) -> torch.Tensor:
-        return call.as_read(tensor).nan_to_num(1, 1, 1) if id(tensor) in wild else call.as_read(tensor)
+        if id(tensor) not in wild:
+            return call.as_read(tensor)
+        values = call.as_read(tensor).float() if tensor.dtype in FP8_DTYPES else call.as_read(tensor)
+        return values.nan_to_num(1, 1, 1).to(tensor.dtype)
 
     return call.rerun(tame, exact)
 
@@ -113,7 +116,7 @@ def _tamed(call: Call, operands: Sequence[Operand], exact: bool = False) -> list
 def _bad_indices(tensor: torch.Tensor) -> list[list[int]]:
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.ndim:
         return []
-    bad = ~tensor.isfinite()
+    bad = ~(tensor.float() if tensor.dtype in FP8_DTYPES else tensor).isfinite()
     flags = torch.cat([bad.movedim(dim, 0).reshape(n, -1).any(1) for dim, n in enumerate(bad.shape)]).cpu()
     return [np.flatnonzero(along.numpy()).tolist() for along in torch.split(flags, list(bad.shape))]
 
@@ -230,3 +233,13 @@ def swallowed_by(call: Call, operands: Sequence[Operand], output: torch.Tensor) 
             if not (ignored or call.name in _SATURATING or (call.name in _SELECTING and not node.origin.tested)):
                 return node.origin
     return None
+
+
+# %% ../../nbs/trace/03_blame.ipynb #saturated-function
+def saturated(call: Call, node: Node) -> Origin | None:
+    """The overflow in a cast to fp8 whose result is finite, if any."""
+    if node.dtype not in FP8_DTYPES or node.peak < FORMATS[node.dtype].max or not call.inputs:
+        return None
+    true_peak = range_of(call.as_read(call.inputs[-1])).max_abs
+    too_large = node.peak * (1 + torch.finfo(node.dtype).eps) < true_peak < math.inf
+    return Origin("overflow", node, true_peak) if too_large and call.name in ("to_copy", "copy") else None

@@ -14,7 +14,7 @@ import torch
 
 from ..numerics.formats import FP16, Peak, tightest
 from .backlog import MASK_LEVEL, Backlog
-from .blame import Node, Operand, Source, blame, blame_unseen, given_origin, swallowed_by
+from .blame import Node, Operand, Source, blame, blame_unseen, given_origin, saturated, swallowed_by
 from .calls import Call
 from .ops import Place
 
@@ -170,6 +170,8 @@ class Graph:
                 node.origin, node.carrier = old.origin, old  # the rest of the storage is as bad as it was
             elif finite and output.numel():
                 node.swallowed = swallowed_by(call, operands, output)
+                if own := saturated(call, node):
+                    node.swallowed, node.peak = own, own.magnitude or node.peak
             self._held[storage] = node
             self.nodes.append(node)
             made.append(node)

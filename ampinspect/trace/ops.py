@@ -74,7 +74,7 @@ class Place:
 
 
 # %% ../../nbs/trace/00_ops.ipynb #user-line
-_PLUMBING = {"torch", "ampinspect", "contextlib", "functools"}
+_PLUMBING = {"torch", "torchao", "ampinspect", "contextlib", "functools"}
 _STEP_CODE = Job.__module__.removesuffix("job")  # the package that calls the user's code
 
 

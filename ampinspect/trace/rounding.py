@@ -22,6 +22,7 @@ _DEPTH = 12
 
 def _on_edge(actual: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     """Where `actual` is on a point at which ops have poles, or past one, and `exact` is not."""
+    actual = actual.to(exact.dtype)
     return (actual.sign() != exact.sign()) | ((actual.abs() >= 1) & (exact.abs() < 1)) | ((actual == 1) & (exact != 1))
 
 

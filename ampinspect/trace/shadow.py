@@ -15,12 +15,21 @@ from torch import nn
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ampinspect.torch_internals import (
+    in_parts,
+    is_dense,
+    may_copy,
+    op_signature,
+    storage_size,
+    view_like,
+    wraps_tensors,
+)
+
 from ..errors import is_out_of_memory
 from ..measure.ranges import is_half
 from ..nested import op_tensors
 from ..numerics.formats import HALF_DTYPES
 from ..replay.casting import original_of, own_tensors
-from ..torch_internals import is_dense, op_signature, storage_size, view_like
 from .calls import Call, computes_nothing, laid_out_like, op_name
 from .ops import Locator, Place
 
@@ -141,6 +150,10 @@ class Unrounded(TorchDispatchMode):
         return self._shadows.read(tensor) if is_half(tensor) else tensor
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(wraps_tensors, types)):
+            return NotImplemented
+        if may_copy(func):
+            return in_parts(self, func, args, kwargs)
         with self._lock:
             kwargs, (_, names, written) = kwargs or {}, op_signature(func)
             place = self.locator.here(op_name(func), writes=bool(written))

@@ -14,11 +14,20 @@ from torch import nn
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ampinspect.torch_internals import (
+    in_parts,
+    inside_transform,
+    is_dense,
+    may_copy,
+    op_signature,
+    untraced,
+    wraps_tensors,
+)
+
 from ..measure.ranges import float_values, ranges_of
 from ..nested import named_tensors, tensors_in
 from ..replay.casting import original_of, own_tensors
 from ..replay.update import Probe
-from ..torch_internals import inside_transform, is_dense, op_signature, untraced
 from .blame import Node, Source
 from .calls import ALLOCATING, Call, calls_of, computes_nothing, op_name
 from .graph import UNKNOWN, Allocated, Graph, LastOp, Listener, Ran, Returned
@@ -33,6 +42,10 @@ class _OpRecorder(TorchDispatchMode):
         self._lock = threading.RLock()  # backward has a thread for each GPU
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(wraps_tensors, types)):
+            return NotImplemented  # the subclass goes first, and we see the ops that it turns this one into
+        if may_copy(func):
+            return in_parts(self, func, args, kwargs)
         with self._lock:
             kwargs, name = kwargs or {}, op_name(func)
             place = self._locator.here(name, writes=bool(op_signature(func)[2]))

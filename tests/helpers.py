@@ -18,11 +18,12 @@ from ampinspect.patch.rules import Patch
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
-PRECISIONS = ["fp16-mixed", "fp16-master", "fp16-true", "bf16-mixed", "bf16-true", "fp32"]
+PRECISIONS = ["fp16-mixed", "fp16-master", "fp16-true", "bf16-mixed", "bf16-master", "bf16-true", "fp32"]
 CPU_FSDP2 = torch.__version__ >= "2.6"
 CASES = {path.stem: plain_loop.load(path) for path in sorted((TESTS / "cases").glob("*.py"))}
 WILD = {path.stem: plain_loop.load(path) for path in sorted((TESTS / "wild").glob("*.py"))}
 JOBS = CASES | WILD
+SILENT = {path.stem: plain_loop.load(path) for path in sorted((TESTS / "silent").glob("*.py"))}
 
 
 def need(condition, reason):
@@ -56,6 +57,11 @@ def global_state():
 def inspect_case(name, **changes):
     torch.manual_seed(0)
     return Inspector(**JOBS[name].build() | changes)
+
+
+def inspect_silent(name, seed=0, **options):
+    torch.manual_seed(seed)
+    return Inspector(**SILENT[name].build(**options))
 
 
 def assert_expected(found, job):

@@ -46,6 +46,4 @@ def build(fixed=False):
     y = x[..., 0] @ 0.997 ** torch.arange(LENGTH).flip(0) / 8 + 0.1 * torch.randn(STEPS, 16)
     batches = list(zip(x, y, strict=True))
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-2)
-    return dict(
-        model=model, batches=batches, loss_fn=loss_fn, optimizer=optimizer, precision="bf16-mixed"
-    )
+    return dict(model=model, batches=batches, loss_fn=loss_fn, optimizer=optimizer, precision="bf16-mixed")

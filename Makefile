@@ -45,7 +45,7 @@ screenshot: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python scripts/screenshots.py
 
 # Choose some with `make bench PARTS="steps search"`.
-PARTS ?= steps memory growth search dashboard logs
+PARTS ?= steps memory growth search audit dashboard logs
 bench: .venv/.dev
 	$(INSTALL) torchlens
 	for part in $(PARTS); do PYTHONPATH=tests $(BIN)/python benchmarks/$$part.py || exit; done

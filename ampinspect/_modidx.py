@@ -418,6 +418,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'ampinspect/diagnose/examine.py'),
                                              'ampinspect.diagnose.examine.guilty_samples': ( 'diagnose/examine.html#guilty_samples',
                                                                                              'ampinspect/diagnose/examine.py'),
+                                             'ampinspect.diagnose.examine.judge_with_buffers': ( 'diagnose/examine.html#judge_with_buffers',
+                                                                                                 'ampinspect/diagnose/examine.py'),
                                              'ampinspect.diagnose.examine.pass_on_unless_numeric': ( 'diagnose/examine.html#pass_on_unless_numeric',
                                                                                                      'ampinspect/diagnose/examine.py'),
                                              'ampinspect.diagnose.examine.rearranged': ( 'diagnose/examine.html#rearranged',

@@ -67,7 +67,8 @@ def final_loss(job, patch=None, **options):
     assert outcome.failure is None
     if job.SILENT["module"]:
         return statistics.mean(outcome.losses[-20:])
-    return statistics.mean(job.loss_fn(built["model"], batch).item() for batch in built["batches"][-20:])
+    judge = job.build(fixed=True)["loss_fn"]
+    return statistics.mean(judge(built["model"], batch).item() for batch in built["batches"][-20:])
 
 
 @pytest.mark.usefixtures("in_a_new_folder")
@@ -84,7 +85,7 @@ def test_the_exported_fix_closes_the_gap_to_the_hand_fix(name):
     if fix.lines:
         subprocess.run(["git", "apply", written], check=True)
     ours = final_loss(plain_loop.load(path), None if fix.lines else lambda model: ampinspect.apply(model, written))
-    print(name, faulty, by_hand, ours)
+    print(f"loss {faulty:.3g}; with the hand fix {by_hand:.3g}; with ours {ours:.3g}")
     assert faulty > by_hand and (faulty - ours) / (faulty - by_hand) >= 0.75
 
 
@@ -141,8 +142,14 @@ def test_the_cast_of_a_batch_is_named():
 
 def test_advice_to_use_bf16_names_the_trade_and_the_audit():
     inspector = inspect_case("t5_ffn_overflow")
-    for said in (inspector.run(20), inspector.suggest_fix(3)):
-        assert "precision" in str(said) and "audit" in str(said)
+    inspector.run(20)
+    assert (fix := inspector.suggest_fix(3)).bf16_works and "precision" in fix.advice and "audit" in fix.advice
+
+
+def test_nan_in_a_buffer_that_is_only_logged_ends_no_trial():
+    audit = inspect_case("healthy_nan_metric_buffer").audit(6)
+    assert audit.complete and not audit.findings
+    assert "fails" not in repr(inspect_case("healthy_nan_metric_buffer").compare(6))
 
 
 def test_compare_tells_a_difference_from_noise():

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import TESTS, overflowing_job
+from helpers import SILENT, TESTS, overflowing_job
 from IPython.core.error import UsageError
 from IPython.terminal.interactiveshell import TerminalInteractiveShell
 from traitlets.config import Config
@@ -22,6 +22,18 @@ def shell(tmp_path, monkeypatch):
     shell.run_line_magic("load_ext", "ampinspect")
     yield shell
     TerminalInteractiveShell.clear_instance()
+
+
+def test_an_audit_and_its_fix(shell, capsys):
+    shell.user_ns.update(SILENT["count_stops_at_256"].build())
+    shell.run_cell("%amp_inspect model batches loss_fn optimizer precision=bf16").raise_error()
+    for cell, said in [
+        ("%amp_audit 5", "Rounding in pool"),
+        ("%amp_fix --apply 5", "falls from"),
+        ("%amp_audit", "no finding"),
+    ]:
+        shell.run_cell(cell).raise_error()
+        assert said in capsys.readouterr().out
 
 
 LOSS_CELL = """\

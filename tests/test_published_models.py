@@ -66,6 +66,14 @@ def test_flan_t5_small_in_half_swallows_its_overflow(case):
     assert len(inspector.warnings) <= 5
 
 
+@pytest.mark.download(FLAN, "distilbert/distilgpt2")
+@pytest.mark.parametrize("name", ["distilgpt2", "flan_t5_small"])
+def test_an_audit_in_bf16_raises_no_alarm(name):
+    with Inspector(**plain_loop.load(TESTS / f"real/{name}.py").build() | dict(precision="bf16-mixed")) as inspector:
+        audit = inspector.audit(3)  # as many probes as the default has; benchmarks/audit.py runs all 20 steps
+    assert audit.complete and not audit.findings and len(audit.probes) == 3
+
+
 @pytest.mark.download(T5)
 @pytest.mark.parametrize("precision", ["fp16-mixed", "fp16-master"])
 def test_t5_small_raises_no_alarm(case, precision):

@@ -1,10 +1,10 @@
 """Hugging Face, PEFT, Accelerate and Lightning, as their users hold them."""
 
 import json
+import warnings
 from pathlib import Path
 
 import lightning
-import peft
 import pytest
 import torch
 import transformers
@@ -17,6 +17,9 @@ import ampinspect
 from ampinspect import Inspector
 from ampinspect.integrations.lightning import WatchCallback as LightningCallback
 from ampinspect.integrations.transformers import WatchCallback
+
+with warnings.catch_warnings(action="ignore"):  # on older releases its import warns
+    import peft
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("in_a_new_folder", "fresh_accelerate")]
 WO = "encoder.block.0.layer.1.DenseReluDense.wo"

@@ -287,6 +287,13 @@ def _without_unread_buffers(replay: Replay, outcome: Outcome) -> Outcome:
     return replace(outcome, spoiled=tuple(name for name in outcome.spoiled if name in read))
 
 
+def judge_with_buffers(replay: Replay, outcome: Outcome) -> Outcome:
+    """As `judge`, and NaN in a buffer counts only if training needs that buffer."""
+    if outcome.symptom is Symptom.STATE and unsaved_buffers(replay.job.model).issuperset(outcome.spoiled):
+        outcome = _without_unread_buffers(replay, outcome)
+    return judge(replay, outcome)
+
+
 def examine(replay: Replay, outcome: Outcome) -> tuple[Outcome, Failure | None]:
     """The outcome of this step as judged, and its failure if it has one. The job is left as it is.
 
@@ -296,9 +303,7 @@ def examine(replay: Replay, outcome: Outcome) -> tuple[Outcome, Failure | None]:
     replay, error, outcome = replay.ending_in(outcome), outcome.error, replace(outcome, error=None)
     if error and not rewinds:
         raise error
-    if outcome.symptom is Symptom.STATE and unsaved_buffers(job.model).issuperset(outcome.spoiled):
-        outcome = _without_unread_buffers(replay, outcome)
-    if not (outcome := judge(replay, outcome)).failed:
+    if not (outcome := judge_with_buffers(replay, outcome)).failed:
         return outcome, None
     if rewinds:
         try:

@@ -125,7 +125,8 @@ def _by_precision(trials: Trials, patch: Patch, left: Audit, tick: Tick) -> str:
         if recipe.autocast
         else [f"{half}-master"] * (not (recipe.master_weights or has_rounding)) + [f"{half}-mixed"]
     )
-    what = f"the {'rounding' if has_rounding else 'lost updates'} in {module_label(worst.module)}"
+    where = f" in {module_label(worst.module)}" * bool(worst.modules)
+    what = f"the {'rounding' if has_rounding else 'lost updates'}{where}"
     for other in filter(None, map(RECIPES.get, others)):
         with contextlib.suppress(*CANNOT_RUN):
             again = audit(trials, left.steps, patch, tick, other, probe=has_rounding)

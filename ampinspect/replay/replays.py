@@ -103,6 +103,7 @@ class Trials:
 
     first: Replay
     read: Callable[[int], Any]  # the batch that many after the first step's first
+    judge: Callable[[Replay, Outcome], Outcome] = judge
 
     def batches_of(self, ahead: int, read: Callable[[int], Any] | None = None) -> StepBatches:
         """Those of the step that many after the first."""
@@ -148,6 +149,6 @@ class Trials:
             outcome = attempt(
                 job, batches, state, update=update, probe=probe, all_fp32=recipe == FP32, catches=ANY_ERROR
             )
-            yield replay.ending_in(outcome), (outcome := judge(replay, outcome))
+            yield replay.ending_in(outcome), (outcome := self.judge(replay, outcome))
             if outcome.failed:
                 return

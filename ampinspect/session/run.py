@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from ..diagnose.diagnosis import Diagnosis
-from ..diagnose.examine import examine
+from ..diagnose.examine import examine, judge_with_buffers
 from ..diagnose.wording import describe
 from ..errors import OutOfBatches, UsageError, is_out_of_memory, raising_frame, some_of
 from ..health.headroom import Survey, survey
@@ -200,12 +200,13 @@ class Run:
             last.before.complete()  # without `rewind`, these are the weights after the update
         with preserved(self.job, similar=last.before if last else None) as now:
             if last and from_last and not self.pending:
-                yield Trials(replace(last, under=recipe), self._reader(last.step))
+                yield Trials(replace(last, under=recipe), self._reader(last.step), judge_with_buffers)
                 return
             (batches := StepBatches(self._reader(self.next_step), range(self.job.accumulate)))[0]
             rng = last.before.rng if last and self.pending else RngState.now(self.job.device)
             catches = last.catches if last and self.pending else None
-            yield Trials(Replay(now.with_rng(rng), batches, self.next_step, catches=catches), batches.read)
+            first = Replay(now.with_rng(rng), batches, self.next_step, catches=catches)
+            yield Trials(first, batches.read, judge_with_buffers)
 
     @contextlib.contextmanager
     def _evaluating(self, evaluation: Evaluation) -> Iterator[Replay]:

@@ -10,7 +10,7 @@ demo: .venv/.runtime
 	$(BIN)/ampinspect demo
 
 test: .venv/.dev .venv/.colab
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|tutorials)'
 
 # Real fairseq and OpenNMT-py, in an environment of their own.

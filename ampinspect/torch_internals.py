@@ -269,11 +269,13 @@ def own_children(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def is_stock_optimizer(optimizer: Any) -> bool:
-    """Whether this is one of torch's own and has no hooks, so that a step changes only its weights and its state."""
+    """Whether this is torch's own, with no hooks but ours, so that a step changes only its weights and its state."""
     hooks = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
     hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    makers = [str(getattr(hook, "__module__", "")) for table in hooks for hook in (table or {}).values()]
+    hooked = not all(maker.startswith("ampinspect.") for maker in makers)
     wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
-    return type(optimizer).__module__.startswith("torch.optim.") and not (any(hooks) or wrapped)
+    return type(optimizer).__module__.startswith("torch.optim.") and not (hooked or wrapped)
 
 
 def trust_step_order(scheduler: Any) -> None:

@@ -86,8 +86,8 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
         tell(lambda one: one.before_update(guard, guarded=True))
         return _untaped(proceed, args, kwargs)
 
-    def before_step(optimizer: Optimizer, *_: object) -> None:
-        tell(lambda one: one.before_update(optimizer))
+    def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        tell(lambda one: one.before_update(optimizer, has_closure=any(map(callable, [*args[1:], *kwargs.values()]))))
         if not torch.compiler.is_compiling():
             suspend_tape()
 

@@ -38,7 +38,7 @@ def with_sgd(**changes):
 @pytest.mark.parametrize("precision", ["fp16-mixed", "fp16-master", "bf16-mixed", "bf16-true", "fp32"])
 def test_a_healthy_step_reads_once(precision):
     inspector = Inspector(**with_sgd(precision=precision, clip_norm=1))
-    inspector.run(3)
+    inspector.run(5)  # the first steps also read a sample of the updates
     with counted_reads() as reads:
         assert not inspector.step().skipped
     assert reads == ["cpu"]

@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+import torch._dynamo
 from helpers import SILENT, assert_same, inspect_silent
 from torch import nn
 
@@ -12,6 +13,12 @@ import ampinspect
 from ampinspect import Inspector
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled(monkeypatch):
+    """Other tests have, and torch counts that for the whole process."""
+    monkeypatch.setitem(torch._dynamo.utils.counters["stats"], "unique_graphs", 0)
 
 
 class Kahan(torch.optim.Optimizer):
@@ -110,8 +117,41 @@ def test_watch_warns_and_changes_no_bit(setup, closure):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("precision", "warns"), [("bf16-true", True), ("bf16-mixed", False)])
-def test_under_lightning(precision, warns):
+@pytest.mark.parametrize("what", ["model", "loss", "closure", "step", "around the step", "hook"])
+def test_compiled_code_is_compiled_as_without_us(what):
+    def train(watched):
+        torch.compiler.reset()
+        graphs, (model, batches, optimizer) = [], build("adamw")
+
+        def compiled(code, *kinds):
+            backend = lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph  # noqa: E731
+            return torch.compile(code, backend=backend) if what in kinds else code
+
+        call = compiled(model.bfloat16(), "model")
+        criterion = compiled(lambda y, x: (y - x).float().square().mean(), "loss", "closure")
+        torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
+        if what == "hook":
+            hook = compiled(lambda x: x * 2, what)
+            optimizer.register_step_post_hook(lambda *_: hook(batches[0]))
+        optimizer.step = compiled(optimizer.step, "step")
+        step = compiled(lambda: optimizer.step(), "around the step")
+        with ampinspect.watch(model, optimizer) if watched else contextlib.nullcontext() as watcher:
+            for x in batches[:6]:
+                backward = lambda x=x: criterion(call(x.bfloat16()), x).backward()  # noqa: E731
+                optimizer.step(backward) if what == "closure" else (backward(), step())
+                model.zero_grad()
+        return watcher, model.state_dict(), graphs
+
+    (watcher, *watched), (_, *bare) = train(True), train(False)
+    torch.compiler.reset()
+    assert_same(watched, bare)
+    assert bare[1] and losing(watcher) == ["0"] * (what in ("model", "loss"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("precision", "compiled"), [("bf16-true", 0), ("bf16-true", 1), ("bf16-mixed", 0)])
+def test_under_lightning(precision, compiled):
+    torch._dynamo.utils.counters["stats"]["unique_graphs"] = compiled
     import lightning
 
     from ampinspect.integrations.lightning import WatchCallback
@@ -130,7 +170,7 @@ def test_under_lightning(precision, warns):
     options = dict(accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False)
     trainer = lightning.Trainer(precision=precision, max_steps=8, callbacks=[callback := WatchCallback()], **options)
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(64, 8), batch_size=8))
-    assert losing(callback.watcher) == ["layer"] * warns
+    assert losing(callback.watcher) == ["layer"] * (precision == "bf16-true")
 
 
 def test_a_warm_up_is_no_loss():

@@ -37,7 +37,8 @@ def _candidates(step: ProbedStep, culprit: Culprit) -> Iterator[list[Selector]]:
     yield list(dict.fromkeys(stack[0] for stack in stacks))
     for up in range(1, max((name or "").count(".") for name in own) + 1):
         yield list(dict.fromkeys(name.rsplit(".", up)[0] for name in own if name))
-    yield from ([caller] for caller in dict.fromkeys(caller for stack in stacks for caller in stack[1:]))
+    for caller in dict.fromkeys(caller for stack in stacks for caller in stack[1:]):
+        yield [caller]
 
 
 def _is_usable(step: ProbedStep, patch: Patch, members: list[Selector]) -> bool:

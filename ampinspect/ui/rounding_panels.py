@@ -51,7 +51,7 @@ def rounding_panel(session: Session) -> str:
         f'<div class="amp-columns"><div><h3>Rounding error <small>of the outputs where it grows most, at step '
         f'{session.record.step:,}</small></h3>{_error_bars(rows)}<div class="amp-quiet">{note}</div></div>'
         "<div><h3>Surviving share of the update <small>lowest first</small></h3>"
-        f"{_survival_bars(rows) or 'This step updated no half-precision weight or buffer, so it lost nothing there.'}"
+        f"{_survival_bars(rows) or 'No update to a half-precision weight or buffer was seen in this step.'}"
         "</div></div>"
     )
 

@@ -162,7 +162,7 @@ class StepTracker:
             self.writes.in_update(self._updating is not None)  # the pass was a closure's
         return result
 
-    def before_update(self, optimizer: Any, guarded: bool = False) -> None:
+    def before_update(self, optimizer: Any, guarded: bool = False, has_closure: bool = False) -> None:
         """An optimizer is about to step. Unless a scaler has `guarded` it, it takes the gradients as they are."""
         with self._guard():
             applied, now, scales = False, self._now, self._recorder.scales
@@ -188,7 +188,7 @@ class StepTracker:
             step = self.step
             self._saw_update(optimizer, applied)
             self._updates.is_over |= applied and step != self._healed_step
-            self.writes.in_update(not guarded)
+            self.writes.in_update(not guarded, None if has_closure else optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
         """An optimizer that takes a closure has only now run backward. Any may have spoiled what it writes."""

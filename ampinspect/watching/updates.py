@@ -13,6 +13,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ampinspect.torch_internals import (
+    has_compiled_anything,
+    is_stock_optimizer,
+    may_take_fast_path,
+    place_function_mode,
+)
+
 from ..backends import Backend
 from ..diagnose.failure import Failure, Unexplained
 from ..health.monitor import Monitor
@@ -21,7 +28,6 @@ from ..measure.ranges import Range, is_spoiled, ranges_of
 from ..numerics.formats import HALF_DTYPES
 from ..replay.step import Outcome
 from ..replay.update import optimizer_tensors
-from ..torch_internals import has_compiled_anything, may_take_fast_path, place_function_mode
 from ..trace.ops import Place
 from .intercept import TAPE, is_taping_thread
 
@@ -70,19 +76,23 @@ class WriteSampler:
     def __init__(self, backend: Backend, monitor: Monitor) -> None:
         self._backend, self._monitor = backend, monitor
         self._meter: WriteMeter | None = None
+        self._steps = 0
 
     def end_step(self, step: int) -> None:
         """The step's gradients are complete, and its update is about to be made, or has just been."""
-        meter = self.close()
+        meter, self._steps = self.close(), self._steps + 1
         self._monitor.add_writes(step, self._backend.optimizers, meter.read() if meter else ())
-        if self._monitor.updates.is_due and not has_compiled_anything():
+        if self._monitor.updates.is_due:
             self._meter = WriteMeter(self._backend.modules, self._backend.optimizers)
             TAPE.meter = weakref.ref(self._meter) if self._meter.has_work else TAPE.meter
 
-    def in_update(self, begins: bool) -> None:
+    def in_update(self, begins: bool, alone: Optimizer | None = None) -> None:
+        """`alone` is the optimizer, if it has no closure left to call."""
         if self._meter:
             self._meter.in_optimizer = begins
-            place_function_mode(self._meter, begins and self._meter.has_work and not has_compiled_anything())
+            may_compile = has_compiled_anything() or self._steps < 2  # code is compiled at its first call
+            may_meet_compiled = may_compile and not (alone and is_stock_optimizer(alone))
+            place_function_mode(self._meter, begins and self._meter.has_work and not may_meet_compiled)
 
     def observed(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         """Make a call of the model."""

@@ -77,9 +77,8 @@ def _search(step: ProbedStep, given: Patch, measured: GradientError, culprit: Cu
             culprit = find_culprit(step, mode.sites, error)
         if culprit is None or culprit.error <= goal:
             break
-        reason = (
-            f"rounding in {culprit.sites[0]} put the gradient off by {percent(culprit.error)} at step {measured.step:,}"
-        )
+        *_, last = (site for site in culprit.sites if site.module == culprit.sites[0].module)  # casts come first
+        reason = f"rounding in {last} put the gradient off by {percent(culprit.error)} at step {measured.step:,}"
         for members in tried.setdefault(line_of(culprit.sites[0]), _candidates(step, culprit)):
             use_patch(job, patch)
             group = Patch.of(dict.fromkeys(members, reason))

@@ -76,6 +76,7 @@ def share_lost(half: Histogram, full: Histogram) -> float | None:
 
 # %% ../../nbs/measure/01_histograms.ipynb #sample-function
 _ENTRIES = 1024
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and keep in step with no row length
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -86,6 +87,5 @@ def sample_of(tensor: torch.Tensor) -> torch.Tensor:
 @functools.lru_cache(256)
 def _positions(size: int, device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):
-        return (
-            torch.arange(min(size, _ENTRIES), device=device) * (2_654_435_761 if size > _ENTRIES else 1) % size
-        )  # a prime
+        first = torch.arange(min(size, _ENTRIES), device=device)
+        return first if size <= _ENTRIES else (first.double() * _GOLDEN % 1 * size).long()

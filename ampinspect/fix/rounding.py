@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from ..health.audit import Audit, audit, probed_step
 from ..health.gradient_error import LEAST_ERROR, Culprit, GradientError, ProbedStep, find_culprit, line_of
@@ -77,8 +78,8 @@ def _search(step: ProbedStep, given: Patch, measured: GradientError, culprit: Cu
             culprit = find_culprit(step, mode.sites, error)
         if culprit is None or culprit.error <= goal:
             break
-        *_, last = (site for site in culprit.sites if site.module == culprit.sites[0].module)  # casts come first
-        reason = f"rounding in {last} put the gradient off by {percent(culprit.error)} at step {measured.step:,}"
+        where = replace(culprit.sites[0], op=None)  # the line's ops were measured together
+        reason = f"rounding in {where} put the gradient off by {percent(culprit.error)} at step {measured.step:,}"
         for members in tried.setdefault(line_of(culprit.sites[0]), _candidates(step, culprit)):
             use_patch(job, patch)
             group = Patch.of(dict.fromkeys(members, reason))

@@ -13,6 +13,9 @@ if [ ! -e "$environment/.ready" ]; then
         sed -i.bak -E '/^(huggingface_hub|tokenizers)==/d; s/^transformers==.*/transformers==4.57.6/' "$environment/constraints.txt"
     fi
     "$environment/bin/pip" install --quiet --no-compile --constraint "$environment/constraints.txt" --editable '.[dev]'
+    if [[ $version == 2.5.* ]]; then # torchao cannot be imported there, and transformers would try
+        "$environment/bin/pip" uninstall --quiet --yes torchao
+    fi
     touch "$environment/.ready"
 fi
 

@@ -179,6 +179,8 @@ def test_the_trainers_callback_heals_saves_the_patch_and_restores_it():
         return list(fp32_set(trainer.model)), len(callback.watcher.failures)
 
     assert train("out") == (["net.0"], 1)
+    if torch.__version__ < "2.6":
+        pytest.skip("transformers resumes from no checkpoint on this torch")
     assert train("elsewhere", resume_from_checkpoint="out/checkpoint-6") == (["net.0"], 0)
 
 

@@ -53,6 +53,7 @@ def test_the_kind_the_module_and_the_line(name, seed):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", SILENT)
+@pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")  # torch 2.11, of RMSNorm
 def test_a_sound_job_gets_no_finding_and_is_told_what_was_checked(name, seed):
     audit = inspect_silent(name, seed, **dict(fixed=True) if name in FAULTY else {}).audit()
     assert audit.findings == [] and audit.complete and [probe.step for probe in audit.probes] == [0, 10, 19]

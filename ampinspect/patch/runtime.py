@@ -127,7 +127,7 @@ def _half_parameters(module: nn.Module) -> list[tuple[dict[str, Any], str, torch
             own = own_parameters(part)
             found += [(own, name, p) for name, p in own.items() if part is module or not hasattr(p, "ds_id")]
             found += [(vars(part), name, vars(part)[name]) for name in flat_views(part) or ()]
-            parts += part.children()
+            parts += list(part.children())  # torch 2.11 cannot compile this with a generator
     return [(table, name, weight) for table, name, weight in found if _is_half(weight) and name != "_flat_param"]
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch.optim import Optimizer
 
-from .backends import Models, listed, root_of
+from .backends import Models, listed, root_of, unprepared
 from .capture.files import read_capture
 from .checkpoints.reading import open_checkpoint
 from .checkpoints.restoring import Restored, restore_checkpoint
@@ -23,9 +23,10 @@ from .disk import StrPath, write_atomically
 from .errors import UsageError, log, whole_number
 from .fix.compare import Comparison
 from .fix.suggest import Fix
+from .health.audit import Audit
 from .health.headroom import Headroom, ScaleWindow
 from .health.monitor import NumericWarning
-from .measure.hooks import StepRecord
+from .measure.hooks import StepRecord, StepRecords
 from .numerics.formats import recipe_named
 from .numerics.scalers import make_scaler, positive_number
 from .patch.config import WouldLosePatch
@@ -35,18 +36,18 @@ from .replay.casting import saved_placement, use_recipe
 from .replay.job import Job, LossFn, check_job, choose_device, models_own_loss
 from .session.reopening import reopen
 from .session.run import Run, lazy_modules, materialise
-from .session.session import Session, status_line, verdict
+from .session.session import Session
 from .session.sweep import SweepResult, find_series, sweep
+from .session.trainers import from_lightning, from_trainer, name_in_pair
+from .session.view import measured_view, summary, view_of
+from .torch_internals import trust_step_order
 from .ui.kernel import progress_bar
 
 if TYPE_CHECKING:
+    from graphviz import Digraph
     from matplotlib.figure import Figure
 
     from ampinspect.ui.dashboard import Dashboard
-from .backends import unprepared
-from .health.audit import Audit
-from .session.trainers import from_lightning, from_trainer, name_in_pair
-from .torch_internals import trust_step_order
 
 # %% ../nbs/10_inspector.ipynb #step-count
 _RECENT: list["weakref.ref[Inspector]"] = []
@@ -55,6 +56,10 @@ _RECENT: list["weakref.ref[Inspector]"] = []
 def current_inspector() -> "Inspector | None":
     """The inspector that was made or displayed last. The magics act on it."""
     return _RECENT[0]() if _RECENT else None
+
+
+def make_current(inspector: "Inspector | None") -> None:
+    _RECENT[:] = [weakref.ref(inspector)] if inspector else []
 
 
 # %% ../nbs/10_inspector.ipynb #sweep-class
@@ -93,8 +98,9 @@ class Inspector:
         lr_scheduler: One, or a list. Each is stepped after an update of its optimizer that is not skipped.
         clip_norm: The limit for the norm of the unscaled gradients.
         device: Default: CUDA where there is one, else the CPU with CUDA's numerics.
-        rewind: `False` keeps no copy of the weights. Then `reset` is refused, a healthy step is replayed on its
-            updated weights, and a failure that the update has gone on from gets no cause.
+        rewind: `False` saves memory by keeping no copy of the weights. `reset` and replays of earlier failures are
+            then refused. A healthy step is replayed on the weights from after its update. A failure that shows only
+            after `optimizer.step()` has changed the weights is reported without a cause.
         accumulate: How many batches make one step. Each loss is divided by it.
     """
 
@@ -186,7 +192,7 @@ class Inspector:
     def _adopt(self, session: Session) -> None:
         self._session, session.progress = session, progress_bar
         self._dashboard: Dashboard | None = None
-        _RECENT[:] = [weakref.ref(self)]
+        make_current(self)
 
     def step(self) -> StepRecord:
         """Train for one step. A step that fails is diagnosed and then passed, as a real trainer would pass it."""
@@ -206,9 +212,13 @@ class Inspector:
             raise UsageError("evaluate takes a function of the model, such as lambda model: model(batch).")
         return self._session.evaluate(call)
 
-    def replay(self) -> StepRecord:
-        """Run the last or failed step again under the current fp32 set. It updates `diagnosis` and trains nothing."""
-        return self._session.replay()
+    def replay(self, step: int | None = None) -> StepRecord:
+        """Run the last or failed step again under the current fp32 set. It updates `diagnosis` and trains nothing.
+
+        `step` may be an earlier step that failed. Until the next step, `replay`, `suggest_fix` and the views then act
+        on that one.
+        """
+        return self._session.replay(None if step is None else whole_number("step", step, least=0))
 
     def reset(self) -> None:
         """Go back to the starting state and the first batch. The fp32 set stays."""
@@ -239,9 +249,9 @@ class Inspector:
         return self._session.restored
 
     @property
-    def history(self) -> list[StepRecord]:
-        """The step records. Past 10,000 the older ones are thinned out."""
-        return list(self._session.run.history.records)
+    def history(self) -> StepRecords:
+        """A list of the step records, with `to_frame()`. Past 10,000 the older ones are thinned out."""
+        return StepRecords(self._session.run.history.records)
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -310,10 +320,11 @@ class Inspector:
         session, batches = self._session, whole_number("batches", batches, least=1)
 
         def measure() -> Sweep:
+            run = session.run
             series, steps = find_series(checkpoints, session.job.model), math.ceil(batches / session.job.accumulate)
             with (
                 session.progress("Sweeping", len(series.entries) * steps) as tick,
-                session.run.trials(bool(session.diagnosis) and not session.run.evaluation) as trials,
+                run.trials(bool(session.diagnosis) and not (run.evaluation or run.revisits)) as trials,
             ):
                 return Sweep(**vars(sweep(trials, series, batches, tick)))
 
@@ -346,26 +357,32 @@ class Inspector:
         """Write the dashboard's views as one self-contained HTML file."""
         from ampinspect.ui.report import report_page
 
-        return write_atomically(path, report_page(self._session))
+        return write_atomically(path, report_page(measured_view(self._session, any_size=True)))
 
-    def plot(self, view: str = "loss_scale") -> "Figure":
-        """A matplotlib figure: `loss_scale`, `headroom`, `drift`, or a module's name for that module."""
-        from ampinspect.ui.plots import figure_named
+    def plot(self, view: str = "loss_scale") -> "Figure | Digraph":
+        """A matplotlib figure: `loss_scale`, `headroom`, `drift`, or a module's name for that module.
 
-        return figure_named(self._session, view)
+        `graph` gives the model's graph as a `graphviz.Digraph`, unless a module has that name.
+        """
+        from ampinspect.ui.graphs import model_graph
+        from ampinspect.ui.plots import check_plot_name, figure_named
+
+        session = self._session
+        check_plot_name(view, modules := session.run.history.modules)
+        shown = measured_view(session, any_size=True)
+        return model_graph(session, shown) if view == "graph" and view not in modules else figure_named(shown, view)
 
     def __repr__(self) -> str:
-        lines = [verdict(self._session), status_line(self._session)]
-        return "\n".join([*lines, str(self.restored)] if self.restored else lines)
+        return summary(view_of(self._session))
 
     def _repr_html_(self) -> str:
         from ampinspect.ui.report import static_view
 
-        return static_view(self._session)
+        return static_view(measured_view(self._session))
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         from ampinspect.ui.dashboard import Dashboard
 
-        _RECENT[:] = [weakref.ref(self)]
+        make_current(self)
         self._dashboard = self._dashboard or Dashboard(self._session)
-        return {"text/plain": repr(self)} | self._dashboard.mimebundle()
+        return self._dashboard.mimebundle()

@@ -5,6 +5,7 @@
 # %% ../nbs/11_magics.ipynb #imports
 import contextlib
 import inspect
+import logging
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -15,13 +16,14 @@ from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, 
 from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
-from .errors import Error, did_you_mean
+from .errors import Error, TrainingFailure, did_you_mean, error_text, log
 from .text import module_label, positive_count
-from .ui.kernel import finish_cell
+from .ui.kernel import finish_cell, kernel_shell
 
 if TYPE_CHECKING:
     from ampinspect.inspector import Inspector
     from ampinspect.log_report import Log
+    from ampinspect.watcher import Watcher
 
 # %% ../nbs/11_magics.ipynb #parse-arguments
 _TEXT = {"precision", "checkpoint", "scaler", "device", "out", "on_failure"}  # where a bare word may be a string
@@ -67,6 +69,30 @@ def arguments_of(function: Callable[..., Any], magic: str, line: str, variables:
     return given
 
 
+# %% ../nbs/11_magics.ipynb #watch-helpers
+@contextlib.contextmanager
+def _brief_failures() -> Iterator[None]:
+    def shorten(record: logging.LogRecord) -> bool:
+        if (step := getattr(record, "failed_step", None)) is not None:
+            record.msg, record.args = f"Step {step:,} has failed. The diagnosis follows when this cell ends.", ()
+        return True
+
+    log.addFilter(shorten)
+    try:
+        yield
+    except TrainingFailure as failure:
+        vars(failure)["_render_traceback_"] = lambda: ["TrainingFailure: the loop was stopped at the failure above."]
+        raise
+    finally:
+        log.removeFilter(shorten)
+
+
+def _failed_step(watcher: "Watcher") -> "Inspector":
+    if watcher.failures and not watcher._settings.replay:
+        raise Error("With replay=False your code is never run again. Open the capture with Inspector.from_capture.")
+    return watcher.inspect()
+
+
 # %% ../nbs/11_magics.ipynb #magics-class
 @contextlib.contextmanager
 def _one_line_errors() -> Iterator[None]:
@@ -74,16 +100,6 @@ def _one_line_errors() -> Iterator[None]:
         yield
     except Error as error:
         raise UsageError(str(error)) from None
-
-
-@contextlib.contextmanager
-def _current() -> Iterator["Inspector"]:
-    from ampinspect.inspector import current_inspector
-
-    if (inspector := current_inspector()) is None:
-        raise UsageError("There is no inspector yet. Make one with %amp_inspect MODEL BATCHES [LOSS_FN] [OPTIMIZER].")
-    with _one_line_errors():
-        yield inspector
 
 
 def _parsed(magic: Any, line: str) -> Any:
@@ -99,6 +115,16 @@ class AmpMagics(Magics):
     """ampinspect's magics."""
 
     _made: "Inspector | None" = None  # keeps it alive when the user gives it no name
+    _why_none = "There is no inspector yet."
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator["Inspector"]:
+        from ampinspect.inspector import current_inspector
+
+        if (inspector := current_inspector()) is None:
+            raise UsageError(f"{self._why_none} Make one with %amp_inspect MODEL BATCHES [LOSS_FN] [OPTIMIZER].")
+        with _one_line_errors():
+            yield inspector
 
     @line_magic
     def amp_inspect(self, line: str) -> "Inspector":
@@ -133,7 +159,7 @@ class AmpMagics(Magics):
         from ampinspect.diagnose.wording import offering
 
         steps = _parsed(self.amp_step, line).steps
-        with _current() as inspector:
+        with self._current() as inspector:
             diagnosis = inspector.run(steps)
             next_magic = "%amp_fix finds the {} to keep in fp32."
             display(offering(diagnosis, next_magic) if diagnosis else inspector.history[-1])
@@ -146,7 +172,7 @@ class AmpMagics(Magics):
         """Keep modules or lines in fp32. With no pattern, list those kept."""
         if (given := _parsed(self.amp_fp32, line)).off and not given.patterns:
             raise UsageError("Usage: %amp_fp32 --off PATTERN ...")
-        with _current() as inspector:
+        with self._current() as inspector:
             (inspector.release if given.off else inspector.keep_fp32)(*given.patterns)
             kept = [*map(module_label, inspector.fp32_modules), *inspector.fp32_lines]
             print(f"In fp32: {', '.join(kept) or 'nothing'}")
@@ -157,7 +183,7 @@ class AmpMagics(Magics):
     def amp_audit(self, line: str) -> None:
         """Look for rounding that harms the next N steps and makes no NaN."""
         steps = _parsed(self.amp_audit, line).steps
-        with _current() as inspector:
+        with self._current() as inspector:
             display(found := inspector.audit(steps))
             if found.findings:
                 print("%amp_fix searches for the cure.")
@@ -172,7 +198,7 @@ class AmpMagics(Magics):
         from ampinspect.session.exporting import export_names
 
         given = _parsed(self.amp_fix, line)
-        with _current() as inspector:
+        with self._current() as inspector:
             display(without_next_call(fix := inspector.suggest_fix(given.steps)))
             if (members := [*fix.modules, *fix.lines]) and given.apply:
                 inspector.keep_fp32(*members)
@@ -187,13 +213,15 @@ class AmpMagics(Magics):
     def amp_export(self, line: str) -> None:
         """Write the fp32 set."""
         path = _parsed(self.amp_export, line).path
-        with _current() as inspector:
+        with self._current() as inspector:
             written = inspector._session.export(path)
             print(" ".join(filter(None, [written.wrote, written.left_out, written.use])), *written.cells, sep="\n\n")
 
     @cell_magic
-    def amp_watch(self, line: str, cell: str) -> None:
-        """Watch the training loop in this cell, and show the result. The watcher is left in `amp_watcher`.
+    def amp_watch(self, line: str, cell: str) -> "Inspector | None":
+        """Watch the training loop in this cell. The watcher is left in `amp_watcher`.
+
+        If a step fails, the result is a dashboard on a copy of that step, and the other magics act on it.
 
         Usage: %%amp_watch [MODEL] [OPTIMIZER] [SCALER] [NAME=VALUE ...]
 
@@ -206,11 +234,32 @@ class AmpMagics(Magics):
         with _one_line_errors():
             watcher = shell.user_ns["amp_watcher"] = watch(**arguments_of(watch, "%%amp_watch", line, shell.user_ns))
         try:
-            with watcher:
+            with _brief_failures(), watcher:
                 code = shell.transform_cell(cell)
                 exec(shell.compile(code, shell.compile.cache(code), "exec"), shell.user_ns)
-        finally:
+        except BaseException:
+            if inspector := self._after_watching(watcher):
+                display(inspector)
+            raise
+        return self._after_watching(watcher)
+
+    def _after_watching(self, watcher: "Watcher") -> "Inspector | None":
+        """Point the magics at the watched job. Returns the inspector to display, or else shows the watcher."""
+        from ampinspect.inspector import current_inspector, make_current
+
+        try:
+            inspector = self._made = _failed_step(watcher)
+        except Exception as error:
+            inspector, reason = None, str(error) if isinstance(error, Error) else f"{error_text(error)}."
+            self._why_none = f"The watched loop left no inspector. {reason}"
+            if (earlier := current_inspector()) and not watcher._watches(earlier._session.job.model):
+                make_current(None)
+        if not (inspector and kernel_shell()):
             display(watcher)
+            return None
+        if notes := watcher._notes(besides=inspector.diagnosis):
+            print(*notes, sep="\n")
+        return inspector
 
     @line_cell_magic
     def amp_log(self, line: str, cell: str | None = None) -> "Log":

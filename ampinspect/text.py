@@ -4,10 +4,15 @@
 
 # %% ../nbs/01_text.ipynb #imports
 import argparse
+import dataclasses
 import math
 import re
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 # %% ../nbs/01_text.ipynb #number
@@ -73,6 +78,15 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
     body = "".join(line("td", row) for row in rows)
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+
+
+def data_frame(kind: Any, rows: Iterable[object]) -> "pd.DataFrame":
+    """Instances of the dataclass `kind` as a pandas table. pandas is optional, so it is imported only here."""
+    try:
+        import pandas as pd
+    except ImportError:
+        raise ImportError("to_frame() needs pandas. Install it with: pip install pandas", name="pandas") from None
+    return pd.DataFrame(list(map(vars, rows)), columns=[field.name for field in dataclasses.fields(kind)])
 
 
 # %% ../nbs/01_text.ipynb #readable

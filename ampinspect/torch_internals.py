@@ -39,6 +39,11 @@ def newest_node_number() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
 
 
+def node_number(node: Any) -> int:
+    """The number that this autograd node got when it was made."""
+    return int(node._sequence_nr())
+
+
 def running_node() -> tuple[int, torch.autograd.graph.Node] | None:
     """The autograd node whose derivative is being computed, with its number."""
     node = torch._C._current_autograd_node()

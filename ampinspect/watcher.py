@@ -40,7 +40,7 @@ from .disk import StrPath
 from .errors import TrainingFailure, UsageError, log, whole_number
 from .health.monitor import Monitor, NumericWarning
 from .interrupts import Restoring
-from .measure.hooks import StepRecord
+from .measure.hooks import StepRecords
 from .replay.python_state import WATCHER_SLOT
 from .replay.rng import RngState
 from .replay.step import stepping
@@ -158,9 +158,9 @@ class Watcher(Readable):
         self._follow(backend) if backend else self._scout()
 
     @property
-    def history(self) -> list[StepRecord]:
-        """One record for each step. Past 10,000 the older ones are thinned out."""
-        return list(self._tracker.reporter.monitor.history.records) if self._tracker else []
+    def history(self) -> StepRecords:
+        """A list with a record for each step, and `to_frame()`. Past 10,000 the older ones are thinned out."""
+        return StepRecords(self._tracker.reporter.monitor.history.records if self._tracker else ())
 
     @property
     def failures(self) -> list[Diagnosis]:
@@ -226,8 +226,7 @@ class Watcher(Readable):
 
     def __str__(self) -> str:
         if failures := self.failures:
-            healed = [f"Healed: {name} runs in fp32 since step {at:,}." for name, at in self._findings.healed.items()]
-            return "\n".join([*map(str, map(TrainingFailure, failures, self._findings.captures)), *healed])
+            return "\n".join([*map(str, map(TrainingFailure, failures, self._findings.captures)), *self._healed()])
         if self._unsupported:
             return f"This job is not watched. {self._unsupported}"
         if self._tracker is None:
@@ -236,6 +235,22 @@ class Watcher(Readable):
         steps = records[-1].step - records[0].step + 1 if records else 0
         untested = [f"{count(skips, 'skipped step')} passed for ordinary back-off, with no replay."] * bool(skips)
         return "\n  ".join([f"Watched {count(steps, 'step')} without a failure.", *untested, *map(str, self.warnings)])
+
+    def _healed(self) -> list[str]:
+        return [f"Healed: {name} runs in fp32 since step {at:,}." for name, at in self._findings.healed.items()]
+
+    def _notes(self, besides: Diagnosis | None) -> list[str]:
+        """What an inspector with this diagnosis does not show: other failures, the captures and what was healed."""
+        notes = []
+        for failure, capture in zip(self.failures, self._findings.captures, strict=True):
+            if not besides or (failure.module, failure.op) != (besides.module, besides.op):
+                notes.append(str(failure))
+            notes += [f"Step {failure.step:,} is saved in {capture}"] * bool(capture)
+        return notes + self._healed()
+
+    def _watches(self, model: nn.Module) -> bool:
+        watched = self._tracker.backend.model.parameters() if self._tracker else ()
+        return not set(model.parameters()).isdisjoint(watched)
 
     @property
     def _is_open(self) -> bool:
@@ -272,7 +287,7 @@ class Watcher(Readable):
             log.warning("ampinspect does not watch this job, which goes on as it is. %s", self._unsupported)
             self._detach()
             return
-        monitor.history.records = self.history
+        monitor.history.records = list(self.history)
         parts = Recorder(backend, TAPE.provenance), monitor, ranks_watching(backend.modules), settings.out
         reporter = Reporter(backend, *parts, settings.max_captures, settings.replay, self._findings, self._finder)
         owner = Owner(self._detach, self._follow, functools.partial(settings.after_failure, self))

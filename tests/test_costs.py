@@ -98,8 +98,9 @@ def test_a_redraw_a_diagnosis_and_a_trial_read_in_batches():
     assert len(redraw) < 40 and len(diagnosis) < 100 and len(search) < 400, list(map(len, [redraw, diagnosis, search]))
 
 
-@pytest.mark.parametrize(("rewind", "copies"), [(True, 2), (False, 0)])
-def test_copies_of_the_weights(rewind, copies):
+@pytest.mark.parametrize(("rewind", "is_small", "copies"), [(True, False, 2), (True, True, 3), (False, True, 0)])
+def test_copies_of_the_weights(rewind, is_small, copies, monkeypatch):
+    monkeypatch.setattr("ampinspect.session.run._LARGE_STATE", 2**26 * is_small)
     job = healthy_job()
     inspector = Inspector(**job, rewind=rewind)
     inspector.run(5)

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from ampinspect import Inspector
+from ampinspect.ui.module_list import MOST_ROWS, ROWS_PER_PAGE
 
 
 class Page:
@@ -128,21 +129,21 @@ def test_errors_appear_on_the_page(error, shown):
 
 
 def test_every_module_can_be_reached_and_no_widget_leaks():
-    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(30)))
+    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(130)))
     inspector = Inspector(model, [torch.ones(1)], lambda model, x: model(x).sum(), init_scale=1)
     page, names = Page(inspector), []
-    alive = len(widgets.widget._instances)
+    most_alive = len(widgets.widget._instances) + 4 * (MOST_ROWS - ROWS_PER_PAGE)
     page.press("Step")
-    for _ in range(3):
+    for _ in range(11):
         names += [box.description for box in page.all(widgets.Checkbox)]
         page.press("Next")
-    assert sorted(names) == sorted([*map(str, range(30)), "the root module"]) and page.control("Next").disabled
+    assert sorted(names) == sorted(map(str, range(130))) and page.control("Next").disabled
 
     page.all(widgets.Text)[1].value = "2?"
     assert len(page.all(widgets.Checkbox)) == 10
     page.press("plot")
     assert "min subnormal" in page.html
-    assert Page(inspector).root is page.root and len(widgets.widget._instances) == alive
+    assert Page(inspector).root is page.root and len(widgets.widget._instances) == most_alive
 
 
 @pytest.mark.parametrize("name", ['<img src=x onerror="alert(1)">', "</svg></style><script>$x^$\\N&amp;"])
@@ -202,9 +203,9 @@ def test_a_large_model_is_surveyed_only_on_request(monkeypatch):
     inspector = Inspector(**healthy_job(loss_fn=lambda model, batch: calls.append(1) or classify(model, batch)))
     page = Page(inspector)
     page.press("Step")
-    assert len(calls) == 1 and "only module outputs are measured" in page.html and "not measured" not in page.html
+    assert len(calls) == 1 and "own hooks" in page.html and "not measured" not in page.html
     page.press("Look inside")
-    assert len(calls) == 3 and "only module outputs are measured" not in page.html and "Loss scales from" in page.html
+    assert len(calls) == 3 and "own hooks" not in page.html and "Loss scales from" in page.html
 
 
 def test_what_a_checkpoint_did_not_restore_is_shown():

@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import pytest
@@ -33,6 +34,17 @@ def forecasts_along(name, length):
 def test_healthy_jobs_raise_no_alarm(name):
     diagnosis, found = forecasts_along(name, CASES[name].STEPS)
     assert diagnosis is None and not any(found)
+
+
+@pytest.mark.parametrize(("name", "op"), [("moe_gate_exp_overflow", "exp"), ("attention_logit_creep", "matmul")])
+def test_a_drift_inside_a_module_is_seen_coming(name, op):
+    inspector, warned = inspect_case(name), []
+    while not (diagnosis := inspector.run(1)):
+        warned += [one for one in inspector._session.warnings if one.kind == "shrinking_headroom"]
+    assert {one.module for one in warned} == {diagnosis.module} and warned[0].step <= diagnosis.step * 0.6
+    assert all(f"result of {op}," in one.message for one in warned)
+    steps = [int(re.search(r"near step (\d+)", one.message)[1]) for one in warned]
+    assert steps == pytest.approx([diagnosis.step] * len(steps), rel=0.2)
 
 
 def test_live_history_sees_a_drift_coming():

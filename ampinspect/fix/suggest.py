@@ -16,7 +16,7 @@ from ..diagnose.examine import explain, pass_on_unless_numeric
 from ..diagnose.failure import Remedy
 from ..diagnose.wording import no_reference
 from ..errors import error_text, is_out_of_memory, some_of
-from ..numerics.formats import BF16_TRADE
+from ..numerics.formats import BF16_TRADE, FORMATS
 from ..patch.edits import edit_html, edit_text
 from ..patch.rules import Patch, members_text
 from ..replay.casting import patch_of, use_patch
@@ -154,9 +154,10 @@ def measure(replay: Replay, place: Place | None) -> tuple[float, float, float | 
 
 
 # %% ../../nbs/fix/03_suggest.ipynb #keeps-growing
-def keeps_growing(peaks: list[float]) -> bool:
-    """Whether these peaks, of one op on one batch and in the order of training, rise throughout."""
-    return len(peaks) > 1 and all(a < b for a, b in itertools.pairwise(peaks)) and peaks[-1] > 1.05 * peaks[0]
+def grows_past(peaks: list[float], limit: float) -> bool:
+    """Whether these peaks, of one op on one batch and in the order of training, rise throughout and cross the limit."""
+    rising = all(a < b for a, b in itertools.pairwise(peaks)) and peaks[-1] > 1.05 * peaks[0]
+    return rising and peaks[0] <= limit < peaks[-1]
 
 
 # %% ../../nbs/fix/03_suggest.ipynb #with-patch-fix
@@ -167,7 +168,7 @@ def _growth(origin: Node, first: Replay, peak: float | None, start: Replay | Non
     for moment in [end] if start is None or start.step >= first.step else [start, end]:
         before = moment.before.with_rng(first.before.rng)
         peaks[moment.step] = measure(replace(first, before=before, under=first.recipe), origin.place)[2] or 0.0
-    if not keeps_growing([peaks[step] for step in sorted(peaks)]):
+    if not grows_past([peaks[step] for step in sorted(peaks)], FORMATS[origin.dtype.to_real()].max):
         return ""
     course = "; ".join(f"{number(peaks[step])} at step {step:,}" for step in sorted(peaks))
     return (

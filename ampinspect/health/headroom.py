@@ -7,10 +7,11 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from html import escape
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.examine import pass_on_unless_numeric
 from ..diagnose.wording import no_reference
 from ..measure.histograms import EMPTY, share_lost
@@ -18,9 +19,12 @@ from ..measure.hooks import StepStats
 from ..numerics.formats import FORMATS, FP8_DTYPES, FP16, FP32, RECIPES, Peak, tightest
 from ..replay.replays import Reference, Replay
 from ..replay.step import ANY_ERROR, Outcome
-from ..text import Readable, html_table, module_label, number, percent, scale_text, text_table
+from ..text import Readable, data_frame, html_table, module_label, number, percent, scale_text, text_table
 from ..trace.blame import Node
 from ..trace.tracer import Tracer
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 # %% ../../nbs/health/00_headroom.ipynb #row-classes
@@ -45,8 +49,11 @@ class HeadroomRow(Readable):
 
 
 def bits_text(bits: float | None) -> str:
+    """Bits of headroom. Values that are all zero have no finite number of them, and neither has an infinity."""
     if bits is None or math.isnan(bits):
         return "-"
+    if math.isinf(bits):
+        return "all 0" if bits > 0 else "none"
     return f"{min(bits, 0.99):.2f}" if abs(bits) < 1 else f"{bits:.1f}"
 
 
@@ -55,6 +62,10 @@ class Headroom(list[HeadroomRow]):
 
     _HEADER = ("module", "format", "max |x|", "bits", "max |grad|", "grad bits", "grad lost", "max |w|", "w bits")
     _note = ""
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A pandas `DataFrame`, with a row for each module and a column for each field."""
+        return data_frame(HeadroomRow, self)
 
     def _cells(self) -> list[list[str]]:
         rows = [
@@ -171,12 +182,31 @@ class Survey:
     window: ScaleWindow | None
     thorough: bool = True  # false for a glance
     no_reference: str = ""  # why there was no fp32 run, and so no window and no count of lost gradients
+    origin: str | None = None  # the module whose backward pass overflowed, if that made the step fail
 
     @property
     def headroom(self) -> Headroom:
-        rows = Headroom(sorted(self.rows, key=lambda row: (math.isnan(row.bits), row.bits)))
+        rows = Headroom(sorted(self.rows, key=lambda row: (row.module != self.origin, math.isnan(row.bits), row.bits)))
         rows._note = self.no_reference and no_reference(self.no_reference)
         return rows
+
+    def with_origin(self, diagnosis: Diagnosis | None) -> "Survey":
+        """With the diagnosed value in its module's row. It may be inside a derivative, where no hook sees it."""
+        if not diagnosis or diagnosis.cause != "overflow" or diagnosis.phase not in ("forward", "backward"):
+            return self
+        names = [op.format for op in diagnosis._graph if op.state == "origin"]
+        limits = next((one for one in FORMATS.values() if one.name in names), FP16)
+        size = diagnosis.magnitude or math.inf
+
+        def marked(row: HeadroomRow) -> HeadroomRow:
+            if diagnosis.phase == "backward":
+                return replace(row, grad_max_abs=size, grad_bits=limits.headroom(size))
+            if row.bits < 0 and (math.isfinite(row.bits) or math.isinf(size)):
+                return row
+            return replace(row, max_abs=size, bits=limits.headroom(size), format=limits.name, from_fp32=False)
+
+        rows = [marked(row) if row.module == diagnosis.module else row for row in self.rows]
+        return replace(self, rows=rows, origin=diagnosis.module if diagnosis.phase == "backward" else None)
 
 
 def survey(replay: Replay, scale: float | None = None) -> Survey:
@@ -211,6 +241,6 @@ def glance(step: int, outcome: Outcome) -> Survey:
             *(module, peak.max_abs, peak.bits, FORMATS[peak.dtype.to_real()].name),
             *(*_figures(gradients.get(module)), None, *_figures(weights.get(module))),
         )
-        for module, peak in outcome.stats.peaks["activation"].items()
+        for module, peak in outcome.stats.forward_peaks.items()
     ]
     return Survey(step, outcome, rows, [], None, thorough=False)

@@ -17,7 +17,7 @@ from ..numerics.formats import BF16_TRADE, FORMATS, FP8_DTYPES, FP16, HALF_DTYPE
 from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..text import Readable, module_label, number, percent, scale_text
 from ..trace.blame import TESTS, Node
-from .forecast import soonest_forecast
+from .forecast import Forecast, soonest_forecast
 from .headroom import Survey, bits_text, computed
 from .lost_updates import UpdateTally
 from .writes import Write
@@ -137,6 +137,12 @@ def warnings_of(survey: Survey) -> list[NumericWarning]:
 SURVEY_EVERY, COLLAPSE = 1000, 256
 
 
+def _shrinking(forecast: Forecast, history: History) -> NumericWarning:
+    op = history.tightest_ops.get(forecast.module)
+    message = str(forecast) + f" Its tightest value is the result of {op}, inside the module." * bool(op)
+    return _warning("shrinking_headroom", forecast.last_step, message, [forecast.module])
+
+
 def _signs(stats: StepStats) -> set[tuple[str, bool]]:
     overflowed = {module for kind, module in stats.non_finite if kind == "activation"}
     return {(module, module in overflowed) for module in tight_modules(stats)}
@@ -184,13 +190,20 @@ class Monitor:
 
     def add_survey(self, survey: Survey, stats: StepStats | None = None) -> None:
         """Take in the warnings of a survey. With the step's own `stats`, what they show needs no further one."""
-        self._note(warnings_of(survey))
+        overflowed = {row.module for row in survey.rows if row.bits < 0}
+        self._note(one for one in warnings_of(survey) if one.kind != "low_headroom" or one.module not in overflowed)
         self._surveyed |= _signs(stats) if stats else set()
 
     def add_peak(self, step: int, module: str, peak: Peak) -> None:
         """Take in the tightest value that the hooks saw, in place of a survey."""
         if peak.bits < LOW_HEADROOM_BITS and peak.dtype not in FP8_DTYPES:  # those are scaled to fill their range
             self._note([_warning("low_headroom", step, _low_headroom(module_label(module), peak), [module])])
+
+    def add_overflow(self, module: str) -> None:
+        """The latest step failed by an overflow in this module. Warnings that it might are out of date."""
+        self.history.mark_overflow(module)
+        self._found = {key: one for key, one in self._found.items() if key != ("low_headroom", module)}
+        self._forecast = None
 
     def forget_warnings(self) -> None:
         """The precision or the patch has changed, so the numbers behind them have too."""
@@ -202,7 +215,7 @@ class Monitor:
         if self._forecast is None:  # the views ask several times a step, and a fit over every module is not cheap
             steps, bits = zip(*self.history.headroom, strict=True)
             found = soonest_forecast(steps, bits, self.history.modules)
-            self._forecast = [_warning("shrinking_headroom", steps[-1], str(found), [found.module])] if found else []
+            self._forecast = [_shrinking(found, self.history)] if found else []
         shown: list[NumericWarning] = []
         for one in sorted([*self._found.values(), *self._forecast], key=lambda w: get_args(WarningKind).index(w.kind)):
             if not any(other.kind == one.kind and one.module in other.modules for other in shown):

@@ -4,12 +4,13 @@
 
 # %% ../../nbs/measure/02_hooks.ipynb #imports
 import contextlib
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -29,9 +30,12 @@ from ampinspect.torch_internals import (
 
 from ..nested import tensors_in
 from ..numerics.formats import Peak, tightest
-from ..text import Readable, number, scale_text
+from ..text import Readable, data_frame, number, scale_text
 from .histograms import EMPTY, Binned, Histogram, binned, read_histograms
 from .ranges import Meter, Readings
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # %% ../../nbs/measure/02_hooks.ipynb #step-stats
 Kind = Literal["activation", "gradient", "weight"]
@@ -56,6 +60,15 @@ class _PeaksByKind(dict[Kind, dict[str, Peak]]):
         return peaks
 
 
+class OpResult(NamedTuple):
+    """An fp16 result of an op inside a module. Where a mask may have been added, only its positive values count."""
+
+    module: str
+    op: str
+    position: int
+    may_be_masked: bool
+
+
 @dataclass(frozen=True)
 class StepStats:
     """What the hooks saw in one step. Gradients are as they were in backward, multiplied by the loss scale."""
@@ -63,15 +76,33 @@ class StepStats:
     seen: list[_Seen] = field(default_factory=list)
     readings: Readings = field(default_factory=Readings)
     histograms: dict[Kind, dict[str, Histogram]] = field(default_factory=lambda: defaultdict(dict))
+    op_results: list[OpResult] = field(default_factory=list)
 
     @cached_property
     def peaks(self) -> dict[Kind, dict[str, Peak]]:
         return _PeaksByKind(self.seen, self.readings)
 
     @cached_property
+    def tightest_ops(self) -> dict[str, tuple[str, Peak]]:
+        """For each module in which an op comes closer to overflowing than the outputs do: that op and its peak."""
+        largest: dict[str, tuple[float, str]] = {}
+        for module, op, at, may_be_masked in self.op_results:
+            size = max(self.readings.highs[at], 0.0 if may_be_masked else -self.readings.lows[at])
+            if largest.get(module, (0.0,))[0] < size < math.inf:
+                largest[module] = size, op
+        outputs = self.peaks["activation"]
+        ops = ((module, op, Peak(size, torch.float16)) for module, (size, op) in largest.items())
+        return {name: (op, peak) for name, op, peak in ops if name not in outputs or peak.bits < outputs[name].bits}
+
+    @cached_property
+    def forward_peaks(self) -> dict[str, Peak]:
+        """Each module's tightest value in the forward pass, in its outputs or in an op."""
+        return self.peaks["activation"] | {module: peak for module, (_, peak) in self.tightest_ops.items()}
+
+    @cached_property
     def bits(self) -> dict[str, float]:
-        """The headroom of each module's outputs."""
-        return {module: peak.bits for module, peak in self.peaks["activation"].items()}
+        """The headroom of those values."""
+        return {module: peak.bits for module, peak in self.forward_peaks.items()}
 
     @cached_property
     def non_finite(self) -> list[tuple[Kind, str]]:
@@ -86,7 +117,8 @@ class Observer:
     def __init__(self, modules: Mapping[str, nn.Module], meter: Meter, histograms: bool = False) -> None:
         meter.clear()
         self.meter, self._thorough, self._active = meter, histograms, False
-        self._names = {id(module): name for name, module in modules.items()}
+        self.names = {id(module): name for name, module in modules.items()}
+        self.op_results: list[OpResult] = []
         self._queued: list[_Seen] = []
         self._binned: list[tuple[Kind, str, Binned]] = []
 
@@ -111,7 +143,8 @@ class Observer:
 
     def stats(self, readings: Readings) -> StepStats:
         """The statistics so far, given what the meter read."""
-        stats, histograms = StepStats(list(self._queued), readings), read_histograms([one for *_, one in self._binned])
+        stats = StepStats(list(self._queued), readings, op_results=list(self.op_results))
+        histograms = read_histograms([one for *_, one in self._binned])
         for (kind, module, _), histogram in zip(self._binned, histograms, strict=True):
             stats.histograms[kind][module] = stats.histograms[kind].get(module, EMPTY) + histogram
         return stats
@@ -126,7 +159,7 @@ class Observer:
             self.measure(kind, module, tensor)
 
     def _after_forward(self, module: nn.Module, _: object, output: object) -> None:
-        if inside_transform() or (name := self._names.get(id(module))) is None:
+        if inside_transform() or (name := self.names.get(id(module))) is None:
             return
         for tensor in tensors_in(output):
             if backward_pass_id() is None:
@@ -153,6 +186,14 @@ class StepRecord(Readable):
         return f"Step {self.step:,}: {figures}".replace("nan", "NaN") + state
 
 
+class StepRecords(list[StepRecord]):
+    """A run's records, oldest first."""
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A pandas `DataFrame`, with a row for each step and a column for each field."""
+        return data_frame(StepRecord, self)
+
+
 # %% ../../nbs/measure/02_hooks.ipynb #history-class
 MAX_RECORDS, MAX_HEADROOM_STEPS = 10_000, 256
 Entry = TypeVar("Entry")
@@ -163,12 +204,13 @@ def _thinned(entries: list[Entry], limit: int) -> list[Entry]:
 
 
 class History:
-    """The records of a run, and the headroom of its modules' outputs."""
+    """The records of a run, and the headroom of its modules."""
 
     def __init__(self, modules: Iterable[str]) -> None:
         self.modules = list(modules)
         self.records: list[StepRecord] = []
         self.headroom: list[tuple[int, NDArray[np.float32]]] = []  # a step, and the bits of each of `modules`
+        self.tightest_ops: dict[str, str] = {}  # in the latest of those steps, where an op is tighter than the outputs
 
     def add(self, record: StepRecord, stats: StepStats | None = None) -> None:
         """Append a step, with its statistics if any were taken. A second try at the same step replaces the first."""
@@ -180,5 +222,17 @@ class History:
         if stats:
             bits = np.array([stats.bits.get(name, math.nan) for name in self.modules], np.float32)
             self.headroom.append((record.step, bits))
+            self.tightest_ops = {module: op for module, (op, _) in stats.tightest_ops.items()}
         self.records = _thinned(self.records, MAX_RECORDS)
         self.headroom = _thinned(self.headroom, MAX_HEADROOM_STEPS)
+
+    def mark_overflow(self, module: str) -> None:
+        """The latest step overflowed in this module. The hooks miss that if it was in backward, or inside an op."""
+        step, bits = self.headroom[-1]
+        self.headroom[-1] = step, np.where([name == module for name in self.modules], np.float32(-math.inf), bits)
+
+    def copy(self) -> Self:
+        """The history as it is now. Later steps do not change it."""
+        other = copy.copy(self)
+        other.records, other.headroom = list(self.records), list(self.headroom)
+        return other

@@ -66,6 +66,7 @@ class Batches:
         self._source, self._job, self._device, self.is_iterator = source, job, job.device, isinstance(source, Iterator)
         self._iterator: Iterator[Any] = source if isinstance(source, Iterator) else iter(())
         self._loaded: dict[int, _Loaded] = {}
+        self._pinned: dict[int, _Loaded | None] = {}
         self._fetched: tuple[int, _Loaded] | None = None  # what the iterator gave last, before it is copied
         self._first_epoch = self._epoch = self._epoch_from(0)
         self._errors = self._bytes = 0  # in this epoch, and of all batches so far
@@ -82,7 +83,7 @@ class Batches:
                 tensor.numel() * tensor.element_size() for tensor in tensors_in(batch) * self.is_iterator
             )
             self._loaded[following] = self._fetched[1]._replace(batch=batch)
-        batch, before, after = self._loaded[position]
+        batch, before, after = self._pinned.get(position) or self._loaded[position]
         if before != after and RngState.now(self._device) == before:
             uninterrupted(after.restore)
         return batch
@@ -91,7 +92,13 @@ class Batches:
         """Free the earlier batches, unless `restart` needs them."""
         if not self.is_iterator or self._bytes > MAX_REMEMBERED_BYTES or position >= MAX_REMEMBERED_BATCHES:
             while (oldest := next(iter(self._loaded))) < position:
+                if oldest in self._pinned:
+                    self._pinned[oldest] = self._loaded[oldest]
                 del self._loaded[oldest]
+
+    def pin(self, positions: Iterable[int]) -> None:
+        """Keep the batches at these positions readable after `forget_before`, in place of those pinned so far."""
+        self._pinned = {position: self._pinned.get(position) for position in positions}
 
     def restart(self) -> None:
         """Make position 0 the first batch again."""

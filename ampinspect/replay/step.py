@@ -35,6 +35,7 @@ from ..backends import is_prepared
 from ..errors import Error, UsageError, error_text, is_out_of_memory
 from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
+from ..measure.inner_ops import may_measure_ops, measuring_ops
 from ..measure.ranges import Range, Readings, is_spoiled, ranges_of
 from ..numerics.autocast import Override, cuda_numerics, only_to, override_autocast, without_tf32
 from ..numerics.formats import Recipe
@@ -179,6 +180,7 @@ def _backpropagate(
     probe: Probe,
     forward_only: bool,
     catches: str | None,
+    inner_ops: bool,
 ) -> list[int] | Exception:
     """Returns the position of each loss in the job's meter, or the exception that was caught."""
     losses = []
@@ -188,8 +190,9 @@ def _backpropagate(
         )
         probe.saw_inputs(batch, given)
         stream = each_loss(job, given, job.recipe.autocast)
+        ops = measuring_ops(observer) if inner_ops else contextlib.nullcontext()
         try:
-            with keeping_interrupts(), observer.attached(), probe.watching("forward"), contextlib.closing(stream):
+            with keeping_interrupts(), observer.attached(), ops, probe.watching("forward"), contextlib.closing(stream):
                 for loss in stream:
                     seed = torch.full_like(loss.value, updates.scale, dtype=torch.float32)
                     probe.saw_loss(loss.value, seed)
@@ -257,6 +260,7 @@ def attempt(
     update: bool = True,
     probe: Probe | None = None,
     histograms: bool = False,
+    inner_ops: bool = False,
     forward_only: bool = False,
     all_fp32: bool = False,
     catches: str | None = None,
@@ -265,6 +269,7 @@ def attempt(
 
     `before` is the job as it is now. Without `update`, only optimizers that the loss function names are stepped.
     `forward_only` saves a replay the backward pass, unless the loss function may go on to read the gradients.
+    `inner_ops` also measures the fp16 results of ops inside the modules.
     `all_fp32` overrules the user's own `autocast` blocks and half models, for an fp32 run that is one.
     `catches` is the name of an exception's class, or `ANY_ERROR`. Such an exception is returned as the outcome.
     """
@@ -290,7 +295,8 @@ def attempt(
 
     updates = Updates(job, scale, probe, measure_gradients)
     with _ambient_state(job, modules.values(), all_fp32):
-        losses = _backpropagate(job, batches, updates, observer, probe, forward_only, catches or job.catches)
+        inner_ops = inner_ops and may_measure_ops(list(modules.values()), runs_eagerly=not job.isolation)
+        losses = _backpropagate(job, batches, updates, observer, probe, forward_only, catches or job.catches, inner_ops)
         if isinstance(losses, Exception):
             stats, updated = observer.stats(job.meter.read()), any(one.applied for one in updates.done)
             error = losses if catches == ANY_ERROR else None

@@ -5,17 +5,18 @@
 # %% ../../nbs/session/00_run.ipynb #imports
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.examine import examine, judge_with_buffers
 from ..diagnose.wording import describe
-from ..errors import OutOfBatches, UsageError, is_out_of_memory, raising_frame, some_of
+from ..errors import OutOfBatches, OutOfRoom, UsageError, is_out_of_memory, raising_frame, some_of
 from ..health.headroom import Survey, survey
 from ..health.monitor import Monitor, tight_modules
 from ..health.writes import WriteProbe, may_lose_updates
@@ -23,7 +24,7 @@ from ..interrupts import Restoring, uninterrupted
 from ..measure.hooks import History, StepRecord
 from ..measure.ranges import ranges_of
 from ..replay.batches import Batches, StepBatches, fresh_copy
-from ..replay.casting import own_tensors, use_recipe
+from ..replay.casting import own_tensors, patch_of, use_recipe
 from ..replay.evaluation import Evaluation
 from ..replay.job import Job, each_loss
 from ..replay.python_state import find_references
@@ -35,14 +36,19 @@ from ..replay.step import ANY_ERROR, Outcome, attempt
 from ..replay.update import optimizer_tensors
 from ..text import size_text
 from ..torch_internals import versions_of
+from .timeline import Setting, Timeline
 
 # %% ../../nbs/session/00_run.ipynb #run-class
-_WORTH_FREEING = 64 * 2**20  # bytes
+_LARGE_STATE = 64 * 2**20  # bytes
 
 
 def _raised_by(error: BaseException | None) -> object:
     """The object in whose method a `raise` statement raised this, if any."""
     return frame.f_locals.get("self") if (frame := raising_frame(error)) else None
+
+
+def _repeating(batches: Sequence[Any], position: int) -> Any:
+    return batches[position % len(batches)]
 
 
 class Run:
@@ -56,19 +62,30 @@ class Run:
         job.room_on_device = rewind
         job.doubts_optimizer_state = not all(extent.finite for extent in ranges_of(state))
         self.start: Replay | None = Replay(TrainingState(job), (), first_step) if rewind else None
+        self.timeline, self._is_small = Timeline(size := copy_sizes(job)[0]), size < _LARGE_STATE
+        self.setting = Setting.of(job.recipe.name, patch_of(job))
         self._go_to_start()
 
     def _go_to_start(self) -> None:
         self.monitor = Monitor(name for name, _ in self.job.model.named_modules())
         self.next_step, self.pending = self.first_step, False
-        self.stale = False  # whether the precision or the patch has changed since `record`
-        self.last: Replay | None = None
-        self.evaluation: Evaluation | None = None  # until the next step, it takes the place of `last`
+        self.timeline.restart()
+        self.batches.pin(())
+        self._forget_steps()
+        self._shown_with = self.setting
         self.outcome: Outcome | None = None
         self.record: StepRecord | None = None
         self.diagnosis: Diagnosis | None = None
         self.last_failure: Diagnosis | None = None  # it outlives its cure, for the static views
         self.latest_survey: Survey | None = None
+
+    def _forget_steps(self) -> None:
+        self.last: Replay | None = None  # the latest step that was begun
+        self._finished: Replay | None = None  # the latest that was finished, while its state is intact
+        self._spare: TrainingState | None = None
+        # Until the next step, either of these takes the place of the last one.
+        self.evaluation: Evaluation | None = None
+        self._earlier: Replay | None = None
 
     @property
     def history(self) -> History:
@@ -78,6 +95,38 @@ class Run:
     def can_replay(self) -> bool:
         return bool(self.last or self.evaluation)
 
+    @property
+    def latest(self) -> Replay | None:
+        """The last finished step or, where an interrupt has cost its state, the step that was rolled back."""
+        return self._finished or self.last
+
+    @property
+    def replays_record(self) -> bool:
+        """Whether a replay would be of the step that `record` describes."""
+        shown = self._earlier or self.latest
+        return bool(self.record and (self.evaluation or (shown and shown.step == self.record.step)))
+
+    @property
+    def revisits(self) -> bool:
+        """Whether replays are of an earlier step, whose later batches are gone."""
+        return self._earlier is not None
+
+    @property
+    def stale(self) -> bool:
+        """Whether the precision or the patch has changed since `record`."""
+        return self.record is not None and self._shown_with != self.setting
+
+    def note_setting(self) -> None:
+        """The precision or the patch has changed."""
+        self.monitor.forget_warnings()
+        self.setting, self.latest_survey = Setting.of(self.job.recipe.name, patch_of(self.job)), None
+
+    def free_states(self) -> None:
+        """Let go of every copy of the weights."""
+        self.start = None
+        self._forget_steps()
+        self.timeline.drop_states()
+
     def step(self, hold_failure: bool) -> StepRecord:
         """Train on the next batches. With `hold_failure`, a real failure is rolled back and stays pending."""
         step = self.next_step
@@ -85,7 +134,7 @@ class Run:
             return self._step(hold_failure)
         except Exception as error:
             may_help = is_out_of_memory(error) and self.job.room_on_device and self.next_step == step
-            if not may_help or (size := copy_sizes(self.job)[0]) < _WORTH_FREEING:
+            if not may_help or (size := copy_sizes(self.job)[0]) < _LARGE_STATE:
                 raise
         self.job.room_on_device = False
         self.job.warn_once(
@@ -101,22 +150,24 @@ class Run:
         batches = StepBatches(self._reader(step), range(job.accumulate))
         batches[0]  # loading it may draw random numbers
         may_run_out = job.accumulate > 1 and self.batches.is_iterator  # then the previous step must stay replayable
+        two_states = self._is_small and job.room_on_device
+        finished, reusable = self._make_room(keep_finished=two_states or may_run_out)
 
         def begin() -> None:
             if previous and again:
                 previous.before.rng.restore()
-            self.last = self.evaluation = self.latest_survey = None  # the old state's memory is about to be reused
-            earlier = previous.before if previous and not may_run_out else None
-            before = TrainingState(job, earlier, recycle=True, light=not job.room_on_device)
+            self._finished, self.last, self._spare, self.latest_survey = finished, None, None, None
+            before = TrainingState(job, reusable, recycle=True, light=not job.room_on_device)
             self.last, self.pending = Replay(before, batches, step), True
 
         uninterrupted(begin)
         replay = self.last
         assert replay
         versions = versions_of(job.trained()) if replay.before.light else None
-        with Restoring(partial(self._roll_back, replay, versions, previous if may_run_out and not again else None)):
+        with Restoring(partial(self._roll_back, replay, versions, None if again else finished)):
             probe = WriteProbe(job) if self.monitor.updates.is_due and may_lose_updates(job) else None
-            outcome = attempt(job, batches, replay.before, probe=probe, catches=self._catches)
+            in_fp16 = job.recipe.dtype == torch.float16
+            outcome = attempt(job, batches, replay.before, probe=probe, inner_ops=in_fp16, catches=self._catches)
             outcome, diagnosis = self._examined(replay, outcome)
             writes = probe.meter.read() if probe and not diagnosis else []
             rng, scaler = RngState.now(job.device), job.scaler
@@ -125,7 +176,14 @@ class Run:
                 self._show(record := outcome.record(step), outcome, diagnosis)
                 self.monitor.add(record, outcome.stats)
                 self.monitor.add_writes(step, job.optimizers, writes)
-                self.last = replay.ending_in(outcome)
+                if diagnosis and diagnosis.cause == "overflow" and diagnosis.module is not None:
+                    self.monitor.add_overflow(diagnosis.module)
+                self.last = self._finished = replay.ending_in(outcome)
+                self.evaluation = self._earlier = None
+                self.timeline.add_trained(step, self.setting)
+                self._add_result(self.last, diagnosis)
+                if finished and two_states and not self.timeline.holds(finished.before):
+                    self._spare = finished.before
                 if not (diagnosis and hold_failure):
                     if outcome.spoiled or outcome.raised:
                         replay.before.with_rng(rng).restore()
@@ -139,12 +197,49 @@ class Run:
             self.survey()
         return self.history.records[-1]
 
-    def replay(self) -> StepRecord:
-        """Run the last step again as the job is now, and train nothing."""
-        with self.trials(from_last=True) as trials:
-            outcome, diagnosis = self._examined(trials.first, trials.first.run(update=True, catches=self._catches))
-        uninterrupted(partial(self._show, record := outcome.record(trials.first.step), outcome, diagnosis))
+    def _make_room(self, keep_finished: bool) -> tuple[Replay | None, TrainingState | None]:
+        """The finished step that is to stay replayable, and a state whose memory the next step may take."""
+        last, finished = self.last, self._finished
+        if last and self.timeline.holds(last.before):
+            try:
+                last.before.offload()
+                return finished, self._spare
+            except OutOfRoom:  # training comes first
+                self.timeline.drop_states(only=last.step)
+        if keep_finished and last is finished:
+            return finished, self._spare
+        return None if last is finished else finished, last.before if last else None
+
+    def replay(self, step: int | None = None) -> StepRecord:
+        """Run a step again as the job is now, and train nothing. By default it is the one that was shown last."""
+        earlier, evaluation = (self._earlier, self.evaluation) if step is None else (self._earlier_step(step), None)
+        with self._trials(True, earlier, evaluation) as trials:
+            first = trials.first
+            outcome = first.run(update=True, catches=ANY_ERROR if evaluation else self._catches)
+            outcome, diagnosis = self._examined(first, outcome, in_run=not evaluation)
+        record, kept = outcome.record(first.step), None if evaluation else earlier or self.latest
+
+        def commit() -> None:
+            self._earlier, self.evaluation = earlier, evaluation
+            self._show(record, outcome, diagnosis)
+            if kept:
+                self._add_result(kept.ending_in(outcome), diagnosis)
+
+        uninterrupted(commit)
         return record
+
+    def _earlier_step(self, step: int) -> Replay | None:
+        """The failure at this step, or `None` for the latest step."""
+        if self.latest and step == self.latest.step:
+            return None
+        kept = {at: failure.replay for at, failure in self.timeline.failures.items() if failure.replay}
+        if step not in kept:
+            steps = sorted({*kept, *([self.latest.step] if self.latest else [])})
+            raise UsageError(
+                f"The state from before step {step:,} has not been kept. Only the last step and a few failed ones can "
+                f"be replayed: {', '.join(map(str, steps)) or 'none so far'}."
+            )
+        return kept[step]
 
     def evaluate(self, call: Callable[[Any], object]) -> None:
         """Run `call(model)`, and show its outcome in place of the last step's. Nothing else changes."""
@@ -159,7 +254,7 @@ class Run:
 
         def commit() -> None:
             self._show(outcome.record(replay.step), outcome, describe(failure) if failure else None)
-            self.evaluation = evaluation
+            self.evaluation, self._earlier = evaluation, None
 
         uninterrupted(commit)
         if not failure and tight_modules(outcome.stats):
@@ -170,6 +265,8 @@ class Run:
         if self.latest_survey is None and self.can_replay:
             with self.trials(from_last=True) as trials:
                 found = survey(trials.first)
+            if self.record and self.record.failed and self.replays_record and not self.stale:
+                found = found.with_origin(self.diagnosis)
             self.monitor.add_survey(found, self.outcome.stats if self.outcome and not self.stale else None)
             self.latest_survey = found
         return self.latest_survey
@@ -188,19 +285,23 @@ class Run:
 
         uninterrupted(go_back)
 
+    def trials(self, from_last: bool) -> contextlib.AbstractContextManager[Trials]:
+        """Experiments that begin with the step or evaluation shown last, or with the next step. All of it is undone."""
+        return self._trials(from_last, self._earlier, self.evaluation)
+
     @contextlib.contextmanager
-    def trials(self, from_last: bool) -> Iterator[Trials]:
-        """Experiments that begin with the last step or evaluation, or with the next step. All of it is undone."""
-        if self.evaluation and from_last:
-            with self._evaluating(self.evaluation) as replay:
+    def _trials(self, from_last: bool, earlier: Replay | None, evaluation: Evaluation | None) -> Iterator[Trials]:
+        if evaluation and from_last:
+            with self._evaluating(evaluation) as replay:
                 yield Trials(replay.ending_in(self.outcome) if self.outcome else replay, lambda _: None)
             return
-        last, recipe = self.last, self.job.recipe
+        last, shown, recipe = self.last, earlier or self.latest, self.job.recipe
         if last:
             last.before.complete()  # without `rewind`, these are the weights after the update
         with preserved(self.job, similar=last.before if last else None) as now:
-            if last and from_last and not self.pending:
-                yield Trials(replace(last, under=recipe), self._reader(last.step), judge_with_buffers)
+            if shown and from_last and shown.step < self.next_step:
+                read = partial(_repeating, shown.batches) if earlier else self._reader(shown.step)
+                yield Trials(replace(shown, under=recipe), read, judge_with_buffers)
                 return
             (batches := StepBatches(self._reader(self.next_step), range(self.job.accumulate)))[0]
             rng = last.before.rng if last and self.pending else RngState.now(self.job.device)
@@ -216,19 +317,25 @@ class Run:
     @property
     def _catches(self) -> str | None:
         """A recording is known to end in one exception. Any other means that it does not play here."""
-        return None if self.job.recorded and not self.evaluation else ANY_ERROR
+        return None if self.job.recorded else ANY_ERROR
 
     def _reader(self, step: int) -> Callable[[int], Any]:
         """Reads the batches from this step's first on."""
         return lambda ahead: self.batches.read((step - self.first_step) * self.job.accumulate + ahead)
 
-    def _examined(self, replay: Replay, outcome: Outcome) -> tuple[Outcome, Diagnosis | None]:
+    def _examined(self, replay: Replay, outcome: Outcome, in_run: bool = True) -> tuple[Outcome, Diagnosis | None]:
         outcome, failure = examine(replay, outcome)
-        return outcome, describe(failure, () if self.evaluation else self.history.records) if failure else None
+        return outcome, describe(failure, self.history.records if in_run else ()) if failure else None
 
     def _show(self, record: StepRecord, outcome: Outcome, diagnosis: Diagnosis | None) -> None:
-        self.record, self.outcome, self.diagnosis, self.stale = record, outcome, diagnosis, False
+        self.record, self.outcome, self.diagnosis, self._shown_with = record, outcome, diagnosis, self.setting
         self.last_failure, self.latest_survey = diagnosis or self.last_failure, None
+
+    def _add_result(self, replay: Replay, diagnosis: Diagnosis | None) -> None:
+        self.timeline.add_result(replay.step, self.setting, diagnosis, replay if self.job.room_on_device else None)
+        if diagnosis:
+            size, kept = self.job.accumulate, [at for at, one in self.timeline.failures.items() if one.replay]
+            self.batches.pin((at - self.first_step) * size + batch for at in kept for batch in range(size))
 
     def _roll_back(self, replay: Replay, versions: list[int] | None, previous: Replay | None) -> None:
         if self.pending:

@@ -10,11 +10,10 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from ..backends import as_given
 from ..checkpoints.restoring import Restored
 from ..diagnose.diagnosis import Diagnosis, headline
 from ..disk import StrPath
@@ -23,7 +22,7 @@ from ..fix.compare import Comparison, compare
 from ..fix.rounding import cure
 from ..fix.suggest import Fix, suggest_fix
 from ..health.audit import Audit, ModuleRounding, audit, rounding_by_module
-from ..health.headroom import ScaleWindow, Survey, glance, survey
+from ..health.headroom import ScaleWindow, Survey, survey
 from ..health.monitor import NumericWarning
 from ..interrupts import Restoring, guarded, uninterrupted
 from ..measure.hooks import StepRecord
@@ -36,7 +35,7 @@ from ..replay.casting import cast_job, patch_of, saved_placement, use_patch, use
 from ..replay.replays import Tick, Trials, judge
 from ..replay.rng import RngState
 from ..replay.state import copy_sizes, what_a_search_needs
-from ..text import count, module_label, scale_text
+from ..text import count, module_label
 from ..torch_internals import saved_global_state
 from .exporting import Export, export_patch
 from .run import Run
@@ -77,7 +76,6 @@ class Session:
         one_step_only: bool = False,
     ) -> None:
         self.run, self.job, self.closed = run, run.job, False
-        self.switches: dict[int, str] = {}  # the step from which on each new precision was trained with
         self.fix: Fix | None = None
         self.audit: Audit | None = None  # the latest, until the precision or the patch changes
         self.no_fix: str | None = None  # what to do instead, where the job does not hold the guilty code
@@ -86,10 +84,10 @@ class Session:
         self.restored = Restored() if restored is None else restored
         self.one_step_only = one_step_only  # a capture has no later batches, so more steps would prove nothing
         self._give_back, self._grad_scaler = give_back or saved_placement(self.job), grad_scaler
-        self._glance: Survey | None = None
         self._rounding: tuple[Survey | None, list[ModuleRounding]] = None, []
         self._with_window: Survey | None = None  # the survey whose window has been looked for at a lower scale
-        self._patch_at_close, self._failed_step = Patch(), -1
+        self._patch_at_close = Patch()
+        self._moment: object = None
         self._rest()
 
     @property
@@ -113,18 +111,21 @@ class Session:
 
     @property
     def warnings(self) -> list[NumericWarning]:
-        """The monitor's, without a forecast for a module that is in fp32 by now."""
-        patch, step = self.patch, self.record.step if self.record else self.run.next_step
-        found = self.run.monitor.warnings
+        """The monitor's, without a forecast that a failure, a patch or another precision has overtaken."""
+        run, patch, step = self.run, self.patch, self.record.step if self.record else self.run.next_step
+        found, trained_in = run.monitor.warnings, [setting.precision for _, setting in run.timeline.settings[-1:]]
         found += [NumericWarning("unrestored_state", None, text, step, ()) for text in self.job.unrestored[:3]]
-        return [one for one in found if one.kind != "shrinking_headroom" or patch.covering(one.module or "") is None]
+        overtaken = self.diagnosis or run.setting.precision not in trained_in
+        return [
+            one
+            for one in found
+            if one.kind != "shrinking_headroom" or not (overtaken or patch.covering(one.module or "") is not None)
+        ]
 
     @property
-    def open_fix(self) -> Fix | None:
-        """The latest fix, unless all of it is in fp32 by now."""
-        return (
-            None if self.fix and self.fix._patch and not self.fix._patch.without(dict(self.patch.rules)) else self.fix
-        )
+    def rounding(self) -> list[ModuleRounding]:
+        """Each module's rounding in the latest survey, if `measure` has found it."""
+        return self._rounding[1] if self._rounding[0] is self.run.latest_survey else []
 
     def work(self, task: Callable[[], Result]) -> Result:
         """Do something that runs the model. However it ends, the job and torch are left in order."""
@@ -149,23 +150,16 @@ class Session:
         """The survey of the last step. After closing, only one that was already made."""
         return self.run.latest_survey if self.run.latest_survey or self.closed else self.work(self.run.survey)
 
-    def overview(self) -> Survey | None:
-        """What the views show: the survey or, for a model too large to survey at every redraw, a glance."""
+    def measure(self, any_size: bool = False) -> None:
+        """Make the replays that a view can show. A large model gets them only with `any_size`."""
         run = self.run
-        if run.record and run.outcome and not run.latest_survey and len(run.history.modules) > MOST_SURVEYED_UNASKED:
-            if self._glance is None or self._glance.outcome is not run.outcome:
-                self._glance = glance(run.record.step, run.outcome)
-            return self._glance
-        return self.survey()
-
-    def rounding(self) -> list[ModuleRounding]:
-        """Each module's rounding in the last step of a bf16 job, if that has been surveyed and was finite."""
-        found, is_bf16 = self.overview(), self.job.recipe.dtype == torch.bfloat16
-        if not (is_bf16 and found and found.thorough) or found.outcome.symptom or self.run.evaluation:
-            return []
-        if found is not self._rounding[0] and not self.closed:
+        wanted = any_size or run.latest_survey or len(run.history.modules) <= MOST_SURVEYED_UNASKED
+        if self.closed or not (wanted and run.replays_record):
+            return
+        self.scale_window()
+        found, is_bf16 = run.latest_survey, self.job.recipe.dtype == torch.bfloat16
+        if is_bf16 and found and found is not self._rounding[0] and not (found.outcome.symptom or run.evaluation):
             self._rounding = found, self.work(self._measure_rounding)
-        return self._rounding[1] if found is self._rounding[0] else []
 
     def scale_window(self) -> ScaleWindow | None:
         """The usable loss scales. Where the step's gradients overflowed, they are measured at a scale that cures it."""
@@ -193,10 +187,10 @@ class Session:
         return None
 
     @_action
-    def replay(self) -> StepRecord:
+    def replay(self, step: int | None = None) -> StepRecord:
         if not self.run.can_replay:
             raise UsageError("There is no step to replay yet. Call step() or run(steps) first.")
-        return self.run.replay()
+        return self.run.replay(step)
 
     @_action
     def evaluate(self, call: Callable[[Any], object]) -> Diagnosis | None:
@@ -221,7 +215,7 @@ class Session:
     def use(self, recipe: Recipe) -> None:
         def change() -> None:
             use_recipe(self.job, recipe)
-            self.switches[self.run.next_step], self.fix = recipe.name, None
+            self.fix = None
             self._outdate()
 
         if recipe != self.job.recipe:
@@ -257,7 +251,7 @@ class Session:
     @_action
     def reset(self) -> None:
         self.run.reset()
-        self.switches = {}
+        self.fix = self.fix if self.fix and self.fix._patch else None
 
     def close(self) -> None:
         patch = self.patch
@@ -265,7 +259,7 @@ class Session:
         def finish() -> None:
             self._patch_at_close, self.closed = patch, True
             self._give_back()
-            self.run.start = self.run.last = self.run.evaluation = None  # frees the copies of the weights
+            self.run.free_states()
 
         if not self.closed:
             uninterrupted(finish)
@@ -284,7 +278,8 @@ class Session:
         return self.fix
 
     def _at_most(self, steps: int) -> int:
-        return 1 if self.one_step_only or self.run.evaluation else steps
+        has_no_later_batches = self.one_step_only or self.run.evaluation or (self.run.revisits and self.diagnosis)
+        return 1 if has_no_later_batches else steps
 
     def _selected(self, patterns: Iterable[object]) -> list[Selector]:
         flat = [item for one in patterns for item in (one if isinstance(one, list | tuple | set) else [one])]
@@ -313,8 +308,8 @@ class Session:
             uninterrupted(change)
 
     def _outdate(self) -> None:
-        self.run.monitor.forget_warnings()
-        self.run.latest_survey, self.run.stale, self.audit = None, True, None
+        self.run.note_setting()
+        self.audit = None
 
     def _measure_rounding(self) -> list[ModuleRounding]:
         try:
@@ -345,67 +340,7 @@ class Session:
         cast_job(self.job)
         if self._grad_scaler is not None:
             self._grad_scaler.load_state_dict(torch_state(self.job.scaler))
-        failed_step = self.diagnosis.step if self.diagnosis else -1
-        if failed_step not in (-1, self._failed_step) and self.fix and not self.fix._patch:
-            self.fix = None  # "nothing to fix" was said of other steps
-        self._failed_step = failed_step
-
-
-# %% ../../nbs/session/02_session.ipynb #verdict-text
-def health(session: Session) -> Literal["new", "failed", "warning", "healthy"]:
-    """How things stand, by what has been measured so far."""
-    if session.record is None:
-        return "warning" if _rounding_harm(session) else "new"
-    if session.diagnosis:
-        return "failed"
-    passed_a_failure = any(record.failed for record in session.run.history.records[:-1])
-    return "warning" if passed_a_failure or session.warnings or _rounding_harm(session) else "healthy"
-
-
-def _rounding_harm(session: Session) -> str:
-    if session.audit and session.audit.findings:
-        return f"the audit has {count(len(session.audit.findings), 'finding')}"
-    lost = next((one for one in session.warnings if one.kind == "lost_update"), None)
-    return f"updates to {module_label(lost.module)} are lost to rounding" if lost else ""
-
-
-def verdict(session: Session) -> str:
-    """One plain sentence."""
-    record, records = session.record, session.run.history.records
-    harm = _rounding_harm(session)
-    if record is None:
-        return f"No step has been trained yet, and {harm}." if harm else "No step has run yet."
-    if session.diagnosis:
-        return headline(session.diagnosis) + (", before the latest change." if session.run.stale else ".")
-    warnings = f", with {count(len(found), 'warning')}" if (found := session.warnings) else ""
-    failures = [] if session.replayed else [one.step for one in records if one.failed]
-    if not failures and (hidden := next((one for one in found if one.kind == "swallowed_overflow"), None)):
-        where = f" in {module_label(hidden.module)}" * (hidden.module is not None)
-        when = "in the evaluation" if session.run.evaluation else f"at step {record.step:,} (loss {record.loss:.4g})"
-        return f"No NaN shows {when}, but an overflow{where} has been swallowed."
-    if session.run.evaluation:
-        return f"The evaluation is finite{', before the latest change' * session.run.stale}{warnings}."
-    if harm and not failures:
-        return f"No NaN shows at step {record.step:,} (loss {record.loss:.4g}), but {harm}."
-    if session.replayed:
-        return f"Step {record.step:,} is healthy in the replay: loss {record.loss:.4g}{warnings}."
-    if session.one_step_only:
-        return f"The captured step is healthy when repeated: loss {record.loss:.4g}{warnings}."
-    if failures:
-        return f"Step {record.step:,} is healthy, but step {failures[-1]:,} failed{warnings}."
-    unchecked = " Rounding has not been audited." * (session.job.recipe.dtype == torch.bfloat16 and not session.audit)
-    return f"Healthy through step {record.step:,}: loss {record.loss:.4g}{warnings}.{unchecked}"
-
-
-def status_line(session: Session) -> str:
-    """What is being run, and how."""
-    job = session.job
-    models = as_given(job.model)
-    parts = [", ".join(models) if isinstance(models, dict) else type(models).__name__, job.recipe.name]
-    parts += [f"{job.accumulate:,} batches a step"] * (job.accumulate > 1)
-    parts.append("CPU with CUDA's numerics" if job.device.type == "cpu" and job.like_cuda else str(job.device))
-    parts += ["from a capture" + ", with a stand-in loss" * job.stand_in_loss] * session.one_step_only
-    parts += ["no optimizer, so no weight changes"] * (not job.optimizers)
-    parts += [f"loss scale {scale_text(job.scale)}"] * job.recipe.scales_loss
-    parts.append(f"{session.patch} in fp32")
-    return " · ".join([*parts, "closed" if session.closed else f"next step {session.run.next_step:,}"])
+        moment = self.run.setting, self.run.next_step, self.diagnosis and self.diagnosis.step
+        if moment != self._moment and self.fix and not self.fix._patch:
+            self.fix = None  # "nothing to fix" was said of other steps, or of another patch
+        self._moment = moment

@@ -19,7 +19,10 @@ from ..fix.suggest import Fix
 from ..numerics.formats import RECIPES
 from ..replay.replays import Tick
 from ..session.session import Session
+from ..session.timeline import PastFailure
+from ..session.view import View, current_setting, view_of
 from ..text import count, module_label
+from .panels import with_buttons
 
 # %% ../../nbs/ui/07_controls.ipynb #next-move
 KEEP_FIX = "Keep these in fp32"
@@ -32,26 +35,43 @@ class Move(NamedTuple):
     hint: str = ""
 
 
-def next_move(session: Session) -> Move:
-    """What a user most likely wants to do now."""
-    diagnosis, fix = session.diagnosis, session.open_fix
-    if session.closed:
+def replay_label(step: int) -> str:
+    return f"Replay step {step:,}"
+
+
+def failure_to_retry(view: View) -> PastFailure | None:
+    """An earlier failure to offer, while the step that is shown is healthy."""
+    if view.diagnosis or view.stale or view.source == "evaluation":
+        return None
+    return next((failure for failure in view.open_failures if failure.replay), None)
+
+
+def next_move(view: View) -> Move:
+    """What a user most likely wants to do now. It is never to keep or to export a set that has failed."""
+    diagnosis, fix, failed = view.diagnosis, view.open_fix, view.failed_step_with(view.patch)
+    if view.closed:
         return Move(None)
-    if fix and fix._patch:
+    if fix and fix._patch and view.failed_step_with(view.patch | fix._patch) is None:
         return Move(KEEP_FIX)
-    if session.audit and session.audit.findings and not (diagnosis or session.fix):
+    if view.audit and view.audit.findings and not (diagnosis or view.fix):
         return Move("Find fix", "Press Find fix to search for what cures the findings.")
-    if session.record is None:
+    if view.record is None:
         return Move("Run", "Press Run to train until the first failure.")
-    if session.run.stale:
-        return Move("Replay", "Press Replay to try the last step with the latest change.")
+    if view.stale:
+        return Move("Replay", "Press Replay to try this step with the latest change.")
     if diagnosis:
-        return Move("Find fix" if diagnosis.fp32_fixes and diagnosis._remedy in SEARCHED_FOR and not fix else None)
-    if session.one_step_only:
-        return Move("Export" if session.patch else None, "A capture holds one step. Step and Run only repeat it.")
-    if session.job.recipe.dtype == torch.bfloat16 and not session.audit:
+        is_open = not fix or bool(fix._patch)
+        return Move("Find fix" if diagnosis.fp32_fixes and diagnosis._remedy in SEARCHED_FOR and is_open else None)
+    if retry := failure_to_retry(view):
+        why = "to go back to it" if retry.latest_try == view.setting else f"to try it {current_setting(view, retry)}"
+        return Move(replay_label(retry.step), f"Step {retry.step:,} failed. Replay it {why}.")
+    if view.patch and (failed is not None or view.open_failures):
+        return Move("Run", "" if failed is None else f"Step {failed:,} has failed with this fp32 set.")
+    if view.one_step_only:
+        return Move("Export" if view.patch else None, "A capture holds one step. Step and Run only repeat it.")
+    if view.recipe.dtype == torch.bfloat16 and not view.audit:
         return Move("Audit", "bf16 seldom overflows. Press Audit to look for rounding that does harm.")
-    if session.patch:
+    if view.patch:
         return Move("Export", "Press Run to try the fp32 set on more steps, or Export to use it in training.")
     return Move("Run")
 
@@ -105,7 +125,9 @@ class ProgressBar:
 
 # %% ../../nbs/ui/07_controls.ipynb #changes
 def _changed(session: Session, what: str, change: Callable[[], None]) -> str:
-    before = session.record
+    before, run = session.record, session.run
+    if before and run.can_replay and (run.stale or not run.replays_record):
+        before = session.replay()  # so that both results are of one step, and differ by this change alone
     change()
     if before is None or not session.run.can_replay:
         return f"<b>{escape(what)}.</b>"
@@ -141,10 +163,14 @@ def export(session: Session, path: str) -> str:
     """Write the fp32 set, and say whether it has been seen to work."""
     written = session.export(path.strip(), strict=True)
     verdict = written.use
-    if session.run.stale or session.record is None:
+    view = view_of(session)
+    failed = view.diagnosis.step if view.diagnosis and not view.stale else view.failed_step_with(view.patch)
+    if failed is not None:
+        verdict = f"But step {failed:,} still fails with this set."
+    elif view.stale or view.record is None:
         verdict = f"This set has not been tried yet. {verdict}"
-    elif session.diagnosis:
-        verdict = f"But step {session.diagnosis.step:,} still fails with this set."
+    elif untried := view.open_failures:
+        verdict = f"Step {untried[0].step:,}, which failed, has not been tried with this set. {verdict}"
     cells = "".join(f"<pre>{escape(cell)}</pre>" for cell in written.cells)
     return escape(" ".join(filter(None, [written.wrote, written.left_out, verdict]))) + cells
 
@@ -157,12 +183,13 @@ def reset(session: Session) -> str:
     return f"Back at the starting weights and the first batch.{kept}"
 
 
-def error_html(error: BaseException) -> str:
+def error_html(error: BaseException, measuring: bool = False) -> str:
     """Our own errors in a line, and others with their traceback."""
     if isinstance(error, KeyboardInterrupt):
-        return "<b>Interrupted.</b> The step that was running has been rolled back."
+        lost = "The step was not measured op by op" if measuring else "The step that was running has been rolled back"
+        return f"<b>Interrupted.</b> {lost}."
     if isinstance(error, Error):
-        return f"<b>Error:</b> {escape(str(error))}"
+        return f"<b>Error:</b> {with_buttons(escape(str(error)))}"
     trace = escape("".join(traceback.format_exception(error)))
     details = f"<details><summary>Traceback</summary><pre>{trace}</pre></details>"
     return f"<b>{escape(type(error).__name__)}:</b> {escape(str(error))}{details}"

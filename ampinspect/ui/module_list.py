@@ -10,122 +10,148 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ..session.session import Session
+from ..session.view import View
 from ..text import module_label
 from .controls import button, html_widget
 from .module_rows import ModuleLine, header_cells, legend, module_lines, row_cells
+from .panels import headroom_title
 
 # %% ../../nbs/ui/08_module_list.ipynb #row-class
-ROWS_PER_PAGE = 12
+ROWS_PER_PAGE, MOST_ROWS = 12, 48
 _OLD_WIDGETS = widgets.__version__.startswith("7.")
 _TOOLTIP = "description_tooltip" if _OLD_WIDGETS else "tooltip"
 
 
-def _like(model: Any, **state: Any) -> Any:
-    return type(model)(layout=model.layout, style=model.style, **state)
-
-
-def _row_parts() -> list[tuple[Any, Any, Any]]:
-    checkbox = widgets.Checkbox(
-        indent=False, layout=dict(width="var(--amp-name)", flex="none", margin="0", height="24px")
-    )
-    cells = html_widget(flex="1", min_width="0")
-    label = dict(description="plot", tooltip="Show this module's histogram and history")
-    plot = widgets.Button(**label, layout=dict(width="34px", height="20px", margin="0 0 0 6px", flex="none"))
-    others = [(_like(checkbox, indent=False), _like(cells), _like(plot, **label)) for _ in range(ROWS_PER_PAGE - 1)]
-    return [(checkbox, cells, plot), *others]
+def _shared_looks() -> list[dict[str, Any]]:
+    """The layout and the style of a row's checkbox, figures, button and box."""
+    models = [
+        widgets.Checkbox(layout=dict(width="var(--amp-name)", flex="none", margin="0", height="24px")),
+        html_widget(flex="1", min_width="0"),
+        widgets.Button(layout=dict(width="34px", height="20px", margin="0 0 0 6px", flex="none")),
+        widgets.HBox(layout=dict(align_items="center", flex="none")),
+    ]
+    looks = [{name: getattr(model, name) for name in ("layout", "style") if model.has_trait(name)} for model in models]
+    for model in models:
+        model.close()
+    return looks
 
 
 class _Row:
     def __init__(
-        self, parts: tuple[Any, Any, Any], on_toggle: Callable[[str, bool], None], on_select: Callable[[str], None]
+        self,
+        line: ModuleLine,
+        looks: list[dict[str, Any]],
+        on_toggle: Callable[[str, bool], None],
+        on_select: Callable[[str], None],
     ) -> None:
-        self.line: ModuleLine | None = None
-        self._on_toggle, self._on_select = on_toggle, on_select
-        self.checkbox, self.cells, plot = parts
+        self._line, self._on_toggle, label = line, on_toggle, module_label(line.name)
+        texts = {"description": escape(label) if _OLD_WIDGETS else label, _TOOLTIP: f"Keep {label} in fp32"}
+        self.checkbox = widgets.Checkbox(line.kept, indent=False, **texts, **looks[0])
+        self._cells = widgets.HTML(row_cells(line), **looks[1])
+        plot = widgets.Button(description="plot", tooltip="Show this module's histogram and history", **looks[2])
         self.checkbox.observe(self._toggled, "value")
-        plot.on_click(lambda _: self._selected())
-        self.box = widgets.HBox(parts, layout=dict(align_items="center", flex="none")).add_class("amp-row")
+        plot.on_click(lambda _: on_select(line.name))
+        self.box = widgets.HBox([self.checkbox, self._cells, plot], _dom_classes=["amp-row"], **looks[3])
 
-    def show(self, line: ModuleLine | None, selected: bool, enabled: bool) -> None:
-        self.line, self.box.layout.display = line, None if line else "none"
-        label = module_label(line.name) if line else ""
-        with self.checkbox.hold_sync():
-            self.checkbox.description = escape(label) if _OLD_WIDGETS else label
-            setattr(self.checkbox, _TOOLTIP, label and f"Keep {label} in fp32")
-            self.checkbox.value, self.checkbox.disabled = bool(line and line.kept), not enabled
-        self.cells.value = row_cells(line) if line else ""
-        for name, on in (("amp-origin", line and line.is_origin), ("amp-selected", selected)):
+    def show(self, line: ModuleLine, selected: bool, enabled: bool) -> None:
+        self._line = line
+        self.checkbox.value, self.checkbox.disabled, self._cells.value = line.kept, not enabled, row_cells(line)
+        for name, on in (("amp-origin", line.is_origin), ("amp-selected", selected)):
             (self.box.add_class if on else self.box.remove_class)(name)
 
-    def _selected(self) -> None:
-        if self.line:
-            self._on_select(self.line.name)
+    def close(self) -> None:
+        for widget in (self.box, *self.box.children):
+            widget.close()
 
     def _toggled(self, change: Any) -> None:
-        if self.line and change.new != self.line.kept:
-            self._on_toggle(self.line.name, change.new)
+        if change.new != self._line.kept:
+            self._on_toggle(self._line.name, change.new)
 
 
 # %% ../../nbs/ui/08_module_list.ipynb #module-list-class
 class ModuleList:
     """The widget is `box`. `selected` is the module whose plots are shown."""
 
-    def __init__(self, session: Session, on_toggle: Callable[[str, bool], None], on_select: Callable[[], None]) -> None:
-        self._session, self._on_select, self._page = session, on_select, 0
+    def __init__(self, view: View, on_toggle: Callable[[str, bool], None], on_select: Callable[[], None]) -> None:
+        self._view, self._on_toggle, self._on_select, self._page = view, on_toggle, on_select, 0
         self.selected: str | None = None
-        self._on_toggle, self._places, self._frozen_at = on_toggle, dict[str, int](), -1
-        self.rows = [_Row(parts, self._toggle, self._select) for parts in _row_parts()]
-        self.filter = widgets.Text(placeholder="Filter by name or glob", layout=dict(width="240px"))
-        self.order = widgets.Dropdown(options=["Tightest first", "Execution order"], layout=dict(width="140px"))
+        self.rows: dict[str, _Row] = {}  # the one that was shown longest ago comes first
+        self._looks, self._names = _shared_looks(), list[str]()
+        self._frozen_at: object = None
+        self.filter = widgets.Text(placeholder="Filter by name or glob", layout=dict(width="240px", min_width="90px"))
+        self.order = widgets.Dropdown(
+            options=["Tightest first", "Execution order"], layout=dict(width="140px", flex="none")
+        )
         for control in (self.filter, self.order):
             control.observe(lambda _: self._turn(-self._page), "value")
-        self._position, self._legend = html_widget(margin="0 8px 0 auto"), html_widget()
+        self._title, self._legend, self._rows_box = html_widget(), html_widget(), widgets.VBox()
+        self._position = html_widget(margin="0 8px 0 auto", flex="none")
         self._back = button("Previous", "Previous page", lambda: self._turn(-1))
         self._on = button("Next", "Next page", lambda: self._turn(1))
         names = '<div class="amp-name amp-head">module (tick to replay it in fp32)</div>'
         self.box = widgets.VBox(
             [
-                html_widget("<h3>Headroom <small>how close each module comes to overflowing</small></h3>"),
+                self._title,
                 widgets.HBox(
                     [self.filter, self.order, self._position, self._back, self._on], layout=dict(align_items="center")
                 ),
                 html_widget(f'<div class="amp-row">{names}{header_cells()}<div style="flex:0 0 40px"></div></div>'),
-                *(row.box for row in self.rows),
+                self._rows_box,
                 self._legend,
             ]
         )
 
-    def refresh(self) -> None:
-        lines = module_lines(self._session, self.order.index == 0, self.filter.value)
-        if self._frozen_at == self._session.run.next_step:
-            lines.sort(key=lambda line: self._places.get(line.name, len(lines)))
-        self._places = {line.name: place for place, line in enumerate(lines)}
+    def show(self, view: View) -> None:
+        self._view, is_frozen = view, self._frozen_at == _moment(view)
+        if is_frozen:
+            by_name = {line.name: line for line in module_lines(view, tightest_first=False)}
+            lines = [by_name[name] for name in self._names]
+            lines += [line for line in self._sorted() if (line.kept or line.is_origin) and line.name not in self._names]
+        else:
+            lines, self._frozen_at = self._sorted(), None
+        self._names = [line.name for line in lines]
         pages = max(1, math.ceil(len(lines) / ROWS_PER_PAGE))
         self._page = min(max(self._page, 0), pages - 1)
         first = self._page * ROWS_PER_PAGE
-        shown = lines[first : first + ROWS_PER_PAGE]
-        for position, row in enumerate(self.rows):
-            line = shown[position] if position < len(shown) else None
-            row.show(line, line is not None and line.name == self.selected, enabled=not self._session.closed)
-        self._legend.value = legend(shown, pinned=self.order.index == 0)
+        self._show_rows(shown := lines[first : first + ROWS_PER_PAGE])
+        self._title.value = f"<h3>Headroom <small>{headroom_title(view)}</small></h3>"
+        folded = 0 if self.filter.value.strip() else len(view.history.modules) - len(lines)
+        self._legend.value = legend(shown, self.order.index == 0 and not is_frozen, folded)
         self._position.value = (
             f"{first + 1:,} to {first + len(shown):,} of {len(lines):,}" if lines else "No module matches"
         )
         self._back.disabled, self._on.disabled = self._page == 0, self._page == pages - 1
 
+    def thaw(self) -> None:
+        self._frozen_at = None
+
+    def _sorted(self) -> list[ModuleLine]:
+        return module_lines(self._view, self.order.index == 0, self.filter.value)
+
+    def _show_rows(self, lines: list[ModuleLine]) -> None:
+        for line in lines:
+            row = self.rows.pop(line.name, None) or _Row(line, self._looks, self._toggle, self._select)
+            self.rows[line.name] = row
+            row.show(line, line.name == self.selected, enabled=not self._view.closed)
+        self._rows_box.children = [self.rows[line.name].box for line in lines]
+        for name in list(self.rows)[:-MOST_ROWS]:
+            self.rows.pop(name).close()
+
     def _turn(self, pages: int) -> None:
         self._page += pages
         if self._page == 0:
-            self._frozen_at = -1
-        self.refresh()
+            self.thaw()
+        self.show(self._view)
 
     def _toggle(self, module: str, keep: bool) -> None:
-        if self._page:  # sorted anew, the row would leave for the first page
-            self._frozen_at = self._session.run.next_step
+        self._frozen_at = _moment(self._view)
         self._on_toggle(module, keep)
 
     def _select(self, module: str) -> None:
         self.selected = None if module == self.selected else module
-        self.refresh()
+        self.show(self._view)
         self._on_select()
+
+
+def _moment(view: View) -> object:
+    return view.history.records[-1:], view.record and view.record.step

@@ -13,8 +13,8 @@ from ..health.monitor import LOW_HEADROOM_BITS
 from ..measure.histograms import Histogram
 from ..measure.hooks import StepStats
 from ..numerics.formats import FP16
-from ..session.session import Session
-from ..text import number, percent
+from ..session.view import View
+from ..text import count, number, percent
 from .colours import BLUE, ORANGE, RED
 
 
@@ -31,17 +31,33 @@ class ModuleLine:
     gradients: Histogram | None
 
 
-def module_lines(session: Session, tightest_first: bool = True, query: str = "") -> list[ModuleLine]:
-    """The modules whose name contains `query` or matches it as a glob. Otherwise they are in execution order."""
-    survey, kept, diagnosis = session.overview(), set(session.patch.modules), session.diagnosis
+def _repeating_containers(rows: dict[str, HeadroomRow]) -> set[str]:
+    repeating = set()
+    for name, inner in rows.items():
+        while name:
+            outer = rows.get(name := name.rpartition(".")[0])
+            if outer and outer.weight_max_abs is None and outer.format == inner.format:
+                same = outer.max_abs == inner.max_abs or (math.isnan(outer.max_abs) and math.isnan(inner.max_abs))
+                if same and not (outer.grad_max_abs or 0) > (inner.grad_max_abs or 0):
+                    repeating.add(name)
+    return repeating
+
+
+def module_lines(view: View, tightest_first: bool = True, query: str = "") -> list[ModuleLine]:
+    """The modules whose name contains `query` or matches it as a glob.
+
+    With `tightest_first` and no query, containers that repeat a module are left out.
+    """
+    survey, kept, diagnosis = view.survey, set(view.patch.modules), view.diagnosis
     rows = {row.module: row for row in (survey.headroom if tightest_first else survey.rows)} if survey else {}
     histograms = (survey.outcome.stats if survey else StepStats()).histograms
     outputs, gradients = histograms["activation"], histograms["gradient"]
     origin, query = diagnosis.module if diagnosis else None, query.strip().lower()
+    folded = _repeating_containers(rows) - kept - {origin} if tightest_first and not query else set()
     lines = [
         ModuleLine(name, name in kept, name == origin, rows.get(name), outputs.get(name), gradients.get(name))
-        for name in dict.fromkeys([*rows, *session.run.history.modules])
-        if query in name.lower() or fnmatchcase(name.lower(), query)
+        for name in dict.fromkeys([*rows, *view.history.modules])
+        if name not in folded and (query in name.lower() or fnmatchcase(name.lower(), query))
     ]
     return sorted(lines, key=lambda line: not (line.kept or line.is_origin)) if tightest_first else lines
 
@@ -70,8 +86,9 @@ def _bar(histogram: Histogram | None, largest: float | None, style: str) -> str:
 def _range(line: ModuleLine, row: HeadroomRow) -> str:
     parts = [_box(_at(limit), "height:20px;border-left:1px solid #888") for limit in _LIMITS.values()]
     parts.append(_bar(line.activations, row.max_abs, f"top:3px;{_SOLID}{RED if row.bits < 0 else BLUE}"))
-    parts.append(_bar(line.gradients, row.grad_max_abs, f"top:12px;{_DOTTED}"))
-    return f'<div style="position:relative;height:20px">{"".join(parts)}</div>'
+    dotted = _DOTTED.replace(ORANGE, RED) if (row.grad_bits or 0) < 0 else _DOTTED
+    parts.append(_bar(line.gradients, row.grad_max_abs, f"top:12px;{dotted}"))
+    return f'<div class="amp-range" style="position:relative;height:20px">{"".join(parts)}</div>'
 
 
 # %% ../../nbs/ui/04_module_rows.ipynb #row-cells
@@ -80,7 +97,8 @@ def header_cells() -> str:
     marks = "".join(
         _box(_at(limit), "transform:translateX(-50%);font-weight:normal", name) for name, limit in _LIMITS.items()
     )
-    axis = f'<div style="text-align:center">range<div style="position:relative;height:15px">{marks}</div></div>'
+    scale = f'<div style="position:relative;height:15px">{marks}</div>'
+    axis = f'<div class="amp-range" style="text-align:center">range{scale}</div>'
     after = "<div>grad<br>bits</div><div>grad<br>lost</div><div>weight<br>bits</div>"
     return f'<div class="amp-cells amp-head"><div>largest value</div><div>bits</div>{axis}{after}</div>'
 
@@ -88,7 +106,7 @@ def header_cells() -> str:
 def _bits_cell(bits: float | None) -> str:
     if bits is None or not bits < LOW_HEADROOM_BITS:
         return f"<div>{bits_text(bits)}</div>"
-    return f"<div><b>{'✖' if bits < 0 else '▲'} {bits_text(bits) if math.isfinite(bits) else ''}</b></div>"
+    return f"<div><b>{'✖' if bits < 0 else '▲'} {bits_text(bits) if math.isfinite(bits) else 'inf'}</b></div>"
 
 
 def row_cells(line: ModuleLine) -> str:
@@ -98,6 +116,10 @@ def row_cells(line: ModuleLine) -> str:
     value = f"<div>{number(row.max_abs)}{'*' * row.from_fp32} <small>{escape(row.format)}</small></div>"
     lost = f"<div>{escape(percent(row.grad_underflow))}</div>"
     bits, grad_bits, weight_bits = map(_bits_cell, (row.bits, row.grad_bits, row.weight_bits))
+    if row.grad_max_abs is not None and not math.isfinite(row.grad_max_abs):
+        grad_bits = f"<div>{'✖ ' * line.is_origin}{number(row.grad_max_abs)}</div>"
+    elif line.is_origin and (row.grad_bits or 0) < 0 <= row.bits:  # it overflowed in backward
+        value, bits = f"<div>{number(row.grad_max_abs)} <small>grad</small></div>", grad_bits
     return f'<div class="amp-cells">{value} {bits} {_range(line, row)} {grad_bits} {lost} {weight_bits}</div>'
 
 
@@ -106,7 +128,7 @@ def _swatch(style: str) -> str:
     return f'<span style="display:inline-block;width:22px;vertical-align:middle;{style}"></span>'
 
 
-def legend(lines: list[ModuleLine], pinned: bool) -> str:
+def legend(lines: list[ModuleLine], pinned: bool, folded: int = 0) -> str:
     """The key to these lines. With `pinned`, the origin and the fp32 set were moved to the top."""
     rows = [line.row for line in lines if line.row]
     entries = {
@@ -115,7 +137,10 @@ def legend(lines: list[ModuleLine], pinned: bool) -> str:
         "│ fp16's smallest subnormal, smallest normal and largest number": rows,
         "<b>bits</b>: doublings left before a value, gradient or weight overflows (▲ under one, ✖ none)": rows,
         "<b>grad lost</b>: entries that underflow to zero": rows,
-        "- none, or not finite": rows,
+        "<b>NaN</b>, <b>inf</b>: made here or passed on; the origin is marked": any(
+            not math.isfinite(row.max_abs + (row.grad_max_abs or 0)) for row in rows
+        ),
+        f"Folded: {count(folded, 'container')} with the figures of a module inside. Execution order lists all.": folded,
         "* size from an fp32 replay, as NaN or inf passed through": any(row.from_fp32 for row in rows),
         "The origin and ticked modules come first.": pinned and any(line.kept or line.is_origin for line in lines),
     }

@@ -16,9 +16,9 @@ from ..errors import UsageError, did_you_mean
 from ..health.headroom import ScaleWindow, Survey
 from ..measure.histograms import EXPONENTS
 from ..measure.hooks import History, Kind, StepRecord
-from ..numerics.formats import FP16
+from ..numerics.formats import FP16, RECIPES
 from ..patch.rules import is_within
-from ..session.session import Session
+from ..session.view import View
 from ..text import module_label, number
 from .colours import BLUE, GREEN, INK, ORANGE, RED
 from .pictures import POWERS, Plot, drawing, outline, short_label, step_axis, value_axis
@@ -94,7 +94,7 @@ def _row_label(module: str, fewest_bits: float) -> str:
 
 
 def drift_figure(history: History, order: Sequence[str]) -> Plot:
-    """The headroom of module outputs over the steps."""
+    """The headroom of the tightest modules over the steps."""
     steps, position = [step for step, _ in history.headroom], {name: i for i, name in enumerate(order)}
     bits = np.array([row for _, row in history.headroom], float).reshape(len(steps), len(history.modules)).T
     chosen = _tightest_distinct(history.modules, bits)
@@ -122,18 +122,26 @@ def drift_figure(history: History, order: Sequence[str]) -> Plot:
         for row, label in enumerate(labels):
             axes.text(-0.015, row, label, ha="right", va="center", size=7.5, transform=axes.get_yaxis_transform())
         axes.set_ylim(len(chosen) - 0.5 if chosen else 1, -0.5)
-        axes.set_title("red is close to overflow" + ("   (x: NaN, inf or not run)" if len(rows) else ""), loc="right")
+        axes.set_title(
+            "red is close to overflow" + ("   (x: overflow, NaN or not run)" if len(rows) else ""), loc="right"
+        )
         step_axis(axes, steps)
     return figure
 
 
 # %% ../../nbs/ui/03_plots.ipynb #history-figures
-def history_figures(session: Session) -> tuple[Plot, Plot, ScaleWindow | None]:
-    """The session's loss scale and drift, and the window that the first one shows."""
-    job, history, survey = session.job, session.run.history, session.overview()
-    window = session.scale_window() if survey and survey.thorough else None
-    scale = loss_scale_figure(history.records, job.scaler.lowest_usable if job.recipe.scales_loss else None, window)
-    return scale, drift_figure(history, [row.module for row in survey.rows] if survey else history.modules), window
+def was_scaled(view: View) -> bool:
+    """Whether any step in the history was trained with a loss scale."""
+    precisions = [setting.precision for _, setting in view.settings] or [view.recipe.name]
+    return any(RECIPES[name].scales_loss for name in precisions)
+
+
+def history_figures(view: View) -> tuple[Plot, Plot]:
+    """The loss scale and the drift."""
+    history, survey = view.history, view.survey
+    floor, window = view.lowest_scale if was_scaled(view) else None, survey.window if survey else None
+    order = [row.module for row in survey.rows] if survey else history.modules
+    return loss_scale_figure(history.records, floor, window), drift_figure(history, order)
 
 
 # %% ../../nbs/ui/03_plots.ipynb #module-figures
@@ -160,8 +168,11 @@ def _histogram_axes(axes: Axes, survey: Survey, module: str) -> None:
         at = min(max(math.log2(row.max_abs), _LOWEST_EXPONENT), _HIGHEST_EXPONENT)
         colour = RED if row.bits < 0 else BLUE
         axes.plot(at, _RAREST + 0.3, "v", color=colour, ms=6, clip_on=False, label=f"largest: {number(row.max_abs)}")
+    if row and module == survey.origin and row.grad_max_abs:
+        at, label = min(math.log2(row.grad_max_abs), _HIGHEST_EXPONENT), f"in backward: {number(row.grad_max_abs)}"
+        axes.plot(at, _RAREST + 0.3, "X", color=RED, ms=7, clip_on=False, label=label)
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(ncols=3, loc="lower right", bbox_to_anchor=(1.02, 0.95), handlelength=1.6, columnspacing=1)
+        axes.legend(ncols=4, loc="lower right", bbox_to_anchor=(1.02, 0.95), handlelength=1.6, columnspacing=1)
     for limit in _LIMITS.values():
         axes.axvline(math.log2(limit), color=INK, lw=0.8, ls=":")
     axes.set(xlim=(_LOWEST_EXPONENT, _HIGHEST_EXPONENT), ylim=(_RAREST, 0.1))
@@ -181,10 +192,10 @@ def module_figure(survey: Survey, history: History, module: str) -> Plot:
         _histogram_axes(spread, survey, module)
         course.plot(steps, np.where(np.isfinite(bits), bits, np.nan), color=BLUE, marker=".", ms=3, lw=1.2)
         course.axhline(0, color=RED, lw=0.8, ls="--")
-        course.update_datalim([(0, 1)], updatex=False)  # one bit at least, where there is no finite value
+        course.update_datalim([(0, 0 if (bits > 0).any() else 1)], updatex=False)
         broken = np.array(steps)[~(bits >= 0)]
         course.plot(broken, np.zeros(len(broken)), "x", color=RED, ms=6)
-        course.set_title("bits left in its output" + ("   (x: NaN, inf or not run)" if len(broken) else ""))
+        course.set_title("bits left" + ("   (x: overflow, NaN or not run)" if len(broken) else ""))
         step_axis(course, steps)
     return figure
 
@@ -214,16 +225,19 @@ def headroom_figure(survey: Survey) -> Plot:
 
 
 # %% ../../nbs/ui/03_plots.ipynb #figure-named
-def figure_named(session: Session, view: str) -> Plot:
-    """The session's `loss_scale`, `drift` or `headroom` figure, or that of the module with this name."""
-    history, views = session.run.history, ["loss_scale", "drift", "headroom"]
-    if view not in [*views, *history.modules]:
-        hint = did_you_mean(str(view), [*views, *history.modules])
-        raise UsageError(f"There is no plot {view!r}.{hint} Use {', '.join(views)} or a module's name.")
-    survey = session.survey()
-    if view in ("loss_scale", "drift"):
-        scale, drift, _ = history_figures(session)
-        return scale if view == "loss_scale" else drift
-    if survey is None:
+def check_plot_name(name: str, modules: Sequence[str]) -> None:
+    """Raise a `UsageError` if `Inspector.plot` has no plot of this name."""
+    kinds = ["loss_scale", "drift", "headroom", "graph"]
+    if name not in [*kinds, *modules]:
+        hint = did_you_mean(str(name), [*kinds, *modules])
+        raise UsageError(f"There is no plot {name!r}.{hint} Use {', '.join(kinds)} or a module's name.")
+
+
+def figure_named(view: View, name: str) -> Plot:
+    """The `loss_scale`, `drift` or `headroom` figure, or that of the module with this name."""
+    if name in ("loss_scale", "drift"):
+        scale, drift = history_figures(view)
+        return scale if name == "loss_scale" else drift
+    if view.survey is None:
         raise UsageError("There is no step to plot. Call step() or run(steps) first.")
-    return headroom_figure(survey) if view == "headroom" else module_figure(survey, history, view)
+    return headroom_figure(view.survey) if name == "headroom" else module_figure(view.survey, view.history, name)

@@ -4,7 +4,8 @@
 
 # %% ../../nbs/ui/06_report.ipynb #imports
 import uuid
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..diagnose.wording import offering
 from ..fix.suggest import Fix, without_next_call
 from ..measure.hooks import History
 from ..numerics.scalers import LOWEST_USABLE_SCALE
-from ..session.session import Session, verdict
+from ..session.view import View, verdict
 from ..text import module_label
 from . import panels
 from .kernel import after_this_cell, kernel_shell, new_output
@@ -36,32 +37,32 @@ def _table(lines: list[ModuleLine]) -> str:
     return "".join(rows)
 
 
-def _body(session: Session, portable: bool) -> str:
-    lines = module_lines(session)
+def _body(view: View, portable: bool) -> str:
+    lines = module_lines(view)
     shown = lines[: _ROWS_IN_VIEW if portable else _ROWS_IN_REPORT]
-    modules = f"<h3>Headroom <small>the tightest {len(shown)} of {len(lines):,} modules</small></h3>{_table(shown)}"
-    modules += legend(shown if portable else lines, pinned=True) + panels.glance_note(session)
+    which = f"{panels.headroom_title(view)}: the tightest {len(shown)} of {len(view.history.modules):,}"
+    modules = f"<h3>Headroom <small>{which}</small></h3>{_table(shown)}"
+    modules += legend(shown if portable else lines, pinned=True) + panels.glance_note(view)
     if not portable:
-        everything = _table(module_lines(session, tightest_first=False))
+        everything = _table(module_lines(view, tightest_first=False))
         modules += f"<details><summary>All modules, in execution order</summary>{everything}</details>"
-        modules += panels.module_panel(session, lines[0].name)
-    findings = panels.first_nan_panel(session, portable) + panels.earlier_failure_panel(session, portable)
-    findings += audit_panel(session) + panels.warnings_panel(session) + panels.fix_panel(session)
-    findings += "" if session.fix and session.fix._patch.lines == session.patch.lines else panels.lines_panel(session)
-    measured = rounding_panel(session) + modules if session.overview() else ""
-    return panels.verdict_panel(session) + findings + measured + panels.history_panel(session, portable)
+        modules += panels.module_panel(view, lines[0].name)
+    findings = panels.first_nan_panel(view, portable) + panels.earlier_failure_panel(view, portable)
+    findings += audit_panel(view) + panels.warnings_panel(view) + panels.fix_panel(view)
+    findings += "" if view.fix and view.fix._patch.lines == view.patch.lines else panels.lines_panel(view)
+    measured = rounding_panel(view) + modules if view.survey else ""
+    return panels.verdict_panel(view) + findings + measured + panels.history_panel(view, portable)
 
 
 # %% ../../nbs/ui/06_report.ipynb #pages
-def static_view(session: Session) -> str:
+def static_view(view: View) -> str:
     """The dashboard as HTML that any notebook viewer shows."""
-    return f'{panels.style_sheet()}<div class="amp">{_body(session, portable=True)}</div>'
+    return f'{panels.style_sheet()}<div class="amp">{_body(view, portable=True)}</div>'
 
 
-def report_page(session: Session) -> str:
+def report_page(view: View) -> str:
     """The dashboard as a whole HTML document."""
-    session.survey()
-    return _page(verdict(session), _body(session, portable=False))
+    return _page(verdict(view), _body(view, portable=False))
 
 
 def failure_page(failures: Sequence[Diagnosis], history: History, fix: Fix | None = None) -> str:
@@ -81,7 +82,7 @@ def failure_page(failures: Sequence[Diagnosis], history: History, fix: Fix | Non
         plots = f"<div><h3>Loss{' scale' * scaled}</h3>{course}</div>"
         if history.headroom:
             drift = picture(drift_figure(history, history.modules), "Headroom of the tightest modules by step", False)
-            plots += f'<div class="amp-wide"><h3>Drift <small>of the tightest outputs</small></h3>{drift}</div>'
+            plots += f'<div class="amp-wide"><h3>Drift <small>of the tightest modules</small></h3>{drift}</div>'
         body += f'<div class="amp-columns">{plots}</div>'
     return _page(headline(failures[0]), body)
 
@@ -102,37 +103,42 @@ _HIDE_DEAD_WIDGET = (
     "<style>.amp-stand-in, .jp-OutputArea-child:has(.amp-saved) + :has(> .jupyter-widgets):not(:has(.amp))"
     " { display: none; }</style>"
 )
+_MOST_COPIES = 8  # a cell that is run again leaves a copy behind that is no longer on the page
+_SAVED_NOTE = (
+    '<p class="amp-quiet">This is a saved view, and it may be out of date: it does not follow later cells past a '
+    "failure, or clicks made after the page was reloaded. Run the cell for the live dashboard.</p>"
+)
 
 
 class SavedView:
-    """The static copies of one dashboard."""
+    """The static copies of one dashboard. `current` gives the view that the dashboard shows."""
 
-    def __init__(self, session: Session) -> None:
-        self._session, self._css_class = session, f"amp-{uuid.uuid4().hex[:12]}"
-        self._newest: Any = None
+    def __init__(self, current: Callable[[], View]) -> None:
+        self._current, self._css_class = current, f"amp-{uuid.uuid4().hex[:12]}"
+        self._copies: deque[Any] = deque(maxlen=_MOST_COPIES)
         self._outdated: set[Any] = set()
         self._shows_failure = False
         self.hiding_style = f"<style>.{self._css_class} {{ display: none; }}</style>"
 
-    def displayed(self) -> str:
+    def displayed(self, view: View) -> str:
         """Start a new copy. Returns the HTML that stands in for the widget: without a kernel, the whole view."""
         if not kernel_shell():
-            return static_view(self._session)
-        self._newest = new_output({"text/html": "", "text/plain": ""})
-        self.follow(click=True)
-        return f'<div class="amp-stand-in">When this cell ran: {escape(verdict(self._session))}</div>'
+            return static_view(view)
+        self._copies.append(new_output({"text/html": "", "text/plain": ""}))
+        self._shows_failure = False
+        self.follow(click=False)
+        return f'<div class="amp-stand-in">When this cell ran: {escape(verdict(view))}</div>'
 
     def follow(self, click: bool) -> None:
-        """The session has changed. The copy is rewritten when the cell or the click has been dealt with."""
-        if self._newest and (click or not self._shows_failure):
-            self._outdated.add(self._newest)
+        """The session has changed. The copies are rewritten when the cell or the click has been dealt with."""
+        if self._copies and (click or not self._shows_failure):
+            self._outdated.update(self._copies if click else [self._copies[-1]])
             after_this_cell(self.write)
 
     def write(self) -> None:
         """Bring the outdated copies up to date."""
         if self._outdated:
-            self._shows_failure, view = bool(self._session.diagnosis), static_view(self._session)
-            note = '<p class="amp-quiet">This is a saved view. Run the cell for the live dashboard.</p>'
-            html = f'<div class="amp-saved {self._css_class}">{_HIDE_DEAD_WIDGET}{view}{note}</div>'
+            self._shows_failure = bool((view := self._current()).diagnosis)
+            html = f'<div class="amp-saved {self._css_class}">{_HIDE_DEAD_WIDGET}{_SAVED_NOTE}{static_view(view)}</div>'
             while self._outdated:
                 self._outdated.pop().update({"text/html": html, "text/plain": ""}, raw=True)

@@ -11,7 +11,7 @@ import numpy as np
 from ..health.audit import ModuleRounding
 from ..health.gradient_error import LEAST_ERROR
 from ..health.lost_updates import MOST_SURVIVING
-from ..session.session import Session
+from ..session.view import View
 from ..text import module_label, percent
 from .colours import BLUE, ORANGE
 
@@ -42,20 +42,20 @@ def _survival_bars(rows: Sequence[ModuleRounding]) -> str:
 
 
 # %% ../../nbs/ui/10_rounding_panels.ipynb #panels
-def rounding_panel(session: Session) -> str:
+def rounding_panel(view: View) -> str:
     """The last step's rounding, by module."""
-    if not (rows := session.rounding()) or not session.record:
+    if not (rows := view.rounding) or not view.record:
         return ""
     note = "Against the same step without rounding. An error does harm only if the audit says so."
     return (
         f'<div class="amp-columns"><div><h3>Rounding error <small>of the outputs where it grows most, at step '
-        f'{session.record.step:,}</small></h3>{_error_bars(rows)}<div class="amp-quiet">{note}</div></div>'
+        f'{view.record.step:,}</small></h3>{_error_bars(rows)}<div class="amp-quiet">{note}</div></div>'
         "<div><h3>Surviving share of the update <small>lowest first</small></h3>"
         f"{_survival_bars(rows) or 'No update to a half-precision weight or buffer was seen in this step.'}"
         "</div></div>"
     )
 
 
-def audit_panel(session: Session) -> str:
+def audit_panel(view: View) -> str:
     """The latest audit."""
-    return f"<h3>Audit</h3>{session.audit._repr_html_()}" if session.audit else ""
+    return f"<h3>Audit</h3>{view.audit._repr_html_()}" if view.audit else ""

@@ -460,7 +460,7 @@ class StepTracker:
         if diagnosis.rank == own_rank():
             searched = self.reporter.finder and self.reporter.finder.notes
             shown = offering(diagnosis, "The search for the {} to keep in fp32 is below.") if searched else diagnosis
-            log.error("%s%s%s", where, shown, saved)
+            log.error("%s%s%s", where, shown, saved, extra={"failed_step": diagnosis.step})
 
     def _warn(self, warnings: Iterable[NumericWarning]) -> None:
         for warning in warnings:

@@ -4,7 +4,6 @@
 
 # %% ../../nbs/watching/11_reporting.ipynb #imports
 import contextlib
-import copy
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -189,8 +188,7 @@ class Reporter:
 
 
 def _on_the_host(state: TrainingState, recording: Recording, history: History, diagnosis: Diagnosis) -> FailedStep:
-    cpu, so_far = torch.device("cpu"), copy.copy(history)
-    so_far.records, so_far.headroom = list(history.records), list(history.headroom)
+    cpu, so_far = torch.device("cpu"), history.copy()
     with torch.inference_mode(False):
         capture = Capture.of(state, replace(recording, calls=fresh_copy(recording.calls, cpu)), so_far, diagnosis)
         for name, parameter in state.job.model.named_parameters():

@@ -1,15 +1,26 @@
-"""The tutorials run, and so does the README's code. Links lead somewhere."""
+"""The tutorials and the docs' code run, quoted output is what is printed, commands parse, and links lead somewhere."""
 
+import json
+import logging
 import re
+import shlex
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
 
 import nbformat
 import pytest
 from helpers import ROOT
+from manual_examples import SETUPS, Names, begins_with
 from tutorials import TUTORIALS, executed
 
+from ampinspect import Inspector, cli
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 NEEDS_DOWNLOAD = pytest.mark.download("google/flan-t5-small")
 
 
@@ -35,8 +46,162 @@ def test_the_readmes_code_runs(tmp_path):
     assert "fp16 overflow in" in result.stdout and (tmp_path / "precision.json").is_file()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    prose = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+FENCED = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
+HEADING = re.compile(r"(?m)^#{1,6} +(.+?) *$")
+
+
+def markdown_of(path):
+    text = path.read_text(encoding="utf-8")
+    if path.suffix != ".ipynb":
+        return text
+    return "\n\n".join("".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "markdown")
+
+
+def anchor_of(heading):
+    """As GitHub makes it."""
+    return re.sub(r"[^\w -]", "", re.sub(r"\]\([^)]*\)", "", heading).lower()).replace(" ", "-")
+
+
+def anchors_in(path):
+    """In a notebook, Jupyter's form counts too."""
+    headings = HEADING.findall(FENCED.sub("", markdown_of(path)))
+    counts = Counter(map(anchor_of, headings))
+    anchors = {f"{anchor}-{n}" if n else anchor for anchor, count in counts.items() for n in range(count)}
+    return anchors | {heading.replace("`", "").replace(" ", "-") for heading in headings if path.suffix == ".ipynb"}
+
+
+def broken_links(path):
+    prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", markdown_of(path)))
+    for link in re.findall(r"\]\((?![a-z]+:)([^)\s]+)\)", prose):
+        name, _, anchor = unquote(link).partition("#")
+        target = path.parent / name if name else path
+        if not target.exists() or (anchor and target.suffix in (".md", ".ipynb") and anchor not in anchors_in(target)):
+            yield f"{path.name}: {link}"
+
+
+@pytest.mark.parametrize("paths", [PAGES, NOTEBOOKS], ids=["pages", "notebooks"])
+def test_links(paths):
+    assert paths and [link for path in paths for link in broken_links(path)] == []
+
+
+def test_a_broken_link_is_noticed(tmp_path):
+    (page := tmp_path / "a.md").write_text("# It's `x`\n```sh\n# b\n```\n[1](#its-x) [2](a.md#b) [3](c.md) `f[0](x)`")
+    assert list(broken_links(page)) == ["a.md: a.md#b", "a.md: c.md"]
+
+
+class Block(NamedTuple):
+    """A fenced block. `output` is the `text` block right after it, if there is one."""
+
+    page: Path
+    heading: str
+    line: int
+    source: str
+    output: str
+
+    def __str__(self):
+        return f"{self.page.name}:{self.line}"
+
+    def compiled(self):
+        return compile("\n" * self.line + self.source, str(self.page), "exec")
+
+
+def blocks_of(language, pages):
+    for page in pages:
+        text = markdown_of(page)
+        for found in FENCED.finditer(text):
+            if found[1] == language:
+                before, after = text[: found.start()], FENCED.match(text, found.end() + 2)
+                heading = HEADING.findall("# Top\n" + FENCED.sub("", before))[-1]
+                output = after[2] if after and after[1] == "text" else ""
+                yield Block(page, heading, before.count("\n") + 1, found[2], output)
+
+
+SNIPPETS = list(blocks_of("python", PAGES[1:]))
+IN_FRAMEWORKS = [block for block in SNIPPETS if block.page.name == "frameworks.md"]
+
+
+def assert_printed(printed, quoted):
+    assert begins_with(printed.splitlines(), quoted.splitlines()), f"Quoted:\n{quoted}\nPrinted:\n{printed}"
+
+
+@pytest.mark.usefixtures("in_a_new_folder")
+@pytest.mark.filterwarnings("ignore:::(transformers|accelerate|lightning|peft|torchao)")
+@pytest.mark.parametrize("block", [block for block in SNIPPETS if block not in IN_FRAMEWORKS], ids=str)
+def test_a_snippet_runs_and_prints_what_is_quoted(block, request, monkeypatch, tmp_path, capsys):
+    monkeypatch.syspath_prepend(tmp_path)
+    if re.search("[Tt]rainer", block.source):
+        request.getfixturevalue("fresh_accelerate")
+    names = Names(block.page.name, anchor_of(block.heading))
+    capsys.readouterr()
+    try:
+        exec(block.compiled(), names)
+    finally:
+        sys.modules.pop("fix", None)
+    assert_printed(capsys.readouterr().out, block.output)
+
+
+def test_every_setup_has_its_snippet():
+    places = {place for one in SNIPPETS for place in (one.page.name, f"{one.page.name}#{anchor_of(one.heading)}")}
+    assert SETUPS.keys() <= places
+
+
+def test_the_snippets_that_need_a_framework_are_those_that_its_tests_run():
+    """`make test-frameworks` runs the first block under each heading that it names."""
+    tests = "".join(path.read_text() for path in (ROOT / "tests/frameworks").glob("*.py"))
+    assert sorted(block.heading for block in IN_FRAMEWORKS) == sorted(set(re.findall(r'manual\.run\("(.*?)"', tests)))
+    assert all(block.compiled() for block in IN_FRAMEWORKS)
+
+
+@pytest.fixture
+def launcher_leaves_no_trace(monkeypatch):
+    """It expects a process of its own."""
+    logger = logging.getLogger("ampinspect")
+    level = logger.level
+    monkeypatch.setattr(logger, "handlers", list(logger.handlers))
+    monkeypatch.setattr(logger, "propagate", logger.propagate)
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    yield
+    logger.setLevel(level)
+
+
+@pytest.mark.usefixtures("in_a_new_folder", "launcher_leaves_no_trace")
+@pytest.mark.parametrize("block", list(blocks_of("console", PAGES[1:])), ids=str)
+def test_a_command_prints_what_is_quoted(block, monkeypatch, capsys):
+    for slow in ("report", "suggest_fix"):  # what `check` does after the lines that are quoted
+        monkeypatch.setattr(Inspector, slow, lambda *_: None)
+    command, _, quoted = block.source.partition("\n")
+    assert command.startswith("$ ampinspect ") and quoted
+    arguments = [str(ROOT / word) if word.startswith("tests/") else word for word in shlex.split(command)[2:]]
+    assert cli.main(arguments) != cli.COULD_NOT_RUN
+    printed = capsys.readouterr()
+    assert_printed(printed.err if arguments[0] == "run" else printed.out, quoted)
+
+
+@pytest.mark.parametrize(
+    ("quoted", "fits"),
+    [
+        ("Step 3: in a.1 (f.py:20)\n  It is 82,000.", True),
+        ("...\n  It is ....", True),
+        ("  It is 82,968.", False),
+        ("Step 4: ...", False),
+        ("Step 3: in a.2 (f.py:20)", False),
+        ("Step 3: in a.1 (f.py:21)", False),
+        ("...\n  It is 70,000.", False),
+    ],
+)
+def test_a_stale_quotation_is_noticed(quoted, fits):
+    assert begins_with(["Step 3: in a.1 (f.py:20)", "  It is 82,968."], quoted.splitlines()) == fits
+
+
+def test_every_command_parses(capsys):
+    lines = [(block, line) for block in blocks_of("sh", PAGES) for line in block.source.splitlines()]
+    commands = [(block, words) for block, line in lines if "ampinspect" in (words := shlex.split(line, comments=True))]
+    assert len(commands) >= 10
+    for block, words in commands:
+        try:
+            cli._parser().parse_args(words[words.index("ampinspect") + 1 :])
+        except SystemExit as ending:
+            if ending.code:  # `--help` exits too, with 0
+                pytest.fail(f"{block}: {capsys.readouterr().err}")

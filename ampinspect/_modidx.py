@@ -2710,6 +2710,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'ampinspect.ui.graphs._label': ('ui/graphs.html#_label', 'ampinspect/ui/graphs.py'),
                                       'ampinspect.ui.graphs._module_edges': ('ui/graphs.html#_module_edges', 'ampinspect/ui/graphs.py'),
                                       'ampinspect.ui.graphs._new_graph': ('ui/graphs.html#_new_graph', 'ampinspect/ui/graphs.py'),
+                                      'ampinspect.ui.graphs._own_ops': ('ui/graphs.html#_own_ops', 'ampinspect/ui/graphs.py'),
                                       'ampinspect.ui.graphs._runs_of_layers': ('ui/graphs.html#_runs_of_layers', 'ampinspect/ui/graphs.py'),
                                       'ampinspect.ui.graphs.graph_html': ('ui/graphs.html#graph_html', 'ampinspect/ui/graphs.py'),
                                       'ampinspect.ui.graphs.model_graph': ('ui/graphs.html#model_graph', 'ampinspect/ui/graphs.py'),

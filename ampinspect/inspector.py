@@ -195,7 +195,7 @@ class Inspector:
         make_current(self)
 
     def step(self) -> StepRecord:
-        """Train for one step. A step that fails is diagnosed and then passed, as a real trainer would pass it."""
+        """Train for one step. If it fails, it is diagnosed and its update is skipped, and training moves on."""
         return self._session.step()
 
     def run(self, steps: int) -> Diagnosis | None:

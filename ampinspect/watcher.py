@@ -233,7 +233,8 @@ class Watcher(Readable):
             return "No training has been seen: no model with trainable weights was called with gradients on."
         records, skips = self.history, self._tracker.untested_skips
         steps = records[-1].step - records[0].step + 1 if records else 0
-        untested = [f"{count(skips, 'skipped step')} passed for ordinary back-off, with no replay."] * bool(skips)
+        assumed = "passed for ordinary back-off of the loss scale. That was assumed, and not checked by a replay."
+        untested = [f"{count(skips, 'skipped step')} {assumed}"] * bool(skips)
         return "\n  ".join([f"Watched {count(steps, 'step')} without a failure.", *untested, *map(str, self.warnings)])
 
     def _healed(self) -> list[str]:

@@ -42,7 +42,7 @@ def photograph(theme: str) -> None:
         press(page, "Run")
         dashboard.get_by_text("Healthy through step").wait_for()
         dashboard.get_by_role("button", name="plot").nth(3).click()
-        shoot("healthy", "values at step")
+        shoot("healthy", "min subnormal")
 
         page.emulate_media(color_scheme=theme.lower())
         page.set_content(Path(folder, "report.html").read_text(encoding="utf-8"))

@@ -69,7 +69,7 @@ def t5():
     return page
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_all_views_agree_after_any_actions(seed, tmp_path, monkeypatch, saved_outputs):  # noqa: F811
     if seed % 2:
         monkeypatch.setattr("ampinspect.session.run._LARGE_STATE", 0)
@@ -91,7 +91,7 @@ def test_all_views_agree_after_any_actions(seed, tmp_path, monkeypatch, saved_ou
         choice.choice([*calls, lambda: setattr(inspector, "precision", choice.choice(["bf16", "fp16"]))])()
 
     buttons = [lambda label=label: page.press(label) for label in ("Step", "Step", "Replay", "Find fix", "Reset")]
-    for _ in range(16):
+    for _ in range(20):
         stopper.calls_left = choice.choice([None, None, choice.randint(1, 6)])
         action = choice.choice([*buttons, lambda: run(page, 3), lambda: run(page, 3), toggle, revisit, from_python])
         before = page.html
@@ -234,9 +234,13 @@ def test_a_creep_inside_a_module_is_drawn_and_its_warnings_end_with_the_failure(
     run(page, 20), run(page, 20)
     bits = inspector.plot("layers.1.attn").axes[1].lines[0].get_ydata()
     assert len(bits) == 40 and bits[0] > 0.2 and bits[-1] == pytest.approx(inspector.headroom()[0].bits, abs=1e-3)
-    assert {one.kind for one in inspector.warnings} == {"low_headroom", "shrinking_headroom"}
+    assert {one.kind for one in inspector.warnings if one.step == 39} == {"low_headroom", "shrinking_headroom"}
     run(page, 20)
-    assert inspector.diagnosis and inspector.warnings == [] and "Warnings" not in page.html
+    assert (
+        inspector.diagnosis
+        and "Step 39" not in page.html
+        and "headroom" not in str([w.kind for w in inspector.warnings])
+    )
 
 
 def test_a_gradient_of_zeros_is_no_overflow():

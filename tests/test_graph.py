@@ -45,6 +45,13 @@ def test_each_kind_of_failure_is_marked_once(name):
     assert marked == [origin] * bool(found) and edges
 
 
+def test_an_opened_container_shows_its_own_ops():
+    inspector = inspect_case("t5_ffn_overflow")
+    inspector.run(20)
+    boxes, edges = boxes_and_edges(inspector.plot("graph"))
+    assert ("blocks.2.ffn", "blocks.2.ffn.down") in edges and "up to 6,380" in boxes["blocks.2.ffn"]
+
+
 def test_a_deep_model_is_folded_around_its_tightest_module():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(300)))
     model[150][0].bias.data += 30_000

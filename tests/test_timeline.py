@@ -42,7 +42,7 @@ def test_only_the_first_and_the_latest_states_are_kept():
     failures = inspector._session.run.timeline.failures
     assert len(failures) == MOST_FAILURES and sum(bool(one.replay) for one in failures.values()) == MOST_STATES
     assert inspector.replay(0).failed and inspector.replay(MOST_FAILURES).failed
-    with pytest.raises(ampinspect.Error, match="step 20 has not been kept.*: 0, 45"):
+    with pytest.raises(ampinspect.Error, match=r"step 20 has not been kept.*: 0, 45"):
         inspector.replay(20)
     with pytest.raises(ampinspect.Error, match="step"):
         inspector.replay(-1)

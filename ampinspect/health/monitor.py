@@ -114,7 +114,7 @@ def _underflow(survey: Survey) -> list[NumericWarning]:
     starved = [row for row in rows if (row.grad_underflow or 0) > MOST_GRADIENTS_LOST]
     if not starved:
         return []
-    window, scale, cure = survey.window, survey.outcome.scale, f"bf16 has the range for them. {BF16_TRADE}"
+    window, scale, cure = survey.window, survey.outcome.scale, f"They would fit in bf16. {BF16_TRADE}"
     if not any(node.dtype == torch.float16 for node in survey.nodes):
         cure = "In bf16 the cause is a value that was rounded. audit() looks for the line."
     elif window and window.high >= 4 * scale:

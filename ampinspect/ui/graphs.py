@@ -21,8 +21,9 @@ from torch import nn
 
 from ..diagnose.diagnosis import GraphOp
 from ..errors import UsageError
-from ..health.headroom import HeadroomRow, Survey, bits_text
+from ..health.headroom import HeadroomRow, Survey, bits_text, computed
 from ..health.monitor import LOW_HEADROOM_BITS
+from ..numerics.formats import FORMATS, Peak, tightest
 from ..replay.step import ANY_ERROR
 from ..replay.update import Probe
 from ..session.session import Session
@@ -192,11 +193,25 @@ def _runs_of_layers(lists: dict[str, list[int]]) -> dict[str, str]:
 
 
 # %% ../../nbs/ui/11_graphs.ipynb #model-graph
+def _own_ops(module: str, survey: Survey) -> list[HeadroomRow]:
+    """The row of an opened container, without its output, which may be that of a module inside it."""
+    nodes = [node for node in survey.nodes if node.place.module == module and computed(node) and not node.masked]
+    peak = tightest(Peak(node.peak, node.dtype) for node in nodes)
+    if peak is None:
+        return []
+    size = math.nan if any(node.broken for node in nodes) else peak.max_abs
+    return [HeadroomRow(module, size, Peak(size, peak.dtype).bits, FORMATS[peak.dtype].name)]
+
+
 def _box(name: str, rows: list[HeadroomRow], view: View, is_origin: bool) -> tuple[list[str], dict[str, str]]:
     lines, look = [module_label(name) + f" ({count(len(rows), 'module')})" * (len(rows) > 1)], dict[str, str]()
     if row := min(rows, key=lambda row: (math.isnan(row.bits), row.bits), default=None):
         formats = ", ".join(sorted({one.format for one in rows}))
-        size = "NaN" if math.isnan(row.max_abs) else f"up to {number(row.max_abs)}, bits left: {bits_text(row.bits)}"
+        size = (
+            "NaN or inf"
+            if math.isnan(row.max_abs)
+            else f"up to {number(row.max_abs)}, bits left: {bits_text(row.bits)}"
+        )
         lines.append(f"{formats}{' (kept)' * (view.patch.covering(name) is not None)}, {size}")
         look = _DAMAGED if row.from_fp32 or not row.bits >= 0 else _TIGHT if row.bits < LOW_HEADROOM_BITS else {}
     if is_origin and (found := view.diagnosis):
@@ -215,9 +230,10 @@ def model_graph(session: Session, view: View) -> Any:
     in_order = dict.fromkeys([*(row.module for row in survey.rows), *view.history.modules])
     box_of = _boxes([name for name in in_order if name in wired], focus)
     rows: dict[str, list[HeadroomRow]] = {box: [] for box in box_of.values()}
+    opened = {outer for box in rows for outer in _ancestors(box)} - {focus}
     for row in survey.rows:
         if row.module in box_of:
-            rows[box_of[row.module]].append(row)
+            rows[box_of[row.module]] += _own_ops(row.module, survey) if row.module in opened else [row]
     ids: dict[str | None, str] = {box: f"m{position}" for position, box in enumerate(rows)} | {None: "loss"}
     dot = _new_graph("white")
     dot.attr(label=f"Step {survey.step:,}. Orange: under one bit left. Dashed: NaN or inf passed through.")

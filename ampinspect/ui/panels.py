@@ -97,7 +97,8 @@ def earlier_failure_panel(view: View, portable: bool) -> str:
     """What went wrong before the step turned healthy. A reader who was not there needs that half of the story."""
     if view.diagnosis or not (failure := view.last_failure):
         return ""
-    return f"<h3>Earlier failure</h3><b>{escape(headline(failure))}</b>{origin_html(replace(failure, advice=''), portable)}"
+    details = origin_html(replace(failure, advice=""), portable)
+    return f"<h3>Earlier failure</h3><b>{escape(headline(failure))}</b>{details}"
 
 
 def warnings_panel(view: View) -> str:

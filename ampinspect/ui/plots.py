@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import UsageError, did_you_mean
-from ..health.headroom import ScaleWindow, Survey
+from ..health.headroom import ScaleWindow, Survey, bits_text
 from ..measure.histograms import EXPONENTS
 from ..measure.hooks import History, Kind, StepRecord
 from ..numerics.formats import FP16, RECIPES
@@ -90,7 +90,7 @@ def _tightest_distinct(modules: Sequence[str], bits: NDArray[np.float64]) -> lis
 
 
 def _row_label(module: str, fewest_bits: float) -> str:
-    return f"{short_label(module)} ({'<0' if fewest_bits < 0 else f'{fewest_bits:.1f}'})"
+    return f"{short_label(module)} ({'<0' if fewest_bits < 0 else bits_text(fewest_bits)})"
 
 
 def drift_figure(history: History, order: Sequence[str]) -> Plot:
@@ -176,7 +176,7 @@ def _histogram_axes(axes: Axes, survey: Survey, module: str) -> None:
     for limit in _LIMITS.values():
         axes.axvline(math.log2(limit), color=INK, lw=0.8, ls=":")
     axes.set(xlim=(_LOWEST_EXPONENT, _HIGHEST_EXPONENT), ylim=(_RAREST, 0.1))
-    axes.set_title(f"values at step {survey.step:,}")
+    axes.set_title(f"step {survey.step:,}")
     axes.set_xticks([0, *map(math.log2, _LIMITS.values())], ["1", *_LIMITS])
     axes.set_yticks([-4, -2, 0], ["0.01%", "1%", "100%"])
 

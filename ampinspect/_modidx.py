@@ -2155,6 +2155,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.cpu_multiplies_bf16': ( 'torch_internals.html#cpu_multiplies_bf16',
                                                                                                 'ampinspect/torch_internals.py'),
+                                            'ampinspect.torch_internals.delegate_of': ( 'torch_internals.html#delegate_of',
+                                                                                        'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.dispatch_mode_active': ( 'torch_internals.html#dispatch_mode_active',
                                                                                                  'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.drop_workers': ( 'torch_internals.html#drop_workers',

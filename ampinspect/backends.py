@@ -54,7 +54,7 @@ def plain_names(model: nn.Module) -> dict[str, str]:
 
 # %% ../nbs/07_backends.ipynb #find-module
 def bare_name(name: str, keep_module: bool = False) -> str:
-    """A name without anything that a wrapper may have added. With `keep_module`, without what one must have added."""
+    """A name without the parts that wrappers add. With `keep_module`, the ambiguous `module.` prefix stays."""
     bare = ".".join(part for part in name.split(".") if part not in _WRAPPED)
     return bare if keep_module else re.sub(r"^(module(\.|$))+", "", bare)
 
@@ -107,7 +107,7 @@ def as_given(root: nn.Module) -> Any:
 
 
 def listed(one_or_many: Any) -> list[Any]:
-    """An argument that may be `None`, one optimizer or scheduler, or a list of them."""
+    """Normalise an argument that may be `None`, one optimizer or scheduler, or a list of them, to a list."""
     return list(one_or_many) if isinstance(one_or_many, list | tuple) else [one_or_many] * (one_or_many is not None)
 
 
@@ -148,7 +148,7 @@ class Backend:
         self.guards = [one for one in own if type(one).__module__.startswith("deepspeed.")]
         given += [one.optimizer for one in self._engines if one.optimizer is not None and not given]
         self._handles = flat_handles(self.model)
-        self.flattened: dict[nn.Module, set[str]] = {}  # the attributes through which FSDP1 lends a module its weights
+        self.flattened: dict[nn.Module, set[str]] = {}  # the attributes that hold a module's weights under FSDP1
         for module, name in itertools.chain(*map(flattened_in, self._handles)):
             self.flattened.setdefault(module, set()).add(name)
         self.modules = plain_modules(self.model)
@@ -159,13 +159,13 @@ class Backend:
         self.roots = list(map(unwrapped, self.model.children() if isinstance(model, Mapping) else [self.model]))
 
     def name_of(self, module: nn.Module) -> str | None:
-        """The plain name for a module that the loop calls. A wrapper around one of ours counts, also one made later."""
+        """The plain name of a called module, or `None`. A wrapper, even a later one, has its inner module's name."""
         if id(module) in self._names or isinstance(module, nn.parallel.DistributedDataParallel) or is_engine(module):
             return self._names.get(id(module))
         return self._names.get(id(unwrapped(module))) if own_children(module) else None
 
     def around(self, wrapper: nn.Module) -> "Backend | None":
-        """The same with a wrapper that shards one of our models, if we were given that model without it."""
+        """A backend with `wrapper` in place of the model that it shards, or `None` if that does not apply."""
         (model, *others), inner = self.given, unwrapped(wrapper)
         if inner not in self.roots or wrapper in self.model.modules():
             return None
@@ -174,7 +174,7 @@ class Backend:
         return Backend(wrapper, *others)
 
     def why_unsupported(self) -> str | None:
-        """What keeps this job from being watched, if anything."""
+        """The reason why this job cannot be watched, or `None` if it can."""
         kinds = {kind.__module__.partition(".")[0] + "." + kind.__name__ for kind in map(type, self.model.modules())}
         if any(hasattr(parameter, "ds_id") for parameter in self.model.parameters()):
             return "DeepSpeed's ZeRO stage 3 keeps the weights in slices. Stages 1 and 2 can be watched."
@@ -207,11 +207,11 @@ class Backend:
         return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "deepspeed."))
 
     def sharded(self) -> bool:
-        """Whether it takes all ranks to get the weights."""
+        """Whether the weights are sharded, so that every rank must take part in gathering them."""
         return bool(self._handles) or any(local_shard(one) is not one for one in self.model.parameters())
 
     def gather(self) -> Whole:
-        """The whole values of the sharded parameters. Every rank must call this."""
+        """The full values of the sharded parameters. Every rank must call this."""
         with torch.no_grad():  # one at a time and to the host, so that no rank runs out of GPU memory half way
             parts: list[Any] = [one for one in self.model.parameters() if local_shard(one) is not one]
             whole: dict[object, torch.Tensor] = {id(one): one.full_tensor().cpu() for one in parts}
@@ -228,7 +228,7 @@ class Backend:
         return [*map(sharded_dtype, self.model.modules()), *(weight.dtype for weight in self.model.parameters())]
 
     def loss_scale(self, loss: torch.Tensor | None) -> torch.Tensor | None:
-        """The scaler's scale or, for a trainer with its own scaler, the last factor of the loss. It is not read yet."""
+        """The loss scale, still on its device: the `GradScaler`'s or else the loss's last constant factor."""
         return scale_tensor(self.scaler) if self.scaler else None if loss is None else factor_of(loss)
 
     @staticmethod

@@ -30,7 +30,7 @@ def _remove_stale_drafts(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _drafting(draft: Path) -> Iterator[BinaryIO]:
-    """A file that has this name when the block ends and, where the system allows it, none before."""
+    """Open a file that is named `draft` when the block ends. Where `O_TMPFILE` works, it has no name until then."""
     with contextlib.ExitStack() as stack:
         try:
             stack.callback(os.close, handles := os.open("/proc/self/fd", os.O_RDONLY))
@@ -45,7 +45,7 @@ def _drafting(draft: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Gives a file to write, which then takes the place of `path`. On any failure an existing file is untouched."""
+    """Yield a file that replaces `path` when the block ends. On any failure an existing file is unchanged."""
     target = path.resolve()  # write through a symbolic link, not over it
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
@@ -70,7 +70,7 @@ def back_up(path: Path) -> None:
     with replacing(backup) as file:
         file.write(path.read_bytes())
     shutil.copymode(path, backup)
-    log.warning("%s held something else, which is now in %s.", path, backup)
+    log.warning("%s had other contents, which are backed up in %s.", path, backup)
 
 
 def write_atomically(path: StrPath, text: str) -> Path:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 
 # %% ../nbs/00_errors.ipynb #classes
-log = logging.getLogger("ampinspect")  # for what must not raise
+log = logging.getLogger("ampinspect")  # for problems that are reported without raising
 
 
 class Error(Exception):
@@ -28,7 +28,7 @@ class FileError(Error):
 
 
 class TrainingFailure(Error):
-    """A watched run failed. `diagnosis` says how, and `capture` is the path of its capture or `None`."""
+    """A watched run failed. `diagnosis` explains why, and `capture` is the path of its capture or `None`."""
 
     def __init__(self, diagnosis: object, capture: object = None) -> None:
         super().__init__(diagnosis, capture)
@@ -39,16 +39,16 @@ class TrainingFailure(Error):
 
 
 class OutOfRoom(Error, MemoryError):
-    """There is no space for a temporary copy of the weights."""
+    """There is not enough disk space for a temporary copy of the weights."""
 
 
 class OutOfBatches(Error):
-    """The batches ran out and cannot be started again."""
+    """The batch iterator is exhausted and cannot be restarted."""
 
 
 # %% ../nbs/00_errors.ipynb #did-you-mean
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choices, or nothing when none is close."""
+    """A sentence that suggests the closest choices, or an empty string if none is close."""
     close = difflib.get_close_matches(name, list(choices), n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
 
@@ -68,14 +68,14 @@ def error_text(error: BaseException) -> str:
 
 # %% ../nbs/00_errors.ipynb #out-of-memory
 def is_out_of_memory(error: BaseException | str) -> bool:
-    """Whether an exception, or its `error_text`, is about a lack of memory."""
+    """Whether an exception, or its `error_text`, is an out-of-memory error."""
     text = error if isinstance(error, str) else error_text(error)
     return bool(re.search(r"^\w*(MemoryError|OutOfRoom)|(?i:out of|t allocate|not enough) memory|_ALLOC_FAILED", text))
 
 
 # %% ../nbs/00_errors.ipynb #whole-number
 def whole_number(name: str, value: object, least: int) -> int:
-    """An argument that counts something, checked."""
+    """`value` as an int. Raises `UsageError` unless it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return int(value)
@@ -83,7 +83,7 @@ def whole_number(name: str, value: object, least: int) -> int:
 
 # %% ../nbs/00_errors.ipynb #raising-frame
 def raising_frame(error: BaseException | None) -> FrameType | None:
-    """The frame whose `raise` or `assert` statement raised this, if one did."""
+    """The frame whose `raise` or `assert` statement raised `error`, or `None` if an expression raised it."""
     trace = error.__traceback__ if error else None
     while trace and trace.tb_next:
         trace = trace.tb_next

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 
 # %% ../nbs/04_interrupts.ipynb #uninterrupted-function
 def uninterrupted(work: Callable[[], object]) -> None:
-    """Run `work` to its end. It must be safe to start again from any point."""
+    """Run `work` to completion, then re-raise any `KeyboardInterrupt`. `work` must be safe to restart."""
     try:
         work()
     except KeyboardInterrupt:
@@ -67,7 +67,7 @@ def guarded(work: Callable[[], Value], undo: Callable[[], object], repair: Calla
             return work()
     except KeyboardInterrupt as interrupt:
         block.__exit__()
-        for error in _chain(interrupt):  # a half-entered block lives on in the traceback, and would exit at any time
+        for error in _chain(interrupt):  # else a half-entered block would exit whenever its frame is collected
             traceback.clear_frames(error.__traceback__)
         uninterrupted(repair)
         raise
@@ -79,7 +79,7 @@ def _chain(error: BaseException | None, until: BaseException | None = None) -> l
 
 @contextlib.contextmanager
 def keeping_interrupts() -> Iterator[None]:
-    """An interrupt can make some library's clean-up raise. It must not then pass for an error of the user's code."""
+    """If an interrupt makes a library's clean-up raise another exception, raise `KeyboardInterrupt` instead."""
     outer = sys.exception()
     try:
         yield
@@ -114,7 +114,7 @@ def deferring_sigint() -> Iterator[None]:
 
 # %% ../nbs/04_interrupts.ipynb #weak-table
 class WeakTable(Generic[Value]):
-    """Values by the identity of an object, for as long as that object lives."""
+    """A mapping keyed by object identity. An entry is removed when its key is garbage collected."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[object, Value]] = {}

@@ -22,7 +22,7 @@ SEQUENCES = (list, tuple, set, deque)
 
 
 def parts_of(thing: Any) -> dict[Any, Any]:
-    """What a value holds, in a new dict."""
+    """A new dict of a value's items or attributes, by key, position or name."""
     if isinstance(thing, dict):
         return dict(thing.items())
     if isinstance(thing, SEQUENCES):
@@ -70,7 +70,7 @@ class Found(NamedTuple):
 
     @property
     def path(self) -> str:
-        """The expression that reaches it."""
+        """The Python expression for this value, such as `out['extra'].variance`."""
         if self.parent is None:
             return str(self.key)
         indexed = isinstance(self.parent.value, (Mapping, *SEQUENCES))
@@ -78,8 +78,8 @@ class Found(NamedTuple):
 
 
 def walk(roots: Sequence[tuple[str, object]], inside: Callable[[Any], dict[Any, Any]]) -> Iterator[Found]:
-    """Every value but scalars that these named roots lead to, depth first. `inside` gives a value's parts."""
-    seen: dict[int, object] = {}  # holds each object too, so that no id is used twice
+    """Yield every non-scalar value reachable from the named roots, depth first. `inside` gives a value's parts."""
+    seen: dict[int, object] = {}  # keeps each object alive, so that its id is not reused
     waiting: list[tuple[Any, Any, Found | None]] = [(name, root, None) for name, root in reversed(roots)]
     while waiting:
         key, value, parent = waiting.pop()
@@ -114,7 +114,7 @@ def op_tensors(arguments: Iterable[Any]) -> list[torch.Tensor]:
 
 # %% ../nbs/03_nested.ipynb #contents-class
 class Contents:
-    """What some containers hold at one moment. It can tell whether they still hold the very same objects."""
+    """A shallow snapshot of some containers, to check later whether they still hold the same objects."""
 
     def __init__(self, containers: list[Any]) -> None:
         self._can_tell = all(isinstance(one, (dict, *SEQUENCES)) for one in containers)
@@ -171,7 +171,7 @@ _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 def cast_floats(value: Any, dtype: torch.dtype, copies: list[tuple[Any, Any, Any]] | None = None) -> Any:
     """`value` with its half and fp32 tensors in `dtype`.
 
-    With `copies`, a container is copied only if it changes, and is noted there with its copy and the copy's parts.
+    With `copies`, a container is copied only if it changes, and `(original, copy, parts)` is appended to the list.
     """
     if isinstance(value, torch.Tensor):
         return value.to(dtype) if value.dtype in _CASTABLE and value.dtype != dtype else value

@@ -12,7 +12,7 @@ from html import escape
 
 # %% ../nbs/01_text.ipynb #number
 def number(value: float | None) -> str:
-    """A number as people read it. `None` becomes a dash."""
+    """Format a number for a message, as in "201,598", "1.66" or "1e-08". `None` becomes a dash."""
     if value is None:
         return "-"
     if math.isnan(value):
@@ -21,37 +21,37 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """A share between 0 and 1, with a decimal only where it is small."""
+    """Format a fraction as a percentage, with one decimal below 10%."""
     if share is None:
         return "-"
     return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
 
 
 def scale_text(scale: float) -> str:
-    """A loss scale. One that is too small or too large to read in digits becomes a power of two."""
+    """Format a loss scale. A scale below 1 or above 2**20 is written as a power of two."""
     return f"2^{math.log2(scale):.4g}" if 0 < scale < 1 or scale > 2**20 else number(scale)
 
 
 def positive_count(text: str) -> int:
-    """A count that was typed on a command line or after a magic."""
+    """Parse a positive integer argument of a command or a magic."""
     if not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
     return int(text)
 
 
 def size_text(size: float) -> str:
-    """A number of bytes."""
+    """Format a number of bytes in MiB or GiB."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.{1 if size < 2**24 else 0}f} MiB"
 
 
 def count(amount: int, noun: str) -> str:
-    """An amount with its noun, in the plural where that is due."""
+    """An amount with its noun, as in "1 step" or "2,000 steps"."""
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 # %% ../nbs/01_text.ipynb #module-label
 def module_label(name: str | None) -> str:
-    """A module's name, fit for a sentence or a table."""
+    """A module's name as it appears in a message or a table."""
     return "the loss code" if name is None else name or "the root module"
 
 
@@ -77,7 +77,7 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 # %% ../nbs/01_text.ipynb #readable
 def prose_html(text: str) -> str:
-    """A sentence as HTML. What stands between backticks is set as code."""
+    """Escape a sentence for HTML, and put text between backticks in `<code>` tags."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
 
 

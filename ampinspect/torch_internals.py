@@ -46,7 +46,7 @@ def running_node() -> tuple[int, torch.autograd.graph.Node] | None:
 
 
 def starts_backward(frame: FrameType) -> bool:
-    """Whether this is the frame in which torch hands over to the autograd engine."""
+    """Whether this is the frame in which torch calls the autograd engine."""
     return frame.f_code is torch.autograd.graph._engine_run_backward.__code__
 
 
@@ -57,9 +57,9 @@ def inside_custom_function() -> bool:
 
 
 def half_dtype_behind(tensor: torch.Tensor, most_nodes: int = 32) -> torch.dtype | None:
-    """The half-precision dtype of the nearest op that made this tensor, if one of the last few had any."""
+    """The half dtype of the nearest op in this tensor's autograd history, searching at most `most_nodes` nodes."""
     nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
-    for node in itertools.islice(nodes, most_nodes):  # it grows on the way
+    for node in itertools.islice(nodes, most_nodes):  # breadth first: the loop appends to `nodes`
         if half := {one.dtype for one in node._input_metadata} & {torch.float16, torch.bfloat16}:
             return half.pop()  # type: ignore[no-any-return]
         nodes += [source for source, _ in node.next_functions if source]
@@ -67,7 +67,7 @@ def half_dtype_behind(tensor: torch.Tensor, most_nodes: int = 32) -> torch.dtype
 
 
 def hook_target(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this one is a whole view of, else itself. An in-place op on a view drops the view's hooks."""
+    """The base if this tensor is a view of all of it, else the tensor. An in-place op on a view drops its hooks."""
     base = tensor._base
     return base if base is not None and base.grad_fn is not None and base.numel() == tensor.numel() else tensor
 
@@ -79,7 +79,7 @@ class UnsavedHook(functools.partial[None]):
 
 
 def hook_for_good(tensor: torch.Tensor, hook: UnsavedHook) -> None:
-    """`register_hook` on a tensor with a `grad_fn`. The handle, which we would not use, takes most of that's time."""
+    """A faster `register_hook` for a tensor with a `grad_fn`. It skips the handle, which takes most of the time."""
     if type(tensor) is not torch.Tensor or tensor._backward_hooks is not None:
         tensor.register_hook(hook)
         return
@@ -105,7 +105,7 @@ def storage_size(tensor: torch.Tensor) -> int:
 
 
 def view_like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
-    """The view of `flat` that the tensor is of its own storage."""
+    """A view of `flat` with the shape, strides and storage offset of `tensor`."""
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
@@ -124,7 +124,7 @@ def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    """This process's part of a distributed tensor. Any other tensor is all here."""
+    """This process's shard of a distributed tensor. Any other tensor is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -164,7 +164,7 @@ def inside_transform() -> bool:
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
-    """Whether this stands for a batch of gradients, as in `jacobian(vectorize=True)`. Most ops refuse it."""
+    """Whether this is a batched gradient, as in `jacobian(vectorize=True)`. Most ops do not support those."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
@@ -186,7 +186,7 @@ def may_take_fast_path(modules: Iterable[object]) -> bool:
 
 
 def without_fast_path() -> contextlib.AbstractContextManager[object]:
-    """torch's attention layers shun their fused kernels under any function mode. Its own switch is for all threads."""
+    """Disable the attention layers' fused kernels in this thread, with a function mode. torch's switch is global."""
     return torch.overrides.BaseTorchFunctionMode()
 
 
@@ -200,14 +200,24 @@ def makes_a_view(name: str) -> bool:
 
 @functools.cache
 def may_copy(op: OpOverload) -> bool:
-    """Whether this is a view only at times, as `to` and `reshape` are. A mode meets those where autograd is off."""
+    """Whether this op returns either a view or a copy, as `to` and `reshape` do. Modes see it if autograd is off."""
     return op.is_view and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 def in_parts(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """Run such an op as the views or copies that it is made of, and let the mode see those."""
+    """Run a `may_copy` op through its decomposition, so that `mode` sees the actual view or copy ops."""
     with mode:
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
+
+
+def delegate_of(mode: Any, op: OpOverload, types: Iterable[type]) -> Callable[[Any, Any], Any] | None:
+    """A function of `(args, kwargs)` that `__torch_dispatch__` should delegate to, or `None` if it can handle the op.
+
+    A wrapper subclass dispatches first, and a `may_copy` op is decomposed. The mode then sees the ops that result.
+    """
+    if any(map(wraps_tensors, types)):
+        return lambda args, kwargs: NotImplemented
+    return functools.partial(in_parts, mode, op) if may_copy(op) else None
 
 
 def function_mode_active(kind: type) -> bool:
@@ -220,11 +230,11 @@ def dispatch_mode_active() -> bool:
 
 
 def place_function_mode(mode: torch.overrides.TorchFunctionMode, present: bool) -> bool:
-    """Take a mode off this thread's stack, or put it under every `with` block's. Returns whether it was there."""
+    """Remove a mode from this thread's stack or, if `present`, put it at the bottom. Returns whether it was there."""
     modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
     others = [other for other in modes if other is not mode]
     was_there = len(others) < len(modes)
-    if present:  # `set_default_device` insists on the very bottom
+    if present:  # the mode of `set_default_device` must stay at the very bottom
         default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         others.insert(int(bool(others) and others[0] is default_device), mode)
     for one in others:
@@ -233,7 +243,7 @@ def place_function_mode(mode: torch.overrides.TorchFunctionMode, present: bool) 
 
 
 def dropped_arguments(function: Any, args: Any, kwargs: Any, handler: FrameType) -> dict[str, Any]:
-    """What a Python function of torch's was called with and did not hand on to a mode, as `l1_loss` with `weight`."""
+    """The arguments that a torch Python function did not pass on to the mode, such as `weight` of `l1_loss`."""
     code, caller = function.__code__, handler.f_back and handler.f_back.f_back
     names = code.co_varnames[len(args) : code.co_argcount + code.co_kwonlyargcount]
     if not (caller and caller.f_code is code):
@@ -269,7 +279,7 @@ def own_children(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def is_stock_optimizer(optimizer: Any) -> bool:
-    """Whether this is torch's own, with no hooks but ours, so that a step changes only its weights and its state."""
+    """Whether this is a `torch.optim` class with no hooks but ours, so a step changes only its weights and state."""
     hooks = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
     hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
     makers = [str(getattr(hook, "__module__", "")) for table in hooks for hook in (table or {}).values()]
@@ -279,12 +289,12 @@ def is_stock_optimizer(optimizer: Any) -> bool:
 
 
 def trust_step_order(scheduler: Any) -> None:
-    """A scheduler warns unless the very object that it was built on has stepped. That may be a wrapper that we skip."""
+    """Silence the scheduler's warning about call order. It tracks its own optimizer, maybe a wrapper that we skip."""
     scheduler.optimizer._opt_called = True
 
 
 def tf32_switches() -> list[tuple[Any, str, Any, Any]]:
-    """Each setting that lets CUDA round fp32 products to 10 bits: its owner, its name, and what means on and off."""
+    """Each setting that lets CUDA use TF32, as `(owner, attribute, value for on, value for off)`."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     if hasattr(cudnn, "conv"):  # once these have been set, reading the older ones raises
         return [(owner, "fp32_precision", "tf32", "ieee") for owner in (matmul, cudnn.conv, cudnn.rnn)]
@@ -315,7 +325,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def uncompiled_where_unsafe(function: Function) -> Function:
-    """An older compiler cannot be kept from narrowing an fp32 region's gradients, so there it runs eagerly."""
+    """Exclude a function from `torch.compile` in releases that would run an fp32 region's backward under autocast."""
     return function if COMPILES_FP32_REGIONS else torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
@@ -326,7 +336,7 @@ def compile_backward_as_eager_does() -> None:
 
 
 def eager() -> contextlib.AbstractContextManager[object]:
-    """Run compiled code op by op. Tracing it any other way leaves it broken afterwards."""
+    """Run compiled code eagerly. Tracing its ops in any other way leaves it broken afterwards."""
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     if hasattr(torch.compiler, "set_stance"):
@@ -348,13 +358,13 @@ def constant_when_compiled(function: Function) -> Function:
 
 
 def never_compiled(function: Function) -> Function:
-    """Keep the compiler from taking this function's own frame for one of the user's."""
+    """Tell the compiler to skip this function's own frame."""
     importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
     return function
 
 
 def notice_compiled_code(notice: Callable[[Any, FrameType], Any]) -> Callable[[], None]:
-    """Use `notice(compiler, frame)` in place of each compiler that is switched on or off. Returns what ends that."""
+    """Install `notice(compiler, frame)` in place of each compiler that is set or unset. Returns an undo function."""
     dynamo: Any = importlib.import_module("torch._dynamo.eval_frame")
     switch, is_open = dynamo._maybe_set_eval_frame, True
 
@@ -376,7 +386,7 @@ def notice_compiled_code(notice: Callable[[Any, FrameType], Any]) -> Callable[[]
 
 @contextlib.contextmanager
 def eager_when_needed() -> Iterator[None]:
-    """`eager` reaches every thread, so this puts it off until this one meets compiled code."""
+    """Enter `eager` only when this thread first calls compiled code, because `eager` affects every thread."""
     thread = threading.get_ident()
 
     def notice(compiler: Any, _: FrameType) -> Any:
@@ -471,7 +481,7 @@ def saved_global_state() -> Callable[[], None]:
 
 
 def has_lost_workers(iterator: Any) -> bool:
-    """Whether this is a `DataLoader`'s iterator, and a worker process that it still counts on has ended."""
+    """Whether this is a `DataLoader` iterator with a worker process that has died unexpectedly."""
     workers = zip(getattr(iterator, "_workers", ()), getattr(iterator, "_workers_status", ()), strict=False)
     return any(expected and not worker.is_alive() for worker, expected in workers)
 
@@ -501,7 +511,7 @@ def aten_op(name: str) -> OpOverload:
 
 
 def own_kernel(op: OpOverload, keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-    """From a `BackendSelect` kernel, hand on to the device's own."""
+    """From a `BackendSelect` kernel, redispatch to the device's own kernel."""
     return op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
 
 
@@ -523,9 +533,9 @@ def override_kernel(library: torch.library.Library, name: str, kernel: Any, key:
 def replaced_kernels(
     key: str, kernels: Mapping[str, Callable[..., Any]], with_keyset: bool = False, now: bool = True
 ) -> Iterator[Callable[[], None]]:
-    """Replace aten kernels under a dispatch key, and put torch's own back afterwards.
+    """Replace aten kernels under a dispatch key, and restore torch's own afterwards.
 
-    Unless it is done `now`, that waits for the first call of the function that the block is given.
+    With `now=False`, the kernels are replaced only when the yielded function is first called.
     """
     waiting = dict(kernels)
 

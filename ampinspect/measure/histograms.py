@@ -61,7 +61,7 @@ def binned(tensor: torch.Tensor) -> Binned | None:
 
 
 def read_histograms(waiting: list[Binned]) -> list[Histogram]:
-    """Fetch them all, with one transfer per device."""
+    """Copy these histograms to the host, with one transfer per device."""
     rows = zip(read_together([one.counts for one in waiting]), waiting, strict=True)
     return [Histogram(np.array(row[:-1], np.float64) * one.stride, row[-1], one.total) for row, one in rows]
 
@@ -76,7 +76,7 @@ def share_lost(half: Histogram, full: Histogram) -> float | None:
 
 # %% ../../nbs/measure/01_histograms.ipynb #sample-function
 _ENTRIES = 1024
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and keep in step with no row length
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples modulo 1 spread evenly, and align with no row length
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ _PLAIN, _USUAL = (torch.Tensor, torch.nn.Parameter), FORMATS.keys() - FP8_DTYPES
 def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor's values as a dense float tensor, or `None` if it has none that could overflow."""
     if type(tensor) in _PLAIN and tensor.dtype in _USUAL and tensor.layout == torch.strided and not tensor.is_nested:
-        return tensor.detach() if tensor.numel() and not tensor.is_meta else None  # nearly always: spare it the rest
+        return tensor.detach() if tensor.numel() and not tensor.is_meta else None  # the fast path
     if tensor.dtype not in FORMATS and tensor.dtype not in (torch.complex64, torch.complex128):
         return None
     if wraps_tensors(type(tensor)):  # if it is quantised, its ops on the inner tensors are measured instead
@@ -32,7 +32,7 @@ def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
         tensor = tensor.values()
     elif tensor.layout != torch.strided:
         tensor = tensor.to_dense() if tensor.is_mkldnn else sparse_values(tensor)
-    if tensor.dtype in FP8_DTYPES:  # torch has hardly any op for these
+    if tensor.dtype in FP8_DTYPES:  # few ops support fp8
         tensor = tensor.bfloat16()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
@@ -70,7 +70,7 @@ class Range(NamedTuple):
 
 
 def range_of(tensor: torch.Tensor) -> Range:
-    """The range of a tensor, read at once. It is (0, 0) where there are no float values."""
+    """The range of a tensor. This synchronises with the device. It is (0, 0) if there are no float values."""
     values = float_values(tensor)
     if values is None:
         return Range()
@@ -93,12 +93,12 @@ class _Sheets:
         with torch.inference_mode(False):
             sheet = torch.zeros(_SHEET, 2, dtype=like.dtype, device=like.device)
             slots = list(zip(sheet[:, 0].unbind(), sheet[:, 1].unbind(), strict=True))
-        self.sheets, self.slots = [*self.sheets, sheet], self.slots + slots  # both or, after an interrupt, neither
+        self.sheets, self.slots = [*self.sheets, sheet], self.slots + slots  # an interrupt sets both or neither
 
 
 @dataclass(frozen=True)
 class Readings:
-    """The ranges that a meter read, by position. Two flat lists give the garbage collector nothing to follow."""
+    """The ranges that a meter read, by position. They are two flat lists, which is cheap for the garbage collector."""
 
     lows: list[float] = field(default_factory=list)
     highs: list[float] = field(default_factory=list)
@@ -145,7 +145,7 @@ class Meter:
         return Readings(*ends.T.tolist())
 
     def clear(self) -> None:
-        """Start again, on the same sheets."""
+        """Discard the results, and keep the buffers for reuse."""
         self._count = 0
         for here in self._sheets.values():
             here.positions.clear()
@@ -170,7 +170,7 @@ def ranges_of(tensors: Iterable[torch.Tensor]) -> list[Range]:
 
 # %% ../../nbs/measure/00_ranges.ipynb #is-spoiled
 def is_spoiled(tensor: torch.Tensor, now: Range, before: Range | None) -> bool:
-    """Whether training cannot go on with this parameter or buffer. `before` is its range before the step, if known."""
+    """Whether this parameter or buffer is too corrupted to train on. `before` is its range before the step."""
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     if now.finite or (is_parameter and not now.could_be_mask):
         return not now.finite

@@ -54,7 +54,7 @@ class Peak(NamedTuple):
 
 
 def tightest(peaks: Iterable[Peak | None]) -> Peak | None:
-    """The peak with the least headroom. NaN says nothing about size, so it only wins when there is nothing else."""
+    """The peak with the least headroom. A NaN peak has no known size, so it is chosen only if all peaks are NaN."""
     known = [peak for peak in peaks if peak is not None]
     return min(known, key=lambda peak: (math.isnan(peak.max_abs), peak.bits), default=None)
 
@@ -62,7 +62,7 @@ def tightest(peaks: Iterable[Peak | None]) -> Peak | None:
 # %% ../../nbs/numerics/00_formats.ipynb #recipe-class
 @dataclass(frozen=True)
 class Recipe:
-    """One way to train."""
+    """A precision setting: the compute dtype, and whether autocast or fp32 master weights are used."""
 
     name: str
     dtype: torch.dtype

@@ -19,7 +19,7 @@ LOWEST_USABLE_SCALE = 2.0**-13  # the last power of two above 1e-4, where fairse
 
 @dataclass(frozen=True)
 class LossScaler:
-    """A loss scale and the rules that move it."""
+    """A loss scale and the rules that update it."""
 
     scale: float = 65536.0
     window: int = 2000
@@ -37,7 +37,7 @@ class LossScaler:
 
     @property
     def lowest_usable(self) -> float:
-        """The lowest scale worth trying, also for a scaler that would halve for ever."""
+        """The lowest scale worth trying, also for a scaler that has no floor."""
         return max(self.floor, LOWEST_USABLE_SCALE)
 
     def after(self, overflow: bool) -> "LossScaler":
@@ -80,7 +80,7 @@ def with_torch_state(scaler: LossScaler, state: Mapping[str, Any]) -> LossScaler
 
 
 def torch_state(scaler: LossScaler) -> dict[str, Any]:
-    """What `GradScaler.load_state_dict` needs to go on from here."""
+    """The argument for `GradScaler.load_state_dict` that continues from this scaler's state."""
     return {theirs: getattr(scaler, ours) for ours, theirs in _TORCH_KEYS.items()}
 
 

@@ -155,7 +155,7 @@ def _definitions(module: str) -> dict[str, tuple[ast.stmt, str]]:
 
 
 def source_of(function: Callable[..., Any]) -> tuple[list[str], list[str]]:
-    """The imports of other packages, and our own definitions in an order that runs, that this function needs."""
+    """The source that a function needs: the imports of other packages, and our definitions in dependency order."""
     imports, code, seen = set[str](), list[str](), set[tuple[str, str]]()
 
     def include(module: str, name: str) -> None:
@@ -209,12 +209,12 @@ def snippet_of(config: PrecisionConfig) -> str:
 
 # %% ../../nbs/patch/04_config.ipynb #export-config
 class WouldLosePatch(UsageError):
-    """An empty patch was to replace one that keeps modules."""
+    """Raised when an empty patch would overwrite one that keeps modules."""
 
 
 def _kept_by(content: bytes) -> int | None:
     """How many rules an earlier export has. `None` for any other file."""
-    if re.match(rb"(\xef\xbb\xbf)?(#.*\n|\r?\n)*.*Written by ampinspect", content):  # perhaps under a licence
+    if re.match(rb"(\xef\xbb\xbf)?(#.*\n|\r?\n)*.*Written by ampinspect", content):  # perhaps below a licence header
         return len(re.findall(rb"(?m)^\s+['\"]", content.partition(b"FP32_MODULES")[2].partition(b"\n}")[0]))
     try:
         return len(parse_config(content).patch)
@@ -223,7 +223,7 @@ def _kept_by(content: bytes) -> int | None:
 
 
 def export_config(config: PrecisionConfig, path: StrPath, strict: bool = False) -> Path:
-    """Write a `.json` or a `.py` file. `strict`, for a button, refuses any empty patch and any file but an export."""
+    """Write a `.json` or a `.py` file. `strict` refuses an empty patch, and overwrites only earlier exports."""
     if (suffix := (path := Path(path).expanduser()).suffix.lower()) not in (".json", ".py"):
         raise UsageError(
             f"Cannot export to {path}: use a name ending in .json for a config, in .py for a snippet, "

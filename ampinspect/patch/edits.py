@@ -39,7 +39,7 @@ def _indent(line: bytes) -> bytes:
 
 
 def edited(data: bytes, statements: Collection[Statement]) -> bytes:
-    """The source with these statements in `fp32` blocks. Neighbours share one."""
+    """The source with these statements in `fp32` blocks. Adjacent statements share one block."""
     mark = codecs.BOM_UTF8 * data.startswith(codecs.BOM_UTF8)
     old, tree = data.removeprefix(mark).splitlines(keepends=True), ast.parse(next(iter(statements)).source)
     new, newline = list(old), old[0][len(old[0].rstrip(b"\r\n")) :]
@@ -87,22 +87,22 @@ def edit_text(statements: Iterable[Statement]) -> str:
 
 
 def edit_html(statements: Iterable[Statement]) -> str:
-    """The same, with the new lines marked."""
+    """`edit_text` as HTML, with the new lines highlighted."""
     lines = [(line.startswith("+"), escape(line)) for line in edit_text(statements).splitlines()]
     marked = "\n".join(f"<mark>{line}</mark>" if is_new else line for is_new, line in lines)
     return f'<pre style="font-family:monospace">{marked}</pre>' * bool(lines)
 
 
 def edited_cells(statements: Iterable[Statement]) -> list[str]:
-    """The text of each notebook cell that has a kept statement, as it should be."""
+    """The edited text of each notebook cell that has a kept statement."""
     return [edited(own[0].source.encode(), own).decode() for file, own in _by_file(statements).items() if is_cell(file)]
 
 
 def _current_bytes(statement: Statement) -> bytes:
     if is_installed(statement.file):
         raise UsageError(
-            f"{statement} is in an installed package, which is never edited. Release it, and keep its module, "
-            "or the line of yours that calls it."
+            f"{statement} is in an installed package, which is never edited. Release that line. "
+            "Keep its module in fp32 instead, or the line of your own code that calls it."
         )
     try:
         data = Path(statement.file).read_bytes()

@@ -40,13 +40,13 @@ class Patch:
 
     @classmethod
     def on(cls, model: nn.Module) -> "Patch":
-        """The modules that a model keeps now. They are marked themselves, so two inspectors cannot disagree."""
+        """The patch that a model has now. It is read from the modules, so two inspectors cannot disagree."""
         attributes = ((name, vars(module)) for name, module in model.named_modules())
         return cls.of({name: own["_fp32_reason"] for name, own in attributes if "_fp32_reason" in own})
 
     @property
     def reasons(self) -> dict[str, str]:
-        """Those of the modules."""
+        """The kept modules' names, each with its reason."""
         return {selector: reason for selector, reason in self.rules if isinstance(selector, str)}
 
     @property
@@ -71,11 +71,11 @@ class Patch:
         return Patch(tuple(rule for rule in self.rules if rule.selector not in names))
 
     def renamed(self, names: Mapping[str, str]) -> "Patch":
-        """The modules alone, under other names."""
+        """A patch of the modules only, renamed by `names`."""
         return Patch.of({names[name]: reason for name, reason in self.reasons.items()})
 
     def covering(self, name: str) -> str | None:
-        """The kept module that this one is, or lies in."""
+        """The kept module that is `name` or an ancestor of it, if any."""
         return next((kept for kept in self.modules if is_within(name, kept)), None)
 
     def install(self, model: nn.Module) -> None:
@@ -96,7 +96,7 @@ class Patch:
 
 
 def members_text(modules: int, lines: int) -> str:
-    """The size of a patch, in words."""
+    """The size of a patch, as in "2 modules and 1 line"."""
     return " and ".join([count(modules, "module")] * bool(modules or not lines) + [count(lines, "line")] * bool(lines))
 
 
@@ -112,7 +112,7 @@ def runs_in_fp32(module: nn.Module) -> bool:
 
 
 def own_forward(module: nn.Module) -> Any:
-    """The `forward` that the instance has of its own, apart from the patch. `None` if it uses that of its class."""
+    """The instance-level `forward` apart from the patch, or `None` if the module uses that of its class."""
     patch = vars(module).get("_fp32_patch")
     return vars(module).get("forward") if patch is None else patch.__wrapped__ if patch.chained else None
 
@@ -147,9 +147,9 @@ def select_modules(model: nn.Module, patterns: Iterable[object], plain: bool = F
         if not found:
             names = [name for name in everywhere if name]
             endings = [name for name in names if name.endswith(f".{pattern}")]
-            hint = f" These end that way: {some_of(endings, 3)}." if endings else did_you_mean(pattern, names)
+            hint = f" These names end with it: {some_of(endings, 3)}." if endings else did_you_mean(pattern, names)
             raise UsageError(f"No module matches {pattern!r}.{hint or ' model.named_modules() lists the names.'}")
-        # The root over a dict of models is ours, and gone with us. So it cannot hold a reason.
+        # The root over a dict of models is temporary, so the patch is recorded on its children.
         chosen.update(model.children() if isinstance(named, ModelDict) else found)
     return [name for name, module in model.named_modules() if module in chosen]
 

@@ -75,11 +75,11 @@ class Call:
         return list(dict.fromkeys(made + self.written))
 
     def frozen(self) -> "Call":
-        """This call, able to run again after the op has overwritten its inputs."""
+        """This call with copies of the tensors that it will overwrite, so that it can be run again afterwards."""
         return replace(self, stand_ins={t: t.clone() for t in written}) if (written := self.written) else self
 
     def finished(self, outputs: list[torch.Tensor], alias: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
-        """This call after it has given these outputs, on an alias of each of its tensors."""
+        """This call after it has returned `outputs`, with each tensor replaced by `alias(tensor)`."""
 
         def aliased(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -97,9 +97,9 @@ class Call:
     def rerun(
         self, change: Callable[[torch.Tensor], torch.Tensor] | None = None, exact: bool = False, random: bool = False
     ) -> list[torch.Tensor] | None:
-        """The outputs for changed inputs. With `exact`, in the widest format that it runs in.
+        """Run the op again, with `change` applied to its inputs. With `exact`, in fp64 or, failing that, in fp32.
 
-        `None` if it refuses, or is random and may not be.
+        Returns `None` if the op raises, or if it draws random numbers and `random` is false.
         """
         is_random = torch.Tag.nondeterministic_seeded in self.op.tags and self.dropout_mask is None
         if (is_random and not random and "attention" not in self.name) or any(map(is_freed, self.inputs)):

@@ -29,7 +29,7 @@ class Ran(NamedTuple):
 
 
 class Allocated(NamedTuple):
-    """Memory with no values yet, and the storages that the code had at hand."""
+    """Uninitialised memory, and the storages of the tensors in the allocating function's local variables."""
 
     storage: object
     place: Place
@@ -60,12 +60,12 @@ _OPTIMIZER_STATE = Source("other", "the optimizer's state")
 
 
 class Graph:
-    """The nodes of one step. They are up to date after `catch_up`. A listener is shown each op with its tensors."""
+    """The nodes of one step, which are up to date after `catch_up`. `listener` is called for each op."""
 
     def __init__(self, listener: Listener | None = None) -> None:
         self.backlog, self._listener = Backlog(), listener
         self.nodes: list[Node] = []
-        self.unseen: list[Node] = []  # what custom kernels wrote. It may be memory that nothing has written.
+        self.unseen: list[Node] = []  # tensors that no traced op wrote: a custom kernel's, or uninitialised
         self.outputs: dict[str, Peak | None] = {}  # of each module, masks aside
         self.last: LastOp | None = None
         self.read_by_python: Node | None = None  # the latest non-finite value that `.item()` or `float()` took
@@ -103,7 +103,7 @@ class Graph:
         return self._held.get(storage)
 
     def node_of(self, tensor: torch.Tensor, place: Place) -> Node:
-        """The same, for a tensor that may be new to us."""
+        """As `get`, but a tensor that is not in the graph yet is added as a source."""
         source = _OPTIMIZER_STATE if place.phase == "optimizer" else UNKNOWN
         return self.get(tensor) or self.add_source(tensor, source, place, len(self.nodes))
 
@@ -129,7 +129,7 @@ class Graph:
         self.backlog.clear()
 
     def _inputs_to_measure(self, events: list[Ran | Allocated | Returned]) -> tuple[list[torch.Tensor], ...]:
-        """Those that are new to us, and those that may not be finite."""
+        """The inputs that are not in the graph yet, and those that may be non-finite."""
         backlog, unknown, doubtful = self.backlog, [], []
         suspect: dict[object, bool] = {}
         for call, _, outputs in (event for event in events if isinstance(event, Ran)):
@@ -167,7 +167,7 @@ class Graph:
                 if node.origin and node.origin.node is node and node.origin.kind == "overflow":
                     node.peak = node.origin.magnitude or math.inf
             elif (old := self._held.get(storage)) and old.origin and _is_part(output):
-                node.origin, node.carrier = old.origin, old  # the rest of the storage is as bad as it was
+                node.origin, node.carrier = old.origin, old  # the rest of the storage is still non-finite
             elif finite and output.numel():
                 node.swallowed = swallowed_by(call, operands, output)
                 if own := saturated(call, node):

@@ -67,5 +67,5 @@ class IndexGuard(Probe):
 
     def saw_loss(self, loss: torch.Tensor, seed: torch.Tensor) -> None:
         moved, self._mode.moved = self._mode.moved, []
-        if any(read_together(moved)):  # before backward, which has the indices as they were
+        if any(read_together(moved)):  # before backward, which would use the unclamped indices
             raise IndexError("an index is out of range")

@@ -41,12 +41,12 @@ class Place:
     op: str | None = None
     file: str | None = None
     line: int | None = None
-    derivative: bool = False  # false for backward code that someone wrote by hand, which is its own place
-    other_model: str | None = field(default=None, compare=False)  # outside the job's: its class and the module in it
+    derivative: bool = False  # false for a hand-written backward, which is located by its own line
+    other_model: str | None = field(default=None, compare=False)  # "Class.submodule" of a model outside the job
 
     @property
     def owner(self) -> str:
-        """The module, fit for a sentence."""
+        """The module's name as it appears in a message."""
         return self.other_model or module_label(self.module)
 
     @property
@@ -79,12 +79,12 @@ _STEP_CODE = Job.__module__.removesuffix("job")  # the package that calls the us
 
 
 def at_line(file: str | None, line: int | None, work: Callable[[], Any]) -> Any:
-    """Do some work as if this line had asked for it. That is how a recorded call keeps its place."""
+    """Call `work` so that its ops are attributed to this line. A replayed call keeps its recorded place this way."""
     return work()
 
 
 def user_lines(frame: FrameType | None) -> Iterator[tuple[str | None, int | None]]:
-    """The lines of the user's that this frame was called from, itself included, innermost first."""
+    """The lines of user code on this frame's stack, itself included, innermost first."""
     while frame and not starts_backward(frame):
         name = frame.f_globals.get("__name__") or ""
         if frame.f_code is at_line.__code__:
@@ -98,7 +98,7 @@ def user_lines(frame: FrameType | None) -> Iterator[tuple[str | None, int | None
 
 
 def user_line(frame: FrameType | None) -> tuple[str | None, int | None]:
-    """The innermost of them."""
+    """The innermost line of user code on this frame's stack."""
     return next(user_lines(frame), (None, None))
 
 
@@ -124,7 +124,7 @@ class Locator:
         self.phase: Phase = "input"
         self._owners = {id(p): name for name, module in reversed([*modules.items()]) for p in module.parameters(False)}
         self._stack: list[tuple[nn.Module, int | None]] = []
-        self._others: list[nn.Module] = []  # the running modules of models beside the job
+        self._others: list[nn.Module] = []  # the running modules of models outside the job
         self._other_names: dict[nn.Module, str] = {}
         self._made_by: dict[int, Place] = {}
         self._writes: list[int] = []
@@ -154,7 +154,7 @@ class Locator:
 
     @property
     def module(self) -> str | None:
-        """The innermost one that is running."""
+        """The name of the innermost module that is running."""
         return self.names[id(self._stack[-1][0])] if self._stack else None
 
     def here(self, op: str, writes: bool = False) -> Place:

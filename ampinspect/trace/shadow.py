@@ -16,13 +16,11 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampinspect.torch_internals import (
-    in_parts,
+    delegate_of,
     is_dense,
-    may_copy,
     op_signature,
     storage_size,
     view_like,
-    wraps_tensors,
 )
 
 from ..errors import is_out_of_memory
@@ -53,7 +51,7 @@ class Shadows:
         return torch.where(exact.to(tensor.dtype) == tensor, exact, tensor)
 
     def write(self, tensor: torch.Tensor, exact: torch.Tensor) -> None:
-        """Give a half tensor these values, and keep them unrounded too."""
+        """Copy `exact` into a half tensor, and keep the unrounded values in its shadow."""
         tensor.copy_(exact)
         if not self.has(tensor):
             whole = tensor.as_strided([storage_size(tensor)], [1], 0)
@@ -110,7 +108,7 @@ def nudge_factors(size: int, seed: int, device: torch.device) -> torch.Tensor:
 
 
 class Unrounded(TorchDispatchMode):
-    """Runs a step in which only the sites in `rounding` round. `sites` has all that it met, in order."""
+    """Runs a step in which only the sites in `rounding` round. `sites` lists every site that ran, in order."""
 
     def __init__(self, model: nn.Module, rounding: Collection[Place] = (), nudge: int | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -150,10 +148,8 @@ class Unrounded(TorchDispatchMode):
         return self._shadows.read(tensor) if is_half(tensor) else tensor
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(wraps_tensors, types)):
-            return NotImplemented
-        if may_copy(func):
-            return in_parts(self, func, args, kwargs)
+        if delegate := delegate_of(self, func, types):
+            return delegate(args, kwargs)
         with self._lock:
             kwargs, (_, names, written) = kwargs or {}, op_signature(func)
             place = self.locator.here(op_name(func), writes=bool(written))

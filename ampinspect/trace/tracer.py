@@ -15,13 +15,11 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampinspect.torch_internals import (
-    in_parts,
+    delegate_of,
     inside_transform,
     is_dense,
-    may_copy,
     op_signature,
     untraced,
-    wraps_tensors,
 )
 
 from ..measure.ranges import float_values, ranges_of
@@ -42,10 +40,8 @@ class _OpRecorder(TorchDispatchMode):
         self._lock = threading.RLock()  # backward has a thread for each GPU
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(wraps_tensors, types)):
-            return NotImplemented  # the subclass goes first, and we see the ops that it turns this one into
-        if may_copy(func):
-            return in_parts(self, func, args, kwargs)
+        if delegate := delegate_of(self, func, types):
+            return delegate(args, kwargs)
         with self._lock:
             kwargs, name = kwargs or {}, op_name(func)
             place = self._locator.here(name, writes=bool(op_signature(func)[2]))
@@ -77,7 +73,7 @@ class _OpRecorder(TorchDispatchMode):
     def _allocate(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         storage_of, at_hand = self._graph.backlog.storage_of, []
         for other in tensors_at_hand(sys._getframe(1).f_back):
-            with contextlib.suppress(RuntimeError, ValueError):  # one that is lazy, or stands for a batch, has none
+            with contextlib.suppress(RuntimeError, ValueError):  # lazy and vmap tensors have no storage
                 at_hand.append(storage_of(other))
         self._graph.add(Allocated(storage_of(tensor), place, at_hand))
         return tensor

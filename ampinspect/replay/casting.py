@@ -133,7 +133,7 @@ def place_tensor(module: nn.Module, name: str, device: torch.device, dtype: torc
 
 
 def place_optimizer_state(job: Job, among: Iterable[object], dtype: torch.dtype | None) -> None:
-    """Put per-weight optimizer state beside its parameter, in `dtype` or else in the parameter's own."""
+    """Move per-weight optimizer state to its parameter's device, and cast it to `dtype` or else the parameter's."""
     in_model, optimizers = set(job.model.parameters()), [one for one in with_inner(among) if isinstance(one, Optimizer)]
     groups = [group for one in optimizers for group in one.param_groups]
     counts_on_device = {p for group in groups if group.get("fused") or group.get("capturable") for p in group["params"]}
@@ -150,14 +150,14 @@ def place_optimizer_state(job: Job, among: Iterable[object], dtype: torch.dtype 
 
 # %% ../../nbs/replay/03_casting.ipynb #others-widened
 def has_half_compute_dtype(module: nn.Module | None) -> bool:
-    """Whether it names a format of its own to compute in, whatever autocast says. Quantised layers do."""
+    """Whether the module has a half `compute_dtype`, which overrides autocast. Quantised layers do."""
     dtype = getattr(module, "compute_dtype", None)
     return isinstance(dtype, torch.dtype) and dtype in HALF_DTYPES and "compute_dtype" in vars(module)
 
 
 @contextlib.contextmanager
 def others_widened(job: Job) -> Iterator[None]:
-    """Inside the block, the half models that the job's code uses beside its own have fp32 weights and inputs.
+    """Inside the block, the half models outside the job that its code calls have fp32 weights and inputs.
 
     Any module with a half `compute_dtype` computes in fp32.
     """
@@ -199,7 +199,7 @@ def others_widened(job: Job) -> Iterator[None]:
 
 # %% ../../nbs/replay/03_casting.ipynb #saved-placement
 def use_patch(job: Job, patch: Patch) -> None:
-    """Change the fp32 set. The model is uncast first, so that the patch finds its buffers' fp32 values."""
+    """Install a patch. The model is uncast first, so that the patch finds its buffers' fp32 values."""
     uncast_model(job.model)
     patch.install(job.model)
     job.lines = patch.lines
@@ -211,7 +211,7 @@ def patch_of(job: Job) -> Patch:
 
 
 def saved_placement(job: Job) -> Callable[[], None]:
-    """A function that gives the model the devices, dtypes and patch that it has now. Optimizer state follows."""
+    """A function that restores the model's current devices, dtypes and patch, and moves optimizer state to match."""
     uncast_model(job.model)
     patch = patch_of(job)
     places = {(m, name): (t.device, t.dtype) for m in job.model.modules() for name, t in own_tensors(m)}

@@ -37,7 +37,7 @@ class Held(NamedTuple):
 
 
 class Inventory:
-    """A model's modules, parameters and buffers by name, but for the modules in `without`."""
+    """A model's modules, parameters and buffers by name, except for the modules in `without`."""
 
     def __init__(self, model: nn.Module, without: Collection[nn.Module] = ()) -> None:
         self.modules = {name: module for name, module in model.named_modules() if module not in without}
@@ -66,35 +66,35 @@ Isolation = Callable[[], contextlib.AbstractContextManager[object]]
 
 @dataclass(eq=False)
 class Job:
-    """Everything that a training step needs but its batches."""
+    """Everything that a training step needs, except its batches."""
 
     model: nn.Module
     loss_fn: LossFn
     optimizers: Sequence[Optimizer] = ()
     schedulers: Sequence[Any] = ()
     clip_norm: float | None = None
-    accumulate: int = 1  # batches to a step
+    accumulate: int = 1  # batches per step
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - devices are immutable
     recipe: Recipe = FP32
     scaler: LossScaler = SCALERS["torch"]
-    moves_batches: bool = True  # to `device`; those of a running job are where its model wants them
+    moves_batches: bool = True  # to `device`; a recorded job's batches are already on the right devices
     room_on_device: bool = True  # for a copy of what an update changes
     like_cuda: bool = True  # whether a CPU is given CUDA's numerics
     recorded: bool = False  # whether the model and its inputs were taken from a running job, in the dtypes they had
     stand_in_loss: bool = False  # whether its loss only says if the model's outputs are finite
-    evaluates: bool = False  # whether it stands for a result that nobody trains on
-    isolation: Isolation | None = None  # held around each try, if a running job shares the process and some state
-    catches: str | None = None  # the class of an exception that is an outcome of the step, and is not passed on
+    evaluates: bool = False  # whether its step is an evaluation, with no backward pass
+    isolation: Isolation | None = None  # entered around each attempt, if a live job shares the process and state
+    catches: str | None = None  # the exception class that is returned as the step's outcome, and not raised
     lines: dict[Statement, str] = field(default_factory=dict)  # the statements that run in fp32, with their reasons
     lines_reached: set[Statement] = field(default_factory=set)
     source_changed: bool = False  # whether its recorded line numbers are of another version of the code
-    doubts_optimizer_state: bool = False  # whether fp32 state is measured too, since it came in non-finite
+    doubts_optimizer_state: bool = False  # whether to measure fp32 optimizer state too: it was loaded non-finite
     name_input: Callable[[str], str] = str  # from a tensor's path in the batch to what the user calls it
-    batch_size: int | None = None  # where the batch also holds constants, among which it cannot be counted
-    unread: set[str] = field(default_factory=set)  # unsaved buffers that a trace has shown to feed nothing
+    batch_size: int | None = None  # given where constants in the batch keep it from being inferred
+    unread: set[str] = field(default_factory=set)  # non-persistent buffers that a trace has shown no loss to use
     rank: int | None = None  # the rank that it was recorded on, if that is not this process
     rng_jumps: dict[nn.Module, tuple[RngState, RngState]] = field(default_factory=dict)  # see `materialise`
-    meter: Meter = field(default_factory=Meter)  # kept from step to step, to spare its allocations
+    meter: Meter = field(default_factory=Meter)  # reused from step to step, to avoid allocations
     outside: dict[int, object] = field(default_factory=dict)  # other training objects that its code uses, by id
     unrestored: list[str] = field(default_factory=list)  # a sentence for each thing that could not be put back
     warned: set[str] = field(default_factory=set)
@@ -139,7 +139,7 @@ class Job:
 
 
 def with_inner(things: Iterable[object]) -> list[Any]:
-    """These optimizers and schedulers, and those that they hand their work to, as `SequentialLR` does."""
+    """These optimizers and schedulers, and those that they wrap, as `SequentialLR` does."""
 
     def inside(thing: object) -> dict[Any, Any]:
         parts = {} if isinstance(thing, nn.Module) else parts_of(thing)
@@ -163,7 +163,7 @@ def check_job(job: Job) -> None:
         raise UsageError(f"loss_fn must be a function of (model, batch), not a {type(job.loss_fn).__name__}.")
     if type(job.loss_fn).__module__ == "torch.nn.modules.loss":
         raise UsageError(
-            f"loss_fn is called with (model, batch), so {type(job.loss_fn).__name__} cannot be it. "
+            f"loss_fn is called with (model, batch), so it cannot be {type(job.loss_fn).__name__}. "
             "Pass loss_fn=lambda model, batch: criterion(model(batch[0]), batch[1])."
         )
     for position, optimizer in enumerate(job.optimizers):
@@ -215,7 +215,7 @@ def choose_device(device: str | int | torch.device | None, model: nn.Module) -> 
     try:
         chosen = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise UsageError(f"Cannot use device {device!r}: {error}. Leave `device` out to take what there is.") from None
+        raise UsageError(f"Cannot use device {device!r}: {error}. Leave `device` out to use the default.") from None
     if chosen.type not in ("cpu", "cuda"):
         raise UsageError(f"Cannot use device {device!r}: ampinspect runs on 'cuda' and 'cpu'.")
     return chosen

@@ -57,7 +57,7 @@ def packages_of(modules: Iterable[nn.Module]) -> set[str]:
 
 
 def is_plain_data(thing: object, packages: Collection[str]) -> bool:
-    """Whether this is a container, or an object whose attributes are all there is to it."""
+    """Whether this is a container, or an object whose whole state is in its attributes."""
     if isinstance(thing, (*_CONTAINERS, SimpleNamespace, argparse.Namespace)):
         return True
     home = type(thing).__module__
@@ -96,7 +96,7 @@ def same_parts(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
 
 
 class PythonState:
-    """What these objects hold now, and the plain data that they lead to. Of a module, only its attributes."""
+    """The current contents of these objects and of the plain data reachable from them. Of a module, its attributes."""
 
     def __init__(self, roots: Sequence[object], packages: Collection[str]) -> None:
         ids, entered = set(map(id, roots)), list[tuple[object, dict[Any, Any]]]()
@@ -123,7 +123,7 @@ class PythonState:
 
     @classmethod
     def of(cls, roots: Sequence[object], packages: Collection[str], earlier: "PythonState | None") -> "PythonState":
-        """The state now. Where nothing has changed since `earlier`, that spares the walk."""
+        """The current state. If nothing has changed since `earlier`, its walk is reused."""
         if not (earlier and earlier._packages == packages and earlier._is_current(roots)):
             return cls(roots, packages)
         (state := copy.copy(earlier))._save_values()
@@ -171,7 +171,7 @@ class Copier:
         return self.made[id(thing)][1]
 
     def originals(self) -> Contents:
-        """What it has copied. While that is unchanged, the copies are as good as new ones."""
+        """A snapshot of the copied objects. While it is unchanged, the copies can be reused."""
         return Contents([_table_of(thing) for thing, made in self.made.values() if made is not thing])
 
     def copy(self, thing: Any) -> Any:
@@ -185,7 +185,7 @@ class Copier:
             if isinstance(thing, _COPYABLE_ITERATORS):
                 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                     return copy.copy(thing)
-            # An object with no attributes is a marker, and is known by its identity.
+            # An object with no attributes is a sentinel, which is compared by identity.
             if is_plain_data(thing, self._packages) and ((parts := parts_of(thing)) or isinstance(thing, Sized)):
                 return with_parts(thing, {key: self(part) for key, part in parts.items()})
         return thing
@@ -262,7 +262,7 @@ def _name_of(at: Found) -> str:
 
 
 def _fingerprints(tensors: list[torch.Tensor]) -> list[object]:
-    """A write through `.data` leaves the version as it was, but nearly always moves the range."""
+    """Each tensor's version and range. A write through `.data` keeps the version, but usually changes the range."""
     return list(zip(versions_of(tensors), map(repr, ranges_of(tensors)), strict=True))
 
 
@@ -279,7 +279,7 @@ class ChangeDetector:
         self._before = _fingerprints([at.value for at in self._tensors])
 
     def changes(self) -> list[str]:
-        """The names of what differs now, and of iterators, which do not show whether they have moved."""
+        """The names of the objects that changed, and of all iterators, whose position cannot be compared."""
         names = [f"the iterator `{_name_of(at)}`" for at in self._found if _may_have_moved(at.value)]
         for at in self._found:
             if not isinstance(at.value, (torch.Tensor, *_REWOUND)) and not same_parts(

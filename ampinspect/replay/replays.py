@@ -56,7 +56,7 @@ class Replay:
         return attempt(self.job, self.batches, self.before, **options)
 
     def ending_in(self, outcome: Outcome) -> "Replay":
-        """This step, whose replays return the outcome's exception and do not raise it."""
+        """A copy whose runs return this outcome's exception as their outcome, and do not raise it."""
         return replace(self, catches=outcome.raised.partition(":")[0]) if outcome.raised else self
 
     def reference(self, **options: Any) -> Reference:
@@ -77,7 +77,7 @@ def _lower_scales(replay: Replay) -> list[float]:
 
 
 def judge(replay: Replay, outcome: Outcome) -> Outcome:
-    """The outcome, with what lower scales did. It is replayed only if gradients overflowed and nothing else did."""
+    """The outcome, with the results of lower scales. It replays only if the gradients alone overflowed."""
     if outcome.symptom is not Symptom.GRADIENTS:
         return outcome
     if outcome.updates_midway:
@@ -102,11 +102,11 @@ class Trials:
     """Runs of training that all begin with the step `first`. Use them inside `preserved`."""
 
     first: Replay
-    read: Callable[[int], Any]  # the batch that many after the first step's first
+    read: Callable[[int], Any]  # a batch by its offset from the first step's first batch
     judge: Callable[[Replay, Outcome], Outcome] = judge
 
     def batches_of(self, ahead: int, read: Callable[[int], Any] | None = None) -> StepBatches:
-        """Those of the step that many after the first."""
+        """The batches of the step that comes `ahead` steps after the first."""
         size = self.first.job.accumulate
         return StepBatches(read or self.read, range(ahead * size, (ahead + 1) * size))
 
@@ -120,7 +120,7 @@ class Trials:
         probe: Probe | None = None,
         prepare: Callable[[Job], None] | None = None,
     ) -> Iterator[tuple[Replay, Outcome]]:
-        """Train with this patch, up to and including the first failure or exception. A replay lasts for its step.
+        """Train with this patch, until a failure or an exception. Each replay is valid until the next is yielded.
 
         `prepare` may change the starting weights. A replay of the first step does not have that change.
         """

@@ -52,7 +52,7 @@ class RngState:
                 torch.cuda.set_rng_state(_from_bytes(state), index)
 
     def moved_since(self, earlier: "RngState") -> frozenset[str]:
-        """The generators that differ, among those in use."""
+        """The names of the generators in use whose state differs from `earlier`."""
         return frozenset(name for name in _IN_USE.get() if getattr(self, name) != getattr(earlier, name))
 
 
@@ -68,7 +68,7 @@ def _gpus_beside(device: torch.device) -> list[int]:
 
 @contextlib.contextmanager
 def borrowing_generators(names: Iterable[str], device: torch.device) -> Iterator[None]:
-    """Put these generators back after the block, and never rewind the others, which another thread may use."""
+    """Restore these generators after the block. Inside it no other is restored, since another thread may use it."""
     token = _IN_USE.set(frozenset(names))
     try:
         with Restoring(RngState.now(device).restore):
@@ -97,7 +97,7 @@ Generators = torch.Generator | random.Random | np.random.RandomState | np.random
 
 
 def saved_generator(generator: Generators) -> Callable[[], object]:
-    """A function that puts this generator back where it is now."""
+    """A function that restores this generator to its current state."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if isinstance(generator, random.SystemRandom):

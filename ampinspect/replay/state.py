@@ -85,7 +85,7 @@ class TrainingState:
             self._weights = SavedTensors(tensors, earlier._weights if earlier else None, recycle, self._updated)
 
     def offload(self) -> None:
-        """Free the memory of its copy of the weights, which is slower to restore from then on."""
+        """Move the copy of the weights to a file. That frees memory, and makes a restore slower."""
         if self._weights:
             self._weights.offload()
 
@@ -102,11 +102,11 @@ class TrainingState:
         return [t for t in self._optimizers.tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
 
     def tensor_ids(self) -> set[int]:
-        """The tensors that this state answers for."""
+        """The ids of the tensors that this state covers."""
         return set(map(id, [*self.job.parameters(), *self._others.tensors, *(self._weights or self._others).tensors]))
 
     def with_rng(self, rng: RngState) -> "TrainingState":
-        """The same state, with other random numbers to come."""
+        """The same state, with another random state."""
         (other := copy.copy(self)).rng = rng
         return other
 
@@ -177,7 +177,7 @@ def preserved(job: Job, similar: TrainingState | None = None, light: bool = Fals
     if changes := detector.changes():
         job.report_unrestored(
             f"Replays run your code again, and cannot put back {some_of(changes, limit=3)}. If the loss depends on "
-            "that, training differs from your own loop. Lists, dicts and generators are put back if a model holds them."
+            "that, training differs from your own loop. Lists, dicts and generators are restored if a model holds them."
         )
 
 
@@ -194,7 +194,7 @@ def copy_sizes(job: Job) -> tuple[int, int]:
 
 
 def what_a_search_needs(job: Job) -> str:
-    """A sentence about its memory and disk space."""
+    """A sentence that gives the memory and disk space that a search needs."""
     changing, constant = copy_sizes(job)
     on_device = f"{size_text(changing)} more on {job.device} than training does, and " * job.room_on_device
     return f"The search needs {on_device}up to {size_text(4 * changing + constant)} in {tempfile.gettempdir()}."

@@ -50,7 +50,7 @@ from .update import Probe, Updates, optimizer_tensors
 
 # %% ../../nbs/replay/09_step.ipynb #outcome-class
 class Symptom(Enum):
-    """What a step ended in or left non-finite, the gravest first."""
+    """How a step failed: with an exception or with a non-finite value. The most severe comes first."""
 
     RAISED = auto()
     LOSS = auto()
@@ -60,19 +60,19 @@ class Symptom(Enum):
 
 @dataclass(frozen=True)
 class Outcome:
-    """What happened in one try at a step. `loss` and `grad_norm` are unscaled."""
+    """What happened in one attempt at a step. `loss` and `grad_norm` are unscaled."""
 
     loss: float
     scale: float = 1.0
     grad_norm: float = math.nan
     loss_finite: bool = True  # a watched loop's loss may be unknown, and still not be at fault
     gradients_finite: bool = True
-    spoiled: tuple[str, ...] = ()  # the parameters, buffers and optimizer state that training cannot go on with
+    spoiled: tuple[str, ...] = ()  # the names of the corrupted parameters, buffers and optimizer state
     updated: bool = False
     updates_midway: bool = False  # whether the loss function named an optimizer, so that any replay changes weights
     stats: StepStats = field(default_factory=StepStats)
     raised: str | None = None  # the exception's class and message
-    error: Exception | None = field(default=None, compare=False, repr=False)  # itself, while it may yet be passed on
+    error: Exception | None = field(default=None, compare=False, repr=False)  # kept while it may be re-raised
     # What `judge` finds out about overflowing gradients.
     cured: bool = False
     lower_scale: float | None = None  # one that cures them or, failing that, the lowest that leaves the loss finite
@@ -89,7 +89,7 @@ class Outcome:
 
     @property
     def best_scale(self) -> float:
-        """The loss scale to examine it at: where the fewest harmless overflows hide the real one."""
+        """The loss scale to trace it at: the one with the fewest harmless overflows that could hide the real one."""
         return self.scale if self.lower_scale is None else self.lower_scale
 
     def record(self, step: int) -> StepRecord:
@@ -142,7 +142,7 @@ def _ambient_state(job: Job, modules: Collection[nn.Module], all_fp32: bool) -> 
         torch.clear_autocast_cache()
 
     def note_optimizer(optimizer: Optimizer, *_: object) -> None:
-        if optimizer not in job.optimizers and not job.recorded:  # one that no reference led us to
+        if optimizer not in job.optimizers and not job.recorded:  # one that `find_references` missed
             job.outside[id(optimizer)] = optimizer
 
     numerics = cuda_numerics(job.device, job.recipe.dtype) if job.like_cuda else contextlib.nullcontext()
@@ -265,7 +265,7 @@ def attempt(
 
     `before` is the job as it is now. Without `update`, only optimizers that the loss function names are stepped.
     `forward_only` saves a replay the backward pass, unless the loss function may go on to read the gradients.
-    `all_fp32` overrules the user's own `autocast` blocks and half models, for an fp32 run that is one.
+    `all_fp32` overrides the user's own `autocast` blocks and half models, so that an fp32 run is entirely in fp32.
     `catches` is the name of an exception's class, or `ANY_ERROR`. Such an exception is returned as the outcome.
     """
     forward_only |= job.evaluates and not job.recorded

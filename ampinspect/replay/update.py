@@ -28,7 +28,7 @@ def gradients_of(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def all_finite(gradients: list[torch.Tensor], norm: float = math.nan) -> bool:
-    """Whether every gradient is finite. A finite norm proves that, and saves looking at each."""
+    """Whether every gradient is finite. If `norm` is finite they all are, and none is read."""
     return math.isfinite(norm) or all(extent.finite for extent in ranges_of(gradients))
 
 
@@ -80,7 +80,7 @@ class Update:
         self.norm, self.finite, self.applied = math.nan, True, False
 
     def read(self, readings: Readings) -> None:
-        """Learn the norm, and whether every gradient is finite. Until then they are taken to be."""
+        """Set `norm` and `finite` from the meter's readings. Until then the gradients are assumed finite."""
         self.norm = readings[self._position].high
         self.finite = all_finite(self._gradients, self.norm)
 
@@ -97,13 +97,13 @@ def _clip(parameters: list[torch.Tensor], limit: float) -> None:
 
 # %% ../../nbs/replay/08_update.ipynb #probe-class
 class Probe:
-    """Is told what a step is doing."""
+    """Callbacks for the stages of a step."""
 
     def saw_inputs(self, batch: Any, given: Any) -> None:
         """The model is cast. `given` is the copy of `batch` that the loss function gets."""
 
     def watching(self, phase: Literal["forward", "optimizer"]) -> contextlib.AbstractContextManager[object]:
-        """Held open around each batch's forward and backward passes, and around each update."""
+        """A context that is entered around each batch's forward and backward passes, and around each update."""
         return contextlib.nullcontext()
 
     def saw_loss(self, loss: torch.Tensor, seed: torch.Tensor) -> None:

@@ -19,7 +19,7 @@ _ADVICE = {
     "Remove that cast.",
     Remedy.SCALE_FOR_FP8: "Scale the tensor before its cast, so that its largest value fits in {format}, or clamp it.",
     Remedy.SET_COMPUTE_DTYPE: "This module computes in its own compute_dtype, whatever the job's precision. Set that "
-    "to torch.float32, or to torch.bfloat16 against an overflow. With transformers, it is bnb_4bit_compute_dtype.",
+    "to torch.float32, or to torch.bfloat16 for an overflow. With transformers, it is bnb_4bit_compute_dtype.",
     Remedy.KEEP_BF16: "{besides}",
     Remedy.RESCALE_INPUT: "Rescale or clip {given} so that it fits in {format}.",
     Remedy.RESCALE_WEIGHT: "{given} is too large to be stored in {format}. Rescale it, or train in bf16. " + BF16_TRADE,
@@ -55,7 +55,7 @@ _ADVICE = {
 
 
 def advice(failure: Failure) -> str:
-    """What to do about it."""
+    """The advice for a failure: its remedy's template, filled in."""
     remedy = failure.remedy
     underflows = failure.cause == "underflow" and failure.format is FP16
     lost = [eps for eps in failure.eps if underflows and eps < FP16.smallest_subnormal]
@@ -84,7 +84,7 @@ _AT_LEAST_ZERO, _WITHIN_ONE = {"sqrt", "rsqrt", "log", "log2", "log10"}, {"acos"
 
 
 def left_its_domain(failure: Failure) -> str:
-    """Where the input of the op lay, if that was outside its domain and not just on its edge."""
+    """ "below 0" or "beyond ±1" if the op's input was outside its domain, and not just on the boundary. Else ""."""
     kernel, extents = failure.origin.node.kernel, [extent for _, extent in failure.origin.inputs[:1]]
     if kernel in _AT_LEAST_ZERO and any(extent.low < 0 for extent in extents):
         return "below 0"
@@ -108,7 +108,7 @@ def besides(failure: Failure) -> str:
             f"Also clamp the input of {place.op}: rounding took it {where}, which fp32 makes rarer but not impossible."
         )
     if failure.cause == "overflow" and place.phase == "forward" and failure.outcome.symptom is Symptom.GRADIENTS:
-        return "Capping its result comes too late: the loss is then finite, but backward still meets the infinity."
+        return "Clamping its result is not enough: the loss is then finite, but backward still uses the infinity."
     return ""
 
 
@@ -169,11 +169,12 @@ def _domain_advice(failure: Failure) -> str:
         )
     if weight := failure.zero_parameter:
         return (
-            f"{weight} is all zeros, and so is the input of {op} that comes from it. Start it from small random values."
+            f"{weight} is all zeros, and so is the input of {op} that comes from it. "
+            "Initialise it to small random values."
         )
     if failure.place.derivative:
         return (
             f"Keep the inputs of {op} away from where its derivative is undefined, with a clamp or an eps. "
-            "That goes for entries that torch.where or a mask drops later, too."
+            "This includes entries that torch.where or a mask drops later."
         )
     return f"Keep the inputs of {op} inside its domain, with a clamp or an eps."

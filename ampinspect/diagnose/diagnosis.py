@@ -31,7 +31,7 @@ class GraphOp(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis(Readable):
-    """The first op that made a non-finite value which went on to do the damage.
+    """The op that created the non-finite value which made a step fail, with the evidence and the advice.
 
     `cause` and `fp32_fixes` are `None` where no replay could show them. The text then says why.
     """
@@ -48,7 +48,7 @@ class Diagnosis(Readable):
     magnitude: float | None = None
     samples: tuple[int, ...] = ()
     advice: str = ""
-    path: tuple[Place, ...] = ()  # from the origin to the damage, one op for each module on the way
+    path: tuple[Place, ...] = ()  # from the origin to the loss, gradient or state; one op for each module
     rounded_at: Place | None = None
     raised: str | None = None  # the class and message of the exception that the step ended in
 

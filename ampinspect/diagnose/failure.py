@@ -29,9 +29,9 @@ class Unexplained(Enum):
     NO_REWIND = auto()  # the update has changed weights of which there is no copy
     NOT_REPLAYED = auto()  # the user asked for no replay
     IN_LOSS_CODE = auto()  # some loss code could not be recorded, and the model's outputs were finite
-    IN_LOSS_GRADIENT = auto()  # or the gradient that reached them was not
+    IN_LOSS_GRADIENT = auto()  # the same, and the gradient that it passed to the model was not finite
     IN_PYTHON = auto()  # an evaluation's result is not finite, and no torch op made it so
-    IN_UPDATE = auto()  # nor has it an optimizer
+    IN_UPDATE = auto()  # the update made the value, and the recorded job has no optimizer to replay
     NO_MEMORY = auto()  # for the traced replay
 
 
@@ -119,19 +119,19 @@ class Failure:
     watched: bool = False
     evaluation: bool = False  # whether the damage is in a result that no backward pass used
     in_other_model: bool = False  # whether the origin is in a model that is not watched
-    maybe_rounded: str | None = None  # an input of the origin that half precision may have spoiled before we saw it
+    maybe_rounded: str | None = None  # an input of the origin that was already in half when it was recorded
     input_computed: bool = False  # whether a non-finite input of the model was made by code in the same step
     masked_outputs: bool = False  # whether the model's outputs hold -inf
     bypassed_scaler: bool = False  # whether the optimizer was stepped on overflowed gradients
 
     @classmethod
     def seen(cls, step: int, outcome: Outcome, place: Place, why: Unexplained, **facts: Any) -> "Failure":
-        """One of which we know only where it showed."""
+        """A failure that could not be traced, so that only the place where it was seen is known."""
         return cls(step, outcome, Origin("unknown", Node(-1, place, torch.float32, ())), unexplained=why, **facts)
 
     @property
     def given(self) -> Source | None:
-        """The tensor, if it was not finite before any op ran."""
+        """The source tensor, if the origin is one that was non-finite before any op ran."""
         return self.origin.node.source
 
     @property
@@ -176,7 +176,7 @@ class Failure:
 
     @property
     def zero_parameter(self) -> str | None:
-        """A weight that is all zeros, and from which nothing but zeros leads to an undefined op."""
+        """The name of an all-zero weight that makes the input of the undefined op zero, if there is one."""
         near = self.origin.node.ancestors(8, through=lambda node: node.peak == 0)
         weights = (node.source for node in near if node.source and len(node.shape) > 1)
         name = next((source.name for source in weights if source.kind == "parameter"), None)
@@ -185,7 +185,7 @@ class Failure:
 
     @property
     def path(self) -> tuple[Place, ...]:
-        """From the origin to the damage, one op for each module on the way."""
+        """The places from the origin to the sink, with one op for each module in between."""
         trail = [node.place for node in dict.fromkeys([self.origin.node, *self.sink.trail()])] if self.sink else []
         return tuple(next(run) for _, run in itertools.groupby(trail, key=lambda place: (place.module, place.phase)))
 

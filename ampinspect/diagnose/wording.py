@@ -46,7 +46,7 @@ def _what_was_seen(failure: Failure) -> str:
             return f"{spoiled or 'the loss'} turned NaN or inf, and {lost}"
         case Unexplained.NOT_REPLAYED:
             seen = _damaged(failure) if not failure.outcome.raised else "the model's output"
-            return f"{seen} turned NaN or inf, and with replay=False the cause is not looked for"
+            return f"{seen} turned NaN or inf, and the cause is unknown because replay=False"
         case Unexplained.IN_LOSS_CODE:
             state = "hold -inf, which may be a mask" if failure.masked_outputs else "are finite"
             return f"loss code that cannot be replayed made the loss NaN or inf, and the model's outputs {state}"
@@ -95,12 +95,12 @@ def _mechanism(failure: Failure) -> str:
     subject = f"The derivative's {node.kernel}" if node.place.derivative else f"This {node.kernel}"
     if failure.cause == "rounding":
         rounds = f" {subject} is the last op before it that rounds its result to {name}." * (failure.sink is None)
-        return f"No value is NaN or inf, and the precision causes an exception.{rounds}"
+        return f"No value is NaN or inf, but half precision causes an exception.{rounds}"
     if failure.cause == "overflow":
         if failure.refused_constant:
             return f"The constant{f' {number(size)}' if size else ''} does not fit in {name}."
         if size is None:
-            return f"{subject} has a finite true result, but the result or a step on the way to it is beyond {name}."
+            return f"{subject} has a finite true result, but that result or an intermediate value overflows {name}."
         if failure.scaled:
             limit = number(failure.format.max)
             return f"The true gradient is {number(size)} before loss scaling, and {name} ends at {limit}."
@@ -109,13 +109,13 @@ def _mechanism(failure: Failure) -> str:
         inside = f", inside the derivative ({node.kernel})" if node.place.derivative else ""
         return f"The true value is {number(size)}{inside}: {excess} the largest {name} number."
     if node.kernel == CUSTOM_KERNEL:
-        return "No torch op wrote this tensor: a custom kernel did, or it was read with no values in it."
+        return "No torch op wrote this tensor: a custom kernel did, or it was read uninitialised."
     if failure.origin.kind == "unmeasured":
         return f"{subject} cannot be run again in a wider format, which would show whether it overflowed."
     if failure.origin.kind == "unmasked":
         return f"{subject} turned a deliberate infinity, such as a mask, into NaN."
     if failure.origin.kind == "mask":
-        return "An infinity that the code writes on purpose is never absorbed."
+        return "The code writes this infinity on purpose, as for a mask, but no later op removes it."
     if failure.given or is_literal(failure):
         return ""
     if failure.origin.empty_row:
@@ -212,7 +212,7 @@ def _rise(step: int, records: Sequence[StepRecord]) -> str:
 
 
 def describe(failure: Failure, history: Sequence[StepRecord] = ()) -> Diagnosis:
-    """The failure in words, in the light of the steps before it."""
+    """The `Diagnosis` for a failure. `history` holds the records of the steps before it."""
     place, rise, text = failure.place, _rise(failure.step, history), advice(failure)
     unsure = failure.input_computed or (failure.maybe_rounded and failure.cause == "invalid_op")
     unrestored = failure.unrestored if failure.unexplained is Unexplained.NOT_REPEATED else ()
@@ -236,6 +236,6 @@ def describe(failure: Failure, history: Sequence[StepRecord] = ()) -> Diagnosis:
 
 
 def offering(diagnosis: Diagnosis, instead: str) -> Diagnosis:
-    """For a caller that has a button or a magic to offer in place of `suggest_fix()`. `{}` is what it finds."""
+    """Replace the advice to call `suggest_fix()` with `instead`, in which `{}` becomes "modules" or "lines"."""
     what = SEARCHED_FOR.get(diagnosis._remedy) if diagnosis._remedy else None
     return replace(diagnosis, advice=diagnosis.advice.replace(SEARCH.format(what), instead.format(what)))

@@ -4,14 +4,17 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGING := constraints.txt settings.ini setup.py pyproject.toml
 
-.PHONY: demo test test-frameworks lab export lint check-export tutorials outputs screenshot bench
+.PHONY: demo test test-slow test-frameworks lab export lint check-export tutorials outputs screenshot bench
 
 demo: .venv/.runtime
 	$(BIN)/ampinspect demo
 
 test: .venv/.dev .venv/.colab
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|tutorials)'
+
+test-slow: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow
 
 # Real fairseq and OpenNMT-py, in an environment of their own.
 test-frameworks:

@@ -233,7 +233,7 @@ class Watcher(Readable):
             return "No training has been seen: no model with trainable weights was called with gradients on."
         records, skips = self.history, self._tracker.untested_skips
         steps = records[-1].step - records[0].step + 1 if records else 0
-        assumed = "passed for ordinary back-off of the loss scale. That was assumed, and not checked by a replay."
+        assumed = "counted as ordinary back-off of the loss scale. No replay checked that."
         untested = [f"{count(skips, 'skipped step')} {assumed}"] * bool(skips)
         return "\n  ".join([f"Watched {count(steps, 'step')} without a failure.", *untested, *map(str, self.warnings)])
 

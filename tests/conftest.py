@@ -15,7 +15,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers finish together."""
-    longest = ["test_published_models", "test_docs", "test_gpu_check", "test_browser", "test_cli", "test_launcher"]
+    longest = [
+        "test_browser",
+        "test_docs",
+        "test_published_models",
+        "test_dashboard_truth",
+        "test_cli",
+        "test_launcher",
+    ]
     items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))
 
 

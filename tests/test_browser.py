@@ -1,5 +1,7 @@
 """The dashboard in real JupyterLab, with today's widgets and with Colab's."""
 
+import re
+
 import nbformat
 import pytest
 from helpers import need
@@ -14,22 +16,44 @@ torch.manual_seed(0)
 case = CASES["t5_ffn_overflow"]
 job = case.build()
 model, batches, optimizer = job["model"], job["batches"], job["optimizer"]
-%amp_inspect model batches case.loss_fn optimizer device=cpu"""
+_amp = %amp_inspect model batches case.loss_fn optimizer device=cpu"""
+# Once the file `hang` is there, the replay after the next step waits to be interrupted.
+SLOW_START = """%load_ext ampinspect
+import os, time, plain_loop, torch, ampinspect
+from helpers import CASES, inspect_case
+calls = []
+def loss_fn(model, batch):
+    calls.extend([1] * os.path.exists("hang"))
+    if len(calls) == 2 and os.path.exists("hang"):
+        os.remove("hang")
+        time.sleep(100)
+    return CASES["t5_ffn_overflow"].loss_fn(model, batch)
+first = inspect_case("t5_ffn_overflow", loss_fn=loss_fn, device="cpu")
+first"""
+RSQRT = 'second = inspect_case("rsqrt_backward_overflow", device="cpu"); second.run(1); second'
+CREEP = 'third = inspect_case("attention_logit_creep", device="cpu"); third.run(40); third'
+WATCHED = '%%amp_watch\nplain_loop.train(CASES["t5_ffn_overflow"])'
+FIXED = "%amp_fix --apply\n%amp_export watched.json"
 TRAIN = """outcome = plain_loop.train(case, patch=lambda model: ampinspect.apply(model, "precision.json"))
 print("trained", len(outcome.losses), "steps, failure:", outcome.failure)"""
 CLIPPED = """box => [box, ...box.querySelectorAll('.widget-box, .widget-html-content, .amp-cells')]
     .filter(part => part.clientWidth && part.scrollWidth > part.clientWidth + 1).map(part => part.textContent)"""
 
 
-@pytest.mark.browser
-@pytest.mark.parametrize("stack", ["current", "colab"])
-def test_from_nan_to_an_applied_fix(stack, tmp_path):
-    overlay = COLAB_STACK if stack == "colab" else None
-    need(not overlay or overlay.is_dir(), "needs Colab's packages, which `make test` installs")
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture(params=["current", "colab"])
+def overlay(request):
+    need(request.param == "current" or COLAB_STACK.is_dir(), "needs Colab's packages, which `make test` installs")
+    expect.set_options(timeout=120_000)
+    return COLAB_STACK if request.param == "colab" else None
+
+
+def test_from_nan_to_an_applied_fix(overlay, tmp_path):
     with notebook_page(tmp_path, [START, TRAIN, "%amp_fp32 --off blocks.*"], overlay=overlay, width=1000) as page:
         dashboard = page.locator(".amp.widget-vbox")
         verdict = dashboard.locator(".amp-banner").first
-        expect.set_options(timeout=120_000)
 
         run_next_cell(page)
         expect(page.locator(".jp-OutputArea").first).to_contain_text(
@@ -62,6 +86,7 @@ def test_from_nan_to_an_applied_fix(stack, tmp_path):
 
         run_next_cell(page)
         expect(checkbox).not_to_be_checked()
+        expect(verdict).to_contain_text("before the latest change")
 
         dashboard.get_by_role("combobox").first.select_option("fp32")
         dashboard.get_by_role("spinbutton").fill("1000000")
@@ -69,23 +94,111 @@ def test_from_nan_to_an_applied_fix(stack, tmp_path):
         expect(dashboard).to_contain_text("of 1,000,000")
         command(page, "notebook:interrupt-kernel")
         expect(dashboard).to_contain_text("Interrupted.")
+        step = re.search(r"step ([\d,]+)", verdict.inner_text())[1]
+        expect(dashboard).to_contain_text(f"comes to overflowing at step {step}")
+        checkbox.click()
+        expect(dashboard).to_contain_text(f"Before: Step {step}:")
+        expect(dashboard).to_contain_text(f"After: Step {step}:")
 
 
-@pytest.mark.browser
-def test_a_saved_notebook_tells_the_story_without_its_kernel(tmp_path):
-    with notebook_page(tmp_path, [START + "\n%amp_step 20"]) as page:
-        verdict = page.locator(".amp-banner:visible", has_text="Step 13: fp16 overflow")
-        expect.set_options(timeout=120_000)
+def test_the_panels_stay_true_in_everyday_use(overlay, tmp_path):
+    with notebook_page(tmp_path, [SLOW_START, RSQRT, CREEP, WATCHED, FIXED], overlay=overlay, width=800) as page:
         run_next_cell(page)
-        expect(page.locator(".amp.widget-vbox")).to_contain_text("gradient norm")
-        expect(page.locator(".amp-saved")).to_be_attached()
-        expect(verdict).to_have_count(1)
+        dashboard = page.locator(".amp.widget-vbox").first
+        verdict = dashboard.locator(".amp-banner").first
 
-        command(page, "docmanager:save")
-        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        page.reload()
-        page.wait_for_function(KERNEL_IDLE)
-        expect(page.locator(".amp-saved")).to_be_visible()
-        expect(verdict).to_have_count(1)
-        expect(page.get_by_text("Error displaying widget")).to_be_attached()
-        expect(page.get_by_text("Error displaying widget")).to_be_hidden()
+        def tick(name):
+            dashboard.get_by_role("checkbox", name=f"blocks.2.ffn.{name}").click()
+
+        def click(label, expected):
+            dashboard.get_by_role("button", name=label, exact=True).first.click()
+            expect(dashboard).to_contain_text(expected)
+
+        click("Run", "Step 13: fp16 overflow")
+        assert dashboard.evaluate(CLIPPED) == []
+        expect(dashboard.get_by_role("button", name="plot").first).to_be_in_viewport(ratio=1)
+
+        # The second click is on its way while the first one is replayed.
+        tick("up"), tick("gate")
+        expect(dashboard).to_contain_text("Kept blocks.2.ffn.gate in fp32")
+        expect(verdict).to_contain_text("2 modules in fp32")
+        expect(dashboard.get_by_role("checkbox", checked=True)).to_have_count(2)
+        tick("up")
+        expect(dashboard).to_contain_text("Released blocks.2.ffn.up")
+
+        click("Step", "next step 14"), click("Step", "but step 13 failed")
+        expect(dashboard.locator(".mod-primary")).to_have_text("Replay step 13")
+        click("Find fix", "Keep 2 modules in fp32")
+        expect(dashboard).not_to_contain_text("keeps growing")
+
+        click("Replay step 13", "This is a replay of an earlier step")
+        tick("gate")
+        expect(dashboard).to_contain_text("Released blocks.2.ffn.gate")
+        tick("down")
+        expect(verdict).to_contain_text("Step 13 is healthy in the replay")
+        dashboard.get_by_role("spinbutton").fill("3")
+        click("Run", "Step 17 is healthy"), click("Find fix", "Nothing to fix")
+        tick("down")
+        expect(verdict).to_contain_text("step 13 failed, and has not been tried again without the patch")
+        expect(dashboard).not_to_contain_text("Nothing to fix")
+        dashboard.get_by_role("combobox").last.select_option(index=1)
+        expect(dashboard).to_contain_text("That was in fp16-mixed")
+
+        (tmp_path / "hang").touch()
+        click("Step", "Measuring")
+        while (tmp_path / "hang").exists():
+            page.wait_for_timeout(100)
+        command(page, "notebook:interrupt-kernel")
+        expect(dashboard).to_contain_text("Interrupted. The step was not measured op by op")
+        expect(verdict).to_contain_text("Step 18 is healthy")
+        expect(dashboard).to_contain_text("comes to overflowing at step 18")
+
+        def next_output(number):
+            page.locator(".jp-InputArea-editor").nth(number).click()
+            run_next_cell(page)
+            return page.locator(".jp-OutputArea").nth(number)
+
+        origin = next_output(1).locator(".widget-hbox.amp-origin")
+        expect(origin).to_contain_text(re.compile(r"2,69\d,\d{3} grad ✖"))
+
+        dashboard = next_output(2).locator(".amp.widget-vbox")
+        expect(dashboard).to_contain_text("If that goes on, it overflows near step")
+        expect(dashboard).to_contain_text("layers.1.attn (0.04)")
+        click("Run", "fp16 overflow in layers.1.attn")
+        expect(dashboard).not_to_contain_text("Step 39")
+
+        output = next_output(3)
+        expect(output.locator(".amp.widget-vbox")).to_contain_text("Step 13: fp16 overflow in blocks.2.ffn.down")
+        assert output.inner_text().count("The true value is") == 1
+        expect(next_output(4)).to_contain_text("Wrote watched.json, with 1 module in fp32")
+
+
+def test_a_saved_notebook_tells_the_story_without_its_kernel(overlay, tmp_path):
+    with notebook_page(tmp_path, [START + "\n%amp_step 20", "display(_amp)"], overlay=overlay) as page:
+
+        def save_and_reload(shut_down):
+            page.wait_for_function(KERNEL_IDLE)
+            command(page, "docmanager:save")
+            if shut_down:
+                page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+            page.reload()
+            page.wait_for_function(KERNEL_IDLE)
+
+        live, saved = page.locator(".amp.widget-vbox"), page.locator(".amp-saved")
+        run_next_cell(page), run_next_cell(page)
+        expect(live.last).to_contain_text("gradient norm")
+        expect(saved).to_have_count(2)
+        expect(page.locator(".amp-banner:visible", has_text="Step 13: fp16 overflow")).to_have_count(2)
+        live.last.get_by_role("checkbox", name="blocks.2.ffn.down").click()
+        expect(saved).to_contain_text(["healthy in the replay"] * 2)
+
+        save_and_reload(shut_down=False)
+        press(page, "Step")
+        expect(live.first).to_contain_text("Healthy through step 13")
+
+        save_and_reload(shut_down=True)
+        for copy in saved.all():
+            expect(copy).to_be_visible()
+            expect(copy).to_contain_text("may be out of date")
+        expect(page.locator(".amp-banner:visible")).to_have_count(2)
+        expect(page.get_by_text("Error displaying widget").locator("visible=true")).to_have_count(0)

@@ -19,6 +19,7 @@ def gpu_check(tmp_path, *arguments):
     return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_cpu_with_few_packages_and_says_that_this_is_no_gpu(tmp_path):
     result = gpu_check(tmp_path, "--device", "cpu", "--short")
     assert result.returncode == 0, result.stdout + result.stderr

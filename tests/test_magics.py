@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import SILENT, TESTS, overflowing_job
+from helpers import SILENT, TESTS, fp32_set, healthy_job, overflowing_job
 from IPython.core.error import UsageError
 from IPython.terminal.interactiveshell import TerminalInteractiveShell
 from traitlets.config import Config
@@ -159,3 +159,34 @@ def test_an_empty_export_does_not_replace_a_config(shell, tmp_path):
     with pytest.raises(UsageError, match="left as it is"):
         shell.run_line_magic("amp_export", "p.json")
     assert (tmp_path / "p.json").read_text() == good
+
+
+LOOP = """
+for batch in batches[:STEPS]:
+    with torch.autocast("cpu", torch.float16):
+        loss = loss_fn(model, batch)
+    loss.backward()
+"""
+
+
+@pytest.mark.parametrize("options", ["", "on_failure=raise"])
+def test_the_magics_act_on_the_failed_step_of_a_watched_cell(shell, capsys, caplog, tmp_path, options):
+    other = ampinspect.Inspector(**healthy_job())
+    shell.run_cell("import torch; STEPS = 4")
+    shell.run_cell(f"%%amp_watch {options}{LOOP}")
+    assert "".join([*capsys.readouterr(), caplog.text]).count("The true value is") == 1
+    shell.run_cell("%amp_fix --apply\n%amp_export p.json").raise_error()
+    assert list(json.loads((tmp_path / "p.json").read_text())["modules"]) == ["0"]
+    assert other.fp32_modules == [] and fp32_set(shell.user_ns["model"]) == {}
+
+
+@pytest.mark.parametrize(("cell", "reason"), [("STEPS = 2", "No step has failed"), ("STEPS = 4", "replay=False")])
+def test_a_watched_cell_with_no_inspector_leaves_none_of_another_model(shell, cell, reason):
+    shell.run_cell(f"import torch; {cell}\n%amp_inspect model batches loss_fn")
+    shell.run_cell(f"%%amp_watch model replay=False{LOOP}").raise_error()
+    shell.run_line_magic("amp_step", "")
+    other = ampinspect.Inspector(**healthy_job())
+    shell.run_cell(f"%%amp_watch model replay=False{LOOP}").raise_error()
+    with pytest.raises(UsageError, match=f"left no inspector.*{reason}"):
+        shell.run_line_magic("amp_step", "")
+    assert other.history == []

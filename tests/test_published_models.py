@@ -19,6 +19,7 @@ def case():
     return plain_loop.load(TESTS / "real/flan_t5_small.py")
 
 
+@pytest.mark.slow  # the first tutorial takes the same path in every run
 @pytest.mark.download(FLAN)
 def test_flan_t5_small_end_to_end(case, tmp_path):
     fp32_losses = plain_loop.train(case, "fp32", steps=4).losses  # the dropout masks differ between releases
@@ -67,7 +68,7 @@ def test_flan_t5_small_in_half_swallows_its_overflow(case):
 
 
 @pytest.mark.download(FLAN, "distilbert/distilgpt2")
-@pytest.mark.parametrize("name", ["distilgpt2", "flan_t5_small"])
+@pytest.mark.parametrize("name", [pytest.param("distilgpt2", marks=pytest.mark.slow), "flan_t5_small"])
 def test_an_audit_in_bf16_raises_no_alarm(name):
     with Inspector(**plain_loop.load(TESTS / f"real/{name}.py").build() | dict(precision="bf16-mixed")) as inspector:
         audit = inspector.audit(3)  # as many probes as the default has; benchmarks/audit.py runs all 20 steps
@@ -75,7 +76,7 @@ def test_an_audit_in_bf16_raises_no_alarm(name):
 
 
 @pytest.mark.download(T5)
-@pytest.mark.parametrize("precision", ["fp16-mixed", "fp16-master"])
+@pytest.mark.parametrize("precision", ["fp16-mixed", pytest.param("fp16-master", marks=pytest.mark.slow)])
 def test_t5_small_raises_no_alarm(case, precision):
     case.NAME = T5
     inspector = without_dropout(case, precision)
@@ -84,7 +85,7 @@ def test_t5_small_raises_no_alarm(case, precision):
 
 @pytest.mark.download(FLAN)
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_trainer_at_its_default_scale_names_flan_t5_smalls_overflow(case, lora, tmp_path, fresh_accelerate):
     import peft
     import transformers

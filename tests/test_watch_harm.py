@@ -187,7 +187,7 @@ def test_back_off_runs_no_code_again(init_scale, capsys):
     watcher = run(Noisy(8, 1), 30, init_scale)
     skipped = sum(record.skipped for record in watcher.history)
     assert skipped >= 3 and capsys.readouterr().out == "called\n" * 30
-    assert f"{skipped} skipped steps passed for ordinary back-off" in str(watcher)
+    assert f"{skipped} skipped steps counted as ordinary back-off" in str(watcher)
 
 
 def test_with_replay_false_nor_does_a_failure(capsys):

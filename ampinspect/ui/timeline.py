@@ -42,9 +42,8 @@ def _failure_html(view: View, failure: PastFailure) -> str:
     elif failure.latest_try == view.setting:
         since = ""
     gone = " Its state was not kept, so it cannot be replayed." * (not can_replay(view, failure.step))
-    said = (
-        f"<div><b>✖ {escape(headline(failure.diagnosis))}</b>, in {setting_text(failure.setting)}. {since}{gone}</div>"
-    )
+    how = setting_text(failure.setting) + " with no patch" * (not failure.setting.kept)
+    said = f"<div><b>✖ {escape(headline(failure.diagnosis))}.</b> That was in {how}. {since}{gone}</div>"
     is_above = view.diagnosis is not None and view.diagnosis.step == failure.step
     return said + ("" if is_above else origin_html(replace(failure.diagnosis, advice=""), portable=False))
 

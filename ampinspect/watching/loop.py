@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..backends import Backend, is_distributed, own_rank, torch_optimizer
+from ..backends import Backend, as_given, is_distributed, own_rank, torch_optimizer
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.wording import describe, offering
 from ..errors import TrainingFailure, UsageError, log
@@ -456,7 +456,9 @@ class StepTracker:
             return
         self._to_raise = TrainingFailure(diagnosis, capture) if self._raises else None
         where = f"On rank {diagnosis.rank}: " if self.reporter.ranks else ""
-        saved = f"\n  To replay it: ampinspect.Inspector.from_capture({str(capture)!r}, model)" if capture else ""
+        models = as_given(self.backend.model)
+        given = "{" + ", ".join(f"{key!r}: ..." for key in models) + "}" if isinstance(models, dict) else "model"
+        saved = f"\n  To replay it: ampinspect.Inspector.from_capture({str(capture)!r}, {given})" if capture else ""
         if diagnosis.rank == own_rank():
             searched = self.reporter.finder and self.reporter.finder.notes
             shown = offering(diagnosis, "The search for the {} to keep in fp32 is below.") if searched else diagnosis

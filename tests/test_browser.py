@@ -94,6 +94,8 @@ def test_from_nan_to_an_applied_fix(overlay, tmp_path):
         expect(dashboard).to_contain_text("of 1,000,000")
         command(page, "notebook:interrupt-kernel")
         expect(dashboard).to_contain_text("Interrupted.")
+        page.wait_for_function(KERNEL_IDLE)
+        expect(verdict).to_contain_text("Healthy through")
         step = re.search(r"step ([\d,]+)", verdict.inner_text())[1]
         expect(dashboard).to_contain_text(f"comes to overflowing at step {step}")
         checkbox.click()

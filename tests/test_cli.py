@@ -95,7 +95,7 @@ def test_log_reads_a_pipe_without_importing_torch():
 
 
 @pytest.mark.packaging
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_outside_the_checkout(source, tmp_path):
     def run(*command, check=True):
         return subprocess.run(command, cwd=tmp_path, check=check, capture_output=True, text=True)

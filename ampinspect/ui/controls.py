@@ -120,7 +120,7 @@ class ProgressBar:
             yield tick
         finally:
             self.box.layout.display = shown_before
-            self._bar.value, self._note.value = 0, "Measuring…"  # for the work that goes on around this
+            self._bar.value, self._note.value = 0, ""
 
 
 # %% ../../nbs/ui/07_controls.ipynb #changes

@@ -195,7 +195,7 @@ class Dashboard:
                     note.value = panels.banner("note", said) if isinstance(said, str) else ""
                 except (Exception, KeyboardInterrupt) as error:
                     note.value = panels.banner("failed", controls.error_html(error))
-                with contextlib.suppress(KeyboardInterrupt):  # the page says so
+                with contextlib.suppress(KeyboardInterrupt), self._progress("Measuring", None):  # the page says so
                     self._redraw()
             self._saved.follow(click=True)
             with contextlib.suppress(KeyboardInterrupt):

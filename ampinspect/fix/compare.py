@@ -33,7 +33,7 @@ def bf16_counterpart(recipe: Recipe) -> Recipe:
 
 
 def fp16_counterpart(recipe: Recipe) -> Recipe:
-    """The recipe itself if it is fp16, else its fp16 relative."""
+    """The recipe itself if it is fp16, else the same recipe with fp16 as its half dtype."""
     return RECIPES.get(recipe.name.replace("bf16", "fp16").replace("fp32", "fp16-mixed"), recipe)
 
 
@@ -44,7 +44,7 @@ TIMES_THE_NOISE, _NOISE_RUNS = 3, 2
 class Comparison(dict[str, list[StepRecord]]):
     """The step records of each run, by its label. A run ends at its first real failure, or at one of `errors`.
 
-    `gaps` has each finished run's mean loss less that of fp32. One that is within `noise` means nothing.
+    `gaps` has each finished run's mean loss minus that of fp32. A gap smaller than `noise` is not significant.
     """
 
     def __init__(self, *runs: Any) -> None:

@@ -146,7 +146,7 @@ def _what_was_checked(probes: list[GradientError], always_round: set[str], tally
     if probes and not over:
         yield f"That is ordinary. An error counts if it is above {LEAST_ERROR:.0%} and several times the floor."
     elif over and 2 * len(over) <= len(probes):
-        yield "That is too high on some steps, but not on most. A longer audit may tell."
+        yield "That is too high on some steps, but not on most. Audit more steps to be sure."
     elif over and not _show_harm(probes, len(probes)):
         noise = percent(max(one.batch_noise or 0 for one in over))
         yield f"That is above the floor, but small beside the change from one batch to the next (up to {noise})."
@@ -154,7 +154,7 @@ def _what_was_checked(probes: list[GradientError], always_round: set[str], tally
         yield f"Not checked, since they cannot be repeated in fp32: {some_of(sorted(always_round))}."
     if shares := tally.judged:
         name = min(shares, key=shares.__getitem__)
-        least = f"The least survives of those to {name}: {percent(shares[name])}."
+        least = f"The lowest surviving share is {percent(shares[name])}, for {name}."
         yield f"The updates to {count(len(shares), 'half tensor')} were followed. {least}"
     elif tally.writes and not tally.skipped_optimizer:
         yield "Updates were not judged: that takes at least 3 steps."
@@ -170,7 +170,7 @@ def _show_harm(probes: list[GradientError], planned: int) -> bool:
 
 # %% ../../nbs/health/06_audit.ipynb #audit-function
 def probed_step(replay: Replay, outcome: Outcome, tick: Tick) -> ProbedStep:
-    """At a loss scale that does not overflow."""
+    """The step, ready to be measured at a loss scale that does not overflow."""
     return ProbedStep(replay, outcome.best_scale, tick)
 
 
@@ -184,7 +184,10 @@ def _next_batches(trials: Trials, ahead: int) -> list[Any] | None:
 def audit(
     trials: Trials, steps: int, patch: Patch, tick: Tick, recipe: Recipe | None = None, probe: bool = True
 ) -> Audit:
-    """Train with this patch, and judge the rounding. Call it inside `preserved`. `probe` is for the gradients."""
+    """Train with this patch, and judge the rounding. Call it inside `preserved`.
+
+    With `probe=False`, only the updates are checked, and not the gradients.
+    """
     job, first = trials.first.job, trials.first.step
     planned, tally, writes = {0, steps // 2, steps - 1} if probe else set(), UpdateTally(kept=64), WriteProbe(job)
     probes, findings, always_round, notes, done = list[GradientError](), list[Finding](), set[str](), list[str](), 0
@@ -222,7 +225,7 @@ class ModuleRounding(NamedTuple):
 
 
 def rounding_by_module(replay: Replay) -> list[ModuleRounding]:
-    """In the order that the modules returned. Call it inside `preserved`."""
+    """One row per module, in the order that they returned. Call it inside `preserved`."""
     errors, owned = output_errors(replay), defaultdict[str, list[Write]](list)
     if may_lose_updates(replay.job):
         replay.run(update=True, probe=(probe := WriteProbe(replay.job)))

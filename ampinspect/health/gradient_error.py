@@ -87,7 +87,7 @@ LEAST_ERROR, LARGE_ERROR, TIMES_THE_FLOOR, SHARE_OF_BATCH_NOISE, NUDGES = 0.05, 
 
 @dataclass(frozen=True)
 class GradientError:
-    """One step's figures, as shares of the unrounded gradient's norm. Batch noise is measured only if it decides."""
+    """One step's figures, as shares of the unrounded gradient's norm. Batch noise is measured only if needed."""
 
     step: int
     error: float
@@ -118,7 +118,7 @@ class ProbedStep:
         return 0 < self._size < math.inf
 
     def error(self, unrounded: Unrounded | None = None) -> float:
-        """That of the real step under the job's present patch, or of a run in this mode."""
+        """The gradient's relative error in the real step, under the job's current patch, or in a run in this mode."""
         return _distance(self._gradients(unrounded), self._exact) / self._size
 
     def measure(self, other_batches: Sequence[Any] | None = None) -> GradientError:
@@ -188,7 +188,7 @@ def find_culprit(step: ProbedStep, sites: Iterable[Place], error: float) -> Culp
 
 # %% ../../nbs/health/03_gradient_error.ipynb #output-errors
 def output_errors(replay: Replay) -> dict[str, float]:
-    """The relative error of each module's first output, that of its inputs included, in the order of return."""
+    """The relative error of each module's first output, including error from its inputs, in the order of return."""
     real, exact = (Collector(replay.job, mode, outputs=True) for mode in (None, Unrounded(replay.job.model)))
     for collector in (real, exact):
         replay.run(probe=collector, forward_only=True)

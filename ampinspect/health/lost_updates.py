@@ -21,7 +21,7 @@ from .writes import Write
 
 # %% ../../nbs/health/05_lost_updates.ipynb #survival-function
 def surviving_share(writes: Iterable[Write]) -> float:
-    """Of these writes together."""
+    """The distance moved in the direction of these updates, over the distance asked for. Between 0 and 1."""
     made, asked = np.sum([(write.made @ np.sign(write.asked), abs(write.asked).sum()) for write in writes], axis=0)
     return float(np.clip(made / asked, 0, 1)) if asked else 1.0
 

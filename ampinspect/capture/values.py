@@ -25,7 +25,7 @@ def _class_name(value: object) -> list[str]:
 
 
 def _is_cache(kind: type) -> bool:
-    """A key-value cache of transformers' is plain data, and is of no use to a model without its methods."""
+    """A key-value cache of transformers' is plain data, but a model needs its methods, so it keeps its class."""
     return kind.__module__ == "transformers.cache_utils"
 
 

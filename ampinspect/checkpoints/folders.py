@@ -51,7 +51,7 @@ def read_distributed(folder: Path) -> Any:
         files: dict[Path, memoryview] = {}
         pieces: dict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)
         for entry, place in index["storage_data"].items():
-            path = folder / Path(place["relative_path"]).name  # an index has no business outside its folder
+            path = folder / Path(place["relative_path"]).name  # an index may not point outside its folder
             if place.get("transform_descriptors"):
                 raise FileError(f"{folder} was saved with a compression extension. Save it again without one.")
             if path not in files:

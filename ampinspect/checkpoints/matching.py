@@ -108,7 +108,7 @@ def _match(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any], s
     def optional(name: str) -> bool:
         return is_placeholder(name) or name.endswith("num_batches_tracked")
 
-    is_a_layer = strip.rstrip(".").rpartition(".")[2].isdigit()  # one of a sequence, whose others are no bystanders
+    is_a_layer = strip.rstrip(".").rpartition(".")[2].isdigit()  # then the other layers of its sequence must match too
     unknown = [name for name in given if not (name in own or bare_name(name) in unsaved_buffers or optional(name))]
     unknown = [name for name in unknown if not _is_left_over(model, name)]
     problems = {

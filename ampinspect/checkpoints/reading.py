@@ -71,8 +71,8 @@ def _first(saved: Mapping[Any, Any], part: str, read: Callable[[Any], Any]) -> A
 
 
 def unreadable_parts(saved: Mapping[Any, Any]) -> dict[str, str]:
-    """The parts that were saved but cannot be had, each with the reason."""
-    # The optimizer is one of the places of a loss scale, but its damage is no evidence that there was one.
+    """The parts that were saved but cannot be read, each with the reason."""
+    # A loss scale may be inside the optimizer's state, but a damaged optimizer file does not imply a lost scale.
     places = PLACES | {"loss scale": ["scaler"]}
     values = ((part, at(saved, place)) for part, some in places.items() for place in some)
     return {part: str(value) for part, value in values if isinstance(value, FileError)}
@@ -253,7 +253,7 @@ def _checkpoint_in(saved: Mapping[Any, Any], label: str, models: Sequence[str]) 
 
 
 def open_checkpoint(source: object, model: nn.Module | None = None) -> Checkpoint:
-    """A checkpoint from a path or a dict. Its tensors may be views of the file, so use it and let it go."""
+    """A checkpoint from a path or a dict. Its tensors may be views of the file, so do not keep it."""
     models = [key for key, part in model.named_children() if part.state_dict()] if isinstance(model, ModelDict) else []
     if isinstance(source, Checkpoint):
         return source

@@ -131,7 +131,7 @@ def _load_all(states: list[tuple[Any, Mapping[str, Any]]]) -> None:
 
 
 def _pairs(own: Sequence[Any], saved: Sequence[Any], noun: str) -> Iterable[tuple[Any, Any]]:
-    """A list is matched by position. A job with one takes the first."""
+    """Pair the job's objects with the saved states by position. A job with only one takes the first state."""
     if len(own) not in (1, len(saved)):
         raise ValueError(f"it has that of {count(len(saved), noun)}, and the job has {len(own)}. Save them as a list")
     return zip(own, saved, strict=False)

@@ -25,7 +25,7 @@ from ..errors import FileError
 
 # %% ../../nbs/checkpoints/00_tensor_files.ipynb #stand-in
 class StandIn(dict[Any, Any]):
-    """What a pickle said about an object that we did not build."""
+    """The attributes, items and constructor arguments of a pickled object whose class was not imported."""
 
     name: ClassVar[str] = "object"
     args: tuple[Any, ...]
@@ -57,7 +57,7 @@ class StandIn(dict[Any, Any]):
 
 
 def is_loaded(value: object) -> bool:
-    """Whether a value is the real thing, with no stand-in anywhere inside."""
+    """Whether a value was fully loaded, with no stand-in anywhere inside."""
     if isinstance(value, StandIn | type | functools.partial):
         return False
     inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()

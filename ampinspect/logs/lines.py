@@ -23,7 +23,7 @@ _UNDECODED = re.compile(r"\0(?:[ -~]\0){12}")  # UTF-16, appended to a file in a
 
 
 class Chunks:
-    """The text of a binary file, a piece at a time. Afterwards, `damaged` says whether an archive broke off."""
+    """The text of a binary file, a piece at a time. Afterwards, `damaged` says whether an archive was truncated."""
 
     def __init__(self, file: io.BufferedReader, name: str, limit: int) -> None:
         self._file, self._name, self._limit = file, name, limit

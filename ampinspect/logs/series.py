@@ -129,7 +129,7 @@ class Losses:
     several: bool = False  # there are losses of several names
     last_good: Mark | None = None  # before `nan_since`, or before the end
     logged_as_zero: bool = False
-    zero_since: Mark | None = None  # the Trainer's loss is 0 from here on, and nothing has told why
+    zero_since: Mark | None = None  # the Trainer's loss is 0 from here on, and it is not yet known why
     abrupt: bool = False  # it did not get there by degrees
     bad_norms: int = 0  # in a row, up to the end
     bad_norms_since: Mark | None = None

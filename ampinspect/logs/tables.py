@@ -121,7 +121,7 @@ _SUBSET = re.compile(rf"train|training|{HELD_OUT}")
 
 
 class EventFiles:
-    """The entries in a run's event files. Afterwards, `damaged` says whether one broke off."""
+    """The entries in a run's event files. Afterwards, `damaged` says whether one was truncated or corrupt."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         folders = {path.parent for path in paths}
@@ -152,7 +152,7 @@ class EventFiles:
                 unread -= len(record) + 16  # its length and two checksums
         except (DecodeError, ValueError):
             unread = 1
-        self.damaged |= unread > 0  # the loader stops at a bad record without a word
+        self.damaged |= unread > 0  # the loader stops silently at a bad record
 
     def __iter__(self) -> Iterator[Entry]:
         highest, counting = -1, set[str]()

@@ -62,7 +62,7 @@ class Tally:
         self.trust, self.path, self.outline = trust, ScalePath(), Outline()
         self.records = self.entries = self.scale_lines = 0
         self.last_scale: float | None = None
-        self.stop: tuple[Entry, Mark, ScalePath] | None = None  # the trainer's last word, and how things stood
+        self.stop: tuple[Entry, Mark, ScalePath] | None = None  # the fatal error, its place, and the scale until then
         self.reached_minimum = self._has_progress = False
         self.clue = self.warning = ""
         self._ranks: dict[tuple[Format, Role], Ranks] = defaultdict(Ranks)
@@ -169,7 +169,7 @@ class Tally:
         covered = None if entry.step is None or last.step is None else entry.step - last.step
         at = self._last_record = Mark(entry.step, entry.epoch, self.records, self.entries)
         if entry.role == "summary" and self._has_progress and not entry.nan_loss:
-            entry = Entry(entry.format, entry.role, entry.step, scale=entry.scale)  # an epoch's mean is old news
+            entry = Entry(entry.format, entry.role, entry.step, scale=entry.scale)  # the mean repeats earlier records
         self._has_progress |= entry.role == "progress"
         nan = self.losses.add(entry, at, covered)
         self.warning = "" if self.losses.last_good is at else self.warning

@@ -99,7 +99,7 @@ def _doubts(tally: Tally) -> Iterator[str]:
     searching = starting and (path.scale or 0) > 256 and (path.burst or losses.bad_norms < _STUCK_AT_FLOOR)
     if (losses.bad_norms > 1 or math.isnan(losses.last_norm or 0)) and not searching:
         records = count(losses.bad_norms, "record").removeprefix("1 ")
-        yield f"the gradient norm is not finite in the last {records}, which may only be the scaler at work"
+        yield f"the gradient norm is not finite in the last {records}, which may only be normal back-off"
     if path.stuck >= _STUCK_AT_FLOOR and path.has_begun:
         yield f"the last {path.stuck:,} steps were skipped"
     if list(losses.recent)[-2:] == [(0, 0)] * 2:
@@ -116,7 +116,7 @@ def _doubts(tally: Tally) -> Iterator[str]:
 _REPLAY = "ampinspect.Inspector(model, batches, ..., checkpoint=PATH).run(100)"
 _SWEEP = (
     "Find it with ampinspect.Inspector(model, batches, ...).sweep(checkpoints), which shows the module that is "
-    "losing headroom. A lower minimum scale only puts the failure off."
+    "losing headroom. A lower minimum scale only delays the failure."
 )
 
 
@@ -172,7 +172,7 @@ def judge(tally: Tally, damaged: bool = False) -> tuple[Kind, str, str]:
         return "normal_backoff", finding, "Nothing to change. Look again if the scale keeps falling."
     has_losses = tally.losses.count or tally.losses.has_validated
     seen = "every loss that was read is finite" if has_losses else "it reports no skipped step"
-    advice = f"If the run misbehaves all the same, step a checkpoint with {_REPLAY}."
+    advice = f"If the run still misbehaves, step a checkpoint with {_REPLAY}."
     return "no_failure", f"No failure in this log: {seen}.", advice
 
 

@@ -90,7 +90,7 @@ class Owner(NamedTuple):
 
 
 class StepTracker:
-    """Is called by the interceptors, with the tape off."""
+    """Groups the loop's calls into steps, and examines those that fail. The interceptors call it with the tape off."""
 
     def __init__(self, reporter: Reporter, first_step: int, raises: bool, owner: Owner) -> None:
         self.reporter, self.step, self._raises, self._owner = reporter, first_step, raises, owner
@@ -191,7 +191,7 @@ class StepTracker:
             self.writes.in_update(not guarded, None if has_closure else optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        """An optimizer that takes a closure has only now run backward. Any may have spoiled what it writes."""
+        """End the step of an optimizer that takes a closure, and check whether the update wrote NaN or inf."""
         with self._guard():
             self._updating = None
             self.writes.in_update(False)
@@ -239,7 +239,7 @@ class StepTracker:
             raise failure
 
     def _saw_exception(self, done: Pass | None, is_final: bool = False) -> None:
-        """A loop may raise on purpose, as to stop a model early. With no sign of a NaN, we wait until it is over."""
+        """A loop may raise on purpose, as to stop a model early. Without a sign of NaN, the replay may wait."""
         self._caught = None
         if done and not (is_final or done.looks_numeric or any(call.gave_nan() for call in done.calls)):
             self._caught, done = (None, done) if self._replay_is_harmless() else (done, None)
@@ -268,7 +268,7 @@ class StepTracker:
             self._end_step(forget=False)
         (now := self._now).add(done)
         if explained and not done.outcome.loss_finite and not any(call.gave_nan() for call in done.calls):
-            now.examined = True  # a teacher's NaN, which the tape has lost sight of
+            now.examined = True  # the NaN came from a teacher's call, through code that was not taped
         elif self.reporter.ranks is None and done is now.suspect and self._is_due(done):
             self._took(done, self.reporter.alone(done, self.step))
         if not (self.backend.optimizers or self.backend.scaler):
@@ -315,7 +315,7 @@ class StepTracker:
             self._end_step(forget=False)
 
     def _end_step(self, applied: bool = False, forget: bool = True) -> None:
-        """With `forget`, the weights are about to change, so that no call made so far could be played again."""
+        """Record the step. `forget` clears the tape, since its calls cannot be replayed once the weights change."""
         now, sampler = self._now, self.sampler
         if not now.outcomes:
             return

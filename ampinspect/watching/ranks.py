@@ -74,7 +74,7 @@ class Ranks:
         return [message]
 
     def post(self, message: object) -> None:
-        """Leave word of a failure that this rank has examined alone."""
+        """Publish a failure that this rank has examined alone."""
         with self._while_open():
             self._store.set(f"news/{self._store.add('news', 1)}", json.dumps(message))
 
@@ -90,7 +90,7 @@ class Ranks:
         return found
 
     def leave(self) -> None:
-        """From now on nobody calls the roll."""
+        """Stop taking part. From now on, every rank's `roll_call` returns `None` at once."""
         if self._is_open:
             self._is_open = False
             with self._while_open():

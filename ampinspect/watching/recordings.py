@@ -60,7 +60,7 @@ def _has_cuda_policy(device: torch.device) -> bool:
 
 # %% ../../nbs/watching/06_recordings.ipynb #writer-class
 def _attributes(call: ModuleCall, first_values: Mapping[str, Mapping[str, Any]], seen: set[str]) -> dict[str, Any]:
-    """After a module's first call, its tensors are the replay's own."""
+    """The attributes to set before a call. Tensors are set only for a module's first call, then left to the replay."""
     found = {}
     for owner, values in call.before.attributes.items():
         first, own = first_values.get(owner, {}), {k: v for k, v in values.items() if k not in MODULE_SETTINGS}

@@ -69,7 +69,7 @@ class Constant(Entry):
 
     tensor: torch.Tensor
     version: int = 0  # of `tensor`, which may not be a copy
-    computed: bool = False  # whether code in this step made it, so that it is no data
+    computed: bool = False  # whether code in this step made it, as opposed to loading it
     cuts_graph: bool = False  # whether gradients flow on behind it
 
 
@@ -224,7 +224,7 @@ class TapeListener(Protocol):
 
 
 class Tape(TorchFunctionMode):
-    """Notes the calls that run under it. A fault of its own goes to `on_fault`, and never to the caller."""
+    """Notes the calls that run under it. An internal error calls `on_fault`, and never reaches the caller."""
 
     def __init__(self, listeners: Callable[[], Iterable[TapeListener]], on_fault: Callable[[], object]) -> None:
         self.provenance, self._listeners, self._on_fault = Provenance(), listeners, on_fault

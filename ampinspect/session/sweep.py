@@ -106,7 +106,7 @@ def find_series(checkpoints: object, model: nn.Module | None = None) -> Series:
             from_names = True
         entries.append(Entry(source, name, step))
     if placed := [entry for entry in entries if entry.step is not None]:
-        reason = "Neither it nor its name has a step number, so it has no place among the others."
+        reason = "Neither it nor its name has a step number, so it cannot be put in order."
         skipped |= {entry.name: reason for entry in entries if entry.step is None}
         entries = sorted(placed, key=lambda entry: entry.step or 0)
     return Series(entries, skipped, from_names)
@@ -229,7 +229,7 @@ def _measure(entry: Entry, before: TrainingState, steps: list[list[Any]], tick: 
     return SweepRow(entry.source, entry.name, entry.step, not failed, sum(losses) / len(losses), bits), failed
 
 
-_FEW_BITS = 8.0  # more than for a live warning: a sweep spans a long time, and was asked for
+_FEW_BITS = 8.0  # above the limit for a live warning: a sweep spans many steps, and the user asked for a forecast
 
 
 def _forecast(rows: list[SweepRow]) -> Forecast | None:

@@ -26,7 +26,7 @@ from ..replay.batches import check_source
 # %% ../../nbs/session/05_trainers.ipynb #shared
 @dataclass
 class Annotated:
-    """Batches that each come as a pair with something else. It can start again whenever `source` can."""
+    """Batches, each paired with its token count or its index. It can be iterated again if `source` can."""
 
     source: Any
     pairs: Callable[[Iterator[Any]], Iterator[tuple[Any, Any]]]

@@ -20,7 +20,7 @@ def _checkpoint_of(args: Any, state: Any) -> Path:
 
 
 def _resumed_from(args: Any, state: Any) -> Path:
-    """A callback is not told, so we ask the trainer's frames."""
+    """The checkpoint that training resumed from. Callbacks are not given it, so it is read from the call stack."""
     given = (one.frame.f_locals.get("resume_from_checkpoint") for one in inspect.stack(0)[:8])
     return next((Path(path) for path in given if isinstance(path, str | Path)), _checkpoint_of(args, state))
 

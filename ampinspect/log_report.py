@@ -149,7 +149,7 @@ def _read_path(path: Path, name: str) -> Log:
     if not path.is_dir():
         if (size := path.stat().st_size) > _LARGEST:
             raise FileError(f"{name} is larger than {_LARGEST // 10**9} GB. Pipe its end in, with `tail`.")
-        # Opened by its descriptor, the file has no name for xopen to believe over its content.
+        # Reopened by descriptor, so that xopen detects compression from the content and not from the name.
         with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
             if _EVENT_FILE not in file.peek(64)[:64]:
                 return read_stream(file, name, min(_LARGEST, max(10**8, 1000 * size)) if size else _LARGEST)

@@ -166,7 +166,7 @@ def error_from(step: ProbedStep, sites: Iterable[Place]) -> float:
 
 
 def find_culprit(step: ProbedStep, sites: Iterable[Place], error: float) -> Culprit | None:
-    """The line among these sites with the largest part in their `error`."""
+    """The line among these sites that contributes most to their `error`."""
     lines, is_measured = _by(line_of, sites), False
     while len(lines) > 1:
         early, late = lines[: len(lines) // 2], lines[len(lines) // 2 :]

@@ -49,7 +49,9 @@ class FixFinder:
             return fix._patch.reasons
         if fix:
             self.notes.append(f"{without_next_call(fix)}\n  {files}")
-            why_not = "The exception ends the step." if diagnosis.raised else "Only an edit of the code cures it."
+            why_not = (
+                "The exception ends the step." if diagnosis.raised else "The fix needs an edit to the source code."
+            )
         elif diagnosis.fp32_fixes and not self.heals:
             self.notes.append(f"No fix was found. {why_not}")
         if self.heals and (is_new or self.searches == MOST_SEARCHES + 1):

@@ -139,7 +139,7 @@ def _named_by(thing: Any, used: set[str]) -> dict[Any, Any]:
 
 
 def _state_used(module: nn.Module, names: set[str]) -> set[str]:
-    """We do not read a library's code, so a module of one, such as a metric, may use all of its attributes."""
+    """The attributes that a module may use. Library code is not analysed, so a library's module may use them all."""
     is_unread = is_library(type(module).__module__) and bool(packages_of([module]))
     return state_names(module) if is_unread else state_names(module) & names
 
@@ -178,7 +178,7 @@ def _saved_attribute(owner: object, name: str, value: object) -> Callable[[], ob
 
 
 def _saved_variables(function: FunctionType) -> Iterator[Callable[[], object]]:
-    """An iterator cannot be put back, so the variable gets a copy of it for the time being."""
+    """Undo functions for a function's variables. An iterator cannot be rewound, so the replay gets a copy of it."""
     code, scope, variables = function.__code__, function.__globals__, variables_of(function)
     copies = {n: Copier(())(one) for n, one in variables.items() if isinstance(one, Iterator)}
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))

@@ -305,7 +305,7 @@ class StepTracker:
         self._end_step(applied)
 
     def _only_others_overflowed(self, optimizer: Any) -> bool:
-        """The model may hold a critic whose optimizer we were not given. Its gradients do not make this one skip."""
+        """Whether only weights outside this optimizer overflowed, such as a critic's. Then it does not skip."""
         own = gradients_of(parameters_of(torch_optimizer(optimizer)))
         return bool(own) and all_finite(own) and not all_finite(gradients_of(self._recorder.parameters))
 

@@ -22,7 +22,7 @@ ROLL_CALL, ROLL_CALL_AFTER_A_MISS, SILENCE, NEWS_EVERY = 3.0, 0.25, 10.0, 1.0  #
 
 
 class Ranks:
-    """The watchers of one job, one on each rank. Once the store has gone, each is on its own."""
+    """The watchers of one job, one on each rank. If the store is lost, each continues alone."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store, self._rank, self._size, self._is_open = store, rank, size, True

@@ -72,7 +72,7 @@ class ScaleReader:
 
     def __init__(self, known: bool) -> None:
         self._known, self._ordinary = known, set[float]()
-        self.doubtful: float | None = None  # the latest factor, if only an update can tell
+        self.doubtful: float | None = None  # the latest factor, until an update shows whether it is a scale
 
     def scale(self, factor: float, last_call: Entry | None, in_fp16: bool) -> float:
         if self._known or is_scalers(last_call):
@@ -298,7 +298,7 @@ class Recorder:
         return replace(_raised_pass(entries, calls, error), loss=value) if calls else None
 
     def undo_spoiling(self, done: Pass) -> None:
-        """Give the buffers that a pass has spoiled the values that they had before it."""
+        """Restore the buffers that a pass made non-finite to their values before it."""
         before = {name: values for call in reversed(done.calls) for name, values in call.before.buffers.items()}
         live = self._whole.buffers()
         for name in live.keys() & before.keys() & set(done.outcome.spoiled):

@@ -28,7 +28,7 @@ from .tape import Constant, Entry, FunctionCall, TapedCall, Value, leading_to
 
 # %% ../../nbs/watching/06_recordings.ipynb #recipe-function
 def _autocast_around(call: TapedCall) -> torch.dtype | None:
-    """A wrapper on the instance is the trainer's, and a model that is built afresh will not have it."""
+    """The autocast dtype to replay a call under. It includes a trainer's wrapper, which a fresh model lacks."""
     is_wrapped = isinstance(call, ModuleCall) and own_forward(call.module) is not None
     return call.autocast or (call.autocast_inside if isinstance(call, ModuleCall) and is_wrapped else None)
 

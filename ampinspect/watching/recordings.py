@@ -28,7 +28,7 @@ from .tape import Constant, Entry, FunctionCall, TapedCall, Value, leading_to
 
 # %% ../../nbs/watching/06_recordings.ipynb #recipe-function
 def _autocast_around(call: TapedCall) -> torch.dtype | None:
-    """A wrapper on the instance is the trainer's, and a model that is built afresh will not have it."""
+    """The autocast dtype to replay a call under. It includes a trainer's wrapper, which a fresh model lacks."""
     is_wrapped = isinstance(call, ModuleCall) and own_forward(call.module) is not None
     return call.autocast or (call.autocast_inside if isinstance(call, ModuleCall) and is_wrapped else None)
 
@@ -60,7 +60,7 @@ def _has_cuda_policy(device: torch.device) -> bool:
 
 # %% ../../nbs/watching/06_recordings.ipynb #writer-class
 def _attributes(call: ModuleCall, first_values: Mapping[str, Mapping[str, Any]], seen: set[str]) -> dict[str, Any]:
-    """After a module's first call, its tensors are the replay's own."""
+    """The attributes to set before a call. Tensors are set only for a module's first call, then left to the replay."""
     found = {}
     for owner, values in call.before.attributes.items():
         first, own = first_values.get(owner, {}), {k: v for k, v in values.items() if k not in MODULE_SETTINGS}

@@ -41,7 +41,7 @@ tutorials: .venv/.dev
 	scripts/export.sh
 
 outputs: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python scripts/run_tutorials.py $$(find nbs -name '[0-9][0-9]_*.ipynb' ! -path '*/.*')
+	PYTHONPATH=tests $(BIN)/python scripts/run_tutorials.py nbs/index.ipynb $$(find nbs -name '[0-9][0-9]_*.ipynb' ! -path '*/.*')
 	scripts/export.sh
 
 screenshot: .venv/.dev

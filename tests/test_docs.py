@@ -167,7 +167,7 @@ def launcher_leaves_no_trace(monkeypatch):
 
 
 @pytest.mark.usefixtures("in_a_new_folder", "launcher_leaves_no_trace")
-@pytest.mark.parametrize("block", list(blocks_of("console", PAGES[1:])), ids=str)
+@pytest.mark.parametrize("block", list(blocks_of("console", PAGES)), ids=str)
 def test_a_command_prints_what_is_quoted(block, monkeypatch, capsys):
     for slow in ("report", "suggest_fix"):  # what `check` does after the lines that are quoted
         monkeypatch.setattr(Inspector, slow, lambda *_: None)

@@ -51,6 +51,13 @@ def test_the_failure_is_named_and_its_capture_replays(name):
         assert inspector.replay().failed == (not fix.verified_steps)
 
 
+@pytest.mark.parametrize("name", ["moe_gate_exp_overflow", "attention_logit_creep"])
+def test_a_drift_inside_a_module_is_forecast(name):
+    watcher, _ = watched(name, replay=False)
+    (forecast,) = (warning for warning in watcher.warnings if warning.kind == "shrinking_headroom")
+    assert forecast.module == JOBS[name].EXPECT["module"] and forecast.step < 0.75 * watcher.diagnosis.step
+
+
 @pytest.mark.parametrize("name", sorted(CAUSE_UNKNOWN))
 def test_what_was_not_measured_is_not_claimed(name):
     found = watched(name)[0].diagnosis

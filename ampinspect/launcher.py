@@ -180,6 +180,19 @@ class Launch:
         except Exception as error:
             log.error("Could not write the report: %s", error)
 
+    def _fix_status(self, watcher: "Watcher") -> str:
+        """What this run did about its failures. The folder may also hold the fixes of earlier runs."""
+        from ampinspect.session.exporting import export_names
+
+        if healed := watcher._findings.healed:
+            last, failed = max(healed.values()), [record.step for record in watcher.history if record.failed]
+            if failed and failed[-1] > last:
+                return f" Step {last:,} was healed, but step {failed[-1]:,} failed after that."
+            return " It was healed." if watcher.failures[0].step in healed.values() else f" Step {last:,} was healed."
+        fix = watcher._finder.fix if watcher._finder else None
+        files = [str(self._out / name) for name in export_names(fix._patch)] if fix else []
+        return f" A fix, verified on one step, is in {' and '.join(files)}." * bool(files)
+
     def _finish(self, error: BaseException | None) -> None:
         if os.getpid() != self._process:  # a forked child of the script's
             return
@@ -192,8 +205,8 @@ class Launch:
         if watcher and watcher.diagnosis and is_first:
             from ampinspect.diagnose.diagnosis import headline
 
-            healed = " It was healed." * bool(watcher._findings.healed)
-            log.warning("%s.%s The report is %s", headline(watcher.diagnosis), healed, self._out / REPORT_NAME)
+            outcome, report = self._fix_status(watcher), self._out / REPORT_NAME
+            log.warning("%s.%s The report is %s", headline(watcher.diagnosis), outcome, report)
         elif is_first:
             seen = watcher and (watcher._tracker or watcher._unsupported)
             log.warning(

@@ -247,6 +247,28 @@ def place_function_mode(mode: torch.overrides.TorchFunctionMode, present: bool) 
     return was_there
 
 
+@contextlib.contextmanager
+def function_mode(mode: torch.overrides.TorchFunctionMode, present: bool = True) -> Iterator[None]:
+    """Like `with mode`, but the mode steps aside while an attention layer runs that could take its fused kernel."""
+    aside: set[torch.nn.Module] = set()
+
+    def enter(module: torch.nn.Module, _: object) -> None:
+        if may_take_fast_path([module]) and place_function_mode(mode, False):
+            aside.add(module)
+
+    def leave(module: torch.nn.Module, *_: object) -> None:
+        if aside and module in aside:
+            aside.remove(module)
+            place_function_mode(mode, True)
+
+    was_present, hooks = place_function_mode(mode, present), torch.nn.modules.module
+    try:
+        with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
+            yield
+    finally:
+        place_function_mode(mode, was_present)
+
+
 def dropped_arguments(function: Any, args: Any, kwargs: Any, handler: FrameType) -> dict[str, Any]:
     """The arguments that a torch Python function did not pass on to the mode, such as `weight` of `l1_loss`."""
     code, caller = function.__code__, handler.f_back and handler.f_back.f_back

@@ -11,6 +11,7 @@ from helpers import CASES, JOBS, classify, healthy_job, inspect_case, overflowin
 from test_dashboard import Page, saved_outputs  # noqa: F401
 from torch import nn
 
+import ampinspect
 from ampinspect import Inspector
 
 DOWN, GATE, UP = (f"blocks.2.ffn.{name}" for name in ("down", "gate", "up"))
@@ -292,3 +293,62 @@ def test_the_timeline_shows_an_earlier_step_and_changes_nothing():
     assert page.control("Replay step 1").disabled and repr(inspector) == shown
     page.all(widgets.IntSlider)[0].value = 4
     assert "Trained in fp16-mixed, with 4 in fp32." in page.html
+
+
+def test_a_set_is_not_recommended_after_a_failed_evaluation():
+    page = Page(inspector := Inspector(**overflowing_job()))
+    inspector.step(), inspector.evaluate(lambda model: model(torch.full((2, 4), 5000.0)))
+    tick(page, "3")
+    assert verdict_in(page.html)[1].startswith("The evaluation fails: fp16 overflow in 0")
+    assert (
+        "After: the evaluation fails" in page.html
+        and inspector.suggest_fix()
+        and "cannot" not in str(inspector.warnings)
+    )
+    inspector.evaluate(lambda model: model(torch.ones(2, 4)))
+    page.press("Step")
+    assert highlighted(page) == ["Run"] and "An evaluation has failed with this fp32 set" in page.html
+
+
+def test_a_reset_does_not_forget_an_untried_failure():
+    page = Page(inspector := Inspector(**overflowing_job()))
+    inspector.run(5), inspector.keep_fp32("0"), inspector.reset(), inspector.step()
+    assert highlighted(page) == ["Run"] and "Step 2, which failed, has not been tried" in page.html
+    run(page, 3)
+    assert highlighted(page) == ["Export"]
+
+
+def test_a_search_from_a_later_step_does_not_clear_an_earlier_failure():
+    inspector = Inspector(**overflowing_job())
+    inspector.run(5), inspector.step(), inspector.step()
+    assert inspector.suggest_fix(2).advice.endswith("But step 2 has failed. Replay that step, and search again.")
+
+
+def test_a_forecast_ends_with_fp16():
+    inspector = inspect_case("moe_gate_exp_overflow")
+    inspector.run(18)
+    inspector.precision = "bf16-master"
+    inspector.run(1)
+    assert "shrinking_headroom" not in [one.kind for one in inspector.warnings]
+
+
+def test_a_failure_outlives_its_thinned_record(monkeypatch):
+    monkeypatch.setattr("ampinspect.measure.hooks.MAX_RECORDS", 4)
+    job = overflowing_job()
+    inspector = Inspector(**job | dict(batches=[job["batches"][0], job["batches"][2], *job["batches"][:2] * 5]))
+    for _ in range(8):
+        inspector.step()
+    inspector.keep_fp32("0"), inspector.replay(1), inspector.step()
+    page = Page(inspector)
+    page.all(widgets.Dropdown)[-1].value = 1
+    assert verdict_in(page.html)[1].startswith("Step 8 is healthy") and "Step 0: loss" not in page.html
+
+
+def test_a_captured_step_is_only_ever_repeated(tmp_path):
+    job = overflowing_job()
+    with ampinspect.watch(job["model"], out=tmp_path) as watcher, torch.autocast("cpu", torch.float16):
+        classify(job["model"], job["batches"][2]).backward()
+    (inspector := watcher.inspect()).step(), inspector.step()
+    assert "Step 1 here only repeats the captured step 0" in repr(inspector)
+    inspector.keep_fp32("0"), inspector.run(2)
+    assert repr(inspector).startswith("The captured step is healthy when repeated")

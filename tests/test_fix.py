@@ -148,7 +148,7 @@ def test_a_module_that_feeds_the_origin_is_tried_when_the_backward_fails_next():
     inspector = Inspector(**job | dict(model=model, optimizer=torch.optim.Adam(model.parameters())))
     assert inspector.run(3).module == "1"
     fix = inspector.suggest_fix(6)
-    assert fix.modules == ("0",) and "also cures div in 1" in fix.advice
+    assert fix.modules == ("0",) and "this cures it: div in 1" in fix.advice
     inspector.keep_fp32(*fix.modules)
     assert inspector.run(6) is None
 

@@ -143,3 +143,22 @@ def test_under_torchrun_the_guilty_rank_writes_and_all_heal():
     done = python(*torchrun, *LAUNCHER, "--on-failure", "heal", "train.py", env=environment, timeout=300)
     assert (done.returncode, sorted(done.stdout.split())) == (0, ["0:0", "1:1"]), done.stderr
     assert json.loads((OUT / "diagnosis.json").read_text())["rank"] == 1 and done.stderr.count("has healed") == 1
+
+
+FAILS_TWICE = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 1))
+optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", init_scale=8)
+for size in (1.0, 1e6, 1.0, torch.nan):
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        loss = model(torch.full((2, 2), size)).float().square().mean()
+    scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update()
+"""
+
+
+def test_the_last_line_does_not_call_a_run_healed_that_failed_again():
+    Path("train.py").write_text(FAILS_TWICE)
+    last = python(*LAUNCHER, "--on-failure", "heal", "train.py").stderr.splitlines()[-1]
+    assert "Step 1 was healed, but step 3 failed after that." in last

@@ -107,6 +107,8 @@ def besides(failure: Failure) -> str:
         return (
             f"Also clamp the input of {place.op}: rounding took it {where}, which fp32 makes rarer but not impossible."
         )
+    if failure.cause == "underflow" and place.op in _AT_LEAST_ZERO and failure.origin.kind == "singular":
+        return f"Also add a small eps to the input of {place.op}, in fp32: it was 0, which fp32 only makes rarer."
     if failure.cause == "overflow" and place.phase == "forward" and failure.outcome.symptom is Symptom.GRADIENTS:
         return "Clamping its result is not enough: the loss is then finite, but backward still uses the infinity."
     return ""

@@ -92,7 +92,9 @@ def _damaged(failure: Failure) -> str:
 
 def _mechanism(failure: Failure) -> str:
     node, name, size = failure.origin.node, failure.format.name, failure.magnitude
-    subject = f"The derivative's {node.kernel}" if node.place.derivative else f"This {node.kernel}"
+    subject = (
+        f"The {node.kernel} in the derivative of {node.place.op}" if node.place.derivative else f"This {node.kernel}"
+    )
     if failure.cause == "rounding":
         rounds = f" {subject} is the last op before it that rounds its result to {name}." * (failure.sink is None)
         return f"No value is NaN or inf, but half precision causes an exception.{rounds}"
@@ -122,6 +124,8 @@ def _mechanism(failure: Failure) -> str:
         return "Its mask hides every key from some query, and this kernel returns NaN for such a row."
     ranges = " and ".join(f"[{number(extent.low)}, {number(extent.high)}]" for _, extent in failure.origin.inputs)
     undefined = f"{subject} has no finite result" + (f" for its inputs, which span {ranges}." if ranges else ".")
+    if node.place.derivative and node.place.op == "sqrt" and any(at.low == 0 for _, at in failure.origin.inputs[-1:]):
+        undefined = "The input of sqrt is exactly 0, and its derivative there is infinite."
     if not (rounded := failure.rounded_by):
         return undefined
     culprit = f"the cast of {rounded.source.name}" if rounded.source else str(rounded.place)

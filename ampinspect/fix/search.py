@@ -15,7 +15,7 @@ from ..diagnose.examine import pass_on_unless_numeric, trace_failure
 from ..errors import Error, is_out_of_memory
 from ..health.monitor import near_misses, tight_modules
 from ..numerics.formats import FORMATS
-from ..patch.rules import Patch, Selector
+from ..patch.rules import Patch, Selector, is_within
 from ..patch.statements import Statement
 from ..replay.replays import Replay, Tick, Trials
 from ..replay.state import preserved
@@ -65,7 +65,8 @@ def reason_for(member: Selector, guilty: list[Node], step: int) -> str:
     node = guilty[-1]
     op = f"the derivative of {node.place.op}" if node.place.derivative else node.place.op or "a cast"
     own = node.place.module == member if isinstance(member, str) else member.holds(node.place.file, node.place.line)
-    subject = op if own else f"it feeds or holds {node.place}, which"
+    holds = isinstance(member, str) and node.place.module is not None and is_within(node.place.module, member)
+    subject = op if own else f"it {'contains' if holds else 'leads to'} {node.place}, which"
     name = FORMATS[guilty[0].dtype.to_real()].name
     if node.origin is None:
         return f"margin: {subject} reached {number(node.peak)} at step {step:,}, close to the largest {name} number"
@@ -103,6 +104,7 @@ class Search:
     first_guilty: list[Node] = field(default_factory=list)
     steps_to_failure: int = 1  # up to and including the first one
     lines_tried: int = 0
+    skipped_whole_model: bool = False  # whether a candidate was left out because the patch would be all of the model
     too_large: list[Selector] = field(default_factory=list)  # members whose trial ran out of memory
     _first_raised: str | None = None
     _added_for: dict[Selector, Trial] = field(default_factory=dict)
@@ -203,8 +205,10 @@ class Search:
         earlier = [names for other, names in self._candidates.items() if other.module == place.module]
         own = self._candidates.setdefault(place, modules_for(model, guilty))
         for name in itertools.chain(*earlier, own) if place.phase == "backward" else own:
-            if self.patch.covering(name) is None and not is_whole_model(model, [*self.patch.modules, name]):
-                return name
+            if self.patch.covering(name) is None:
+                if not is_whole_model(model, [*self.patch.modules, name]):
+                    return name
+                self.skipped_whole_model = True
         return None
 
     def _next_statement(self, replay: Replay, guilty: list[Node]) -> Statement | None:

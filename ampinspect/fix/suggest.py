@@ -76,8 +76,8 @@ class Fix(Readable):
 
     def _evidence(self) -> list[str]:
         seeds = f", and on the first of them with {count(n, 'other seed')}" if (n := self.verified_seeds) else ""
-        beside = "" if self.fp32_loss is None else f", and {self.fp32_loss:.4g} in fp32"
-        loss = "" if self.loss is None else f" The first loss is {self.loss:.4g}{beside}."
+        beside = "" if self.fp32_loss is None else f", against {self.fp32_loss:.4g} in fp32"
+        loss = "" if self.loss is None else f" There the loss starts at {self.loss:.4g}{beside}."
         return [
             f"Verified on {count(self.verified_steps, 'step')}{seeds}.{loss}",
             f"In fp32: {percent(self.weight_share)} of the weights, {percent(self.matmul_share)} of the matmul work.",
@@ -122,6 +122,7 @@ def _why_incurable(search: Search, replay: Replay, outcome: Outcome) -> str:
     if failure.remedy not in (Remedy.PATCH_MODULES, Remedy.UPCAST_LINE):
         return advice(failure)
     tried = f"None of the patches tried cured {failure.place}."
+    tried += " A patch that keeps the whole model in fp32 was not tried." * search.skipped_whole_model
     tried += f" {no_reference(failure.replay_error)}" * is_out_of_memory(failure.replay_error)
     if failure.remedy is Remedy.UPCAST_LINE and not search.lines_tried:
         tried = "No line could be tried. A line needs its source, must be in a def, and must not run the whole model."
@@ -212,7 +213,10 @@ def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, 
     first, patch, origin = search.trials.first, search.patch, search.first_guilty[-1]
     end = Replay(TrainingState(first.job), first.batches, first.step + steps)  # the last trial has just ended here
     elsewhere = not patch.lines and origin.place.module != "" and patch.covering(origin.place.module or "") is None
-    notes = [f"That also cures {origin.place}, where the failure began." if elsewhere else "", caveat]
+    notes = [
+        f"The op that failed is outside these modules, and this cures it: {origin.place}." if elsewhere else "",
+        caveat,
+    ]
     fix, peak = fix_of(first, patch, steps, [*notes, _too_large(search)], origin.place)
     growth = _growth(origin, first, peak, start, end)
     bf16_works, bf16 = _try_bf16(search.trials, search.steps_to_failure, update=search.steps_to_failure > 1)

@@ -188,14 +188,16 @@ def soonest_forecast(
 ) -> Forecast | None:
     """The first overflow to come. `bits` has a row for each of the rising `steps` and a column for each module.
 
-    NaN and infinities are gaps. A module with more than `few_bits` left, or that overflows already, gets no forecast.
+    NaN and infinities are gaps. A module gets no forecast if it has more than `few_bits` left, overflows already,
+    or has left fp16.
     """
     at = np.asarray(steps, float)
     if len(at) < _LEAST_POINTS or at[-1] <= at[0]:
         return None
     table = np.asarray(bits).reshape(len(at), len(modules))
     recent = table[-max(len(at) // 8, 1) :]
-    columns = np.flatnonzero(((recent >= 0) & (recent <= few_bits)).any(0) & ~(table[-1] < 0))
+    is_over = (table[-1] < 0) | ((table[-1] >= _NOT_HALF_PRECISION) & np.isfinite(table[-1]))
+    columns = np.flatnonzero(((recent >= 0) & (recent <= few_bits)).any(0) & ~is_over)
     if not len(columns):
         return None
     table = table[:, columns].astype(float)

@@ -23,8 +23,15 @@ from .lost_updates import UpdateTally
 from .writes import Write
 
 # %% ../../nbs/health/02_monitor.ipynb #warning-class
-_Grave = Literal["swallowed_overflow", "collapsing_scale", "low_headroom", "shrinking_headroom"]
-WarningKind = Literal[_Grave, "lost_update", "gradient_underflow", "unrestored_state"]  # the gravest first
+WarningKind = Literal[  # warnings are listed in this order, the gravest first
+    "swallowed_overflow",
+    "collapsing_scale",
+    "low_headroom",
+    "shrinking_headroom",
+    "lost_update",
+    "gradient_underflow",
+    "unrestored_state",
+]
 LOW_HEADROOM_BITS, MOST_GRADIENTS_LOST, MOST_PER_KIND = 1.0, 0.5, 3
 
 

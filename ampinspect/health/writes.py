@@ -26,13 +26,12 @@ from torch.overrides import TorchFunctionMode
 from ampinspect.torch_internals import (
     dispatch_mode_active,
     dropped_arguments,
+    function_mode,
     inside_transform,
     is_dense,
     is_freed,
     is_tracing,
     local_shard,
-    may_take_fast_path,
-    place_function_mode,
 )
 
 from ..measure.histograms import sample_of
@@ -268,16 +267,14 @@ class WriteProbe(Probe):
 
     @contextlib.contextmanager
     def watching(self, phase: Literal["forward", "optimizer"]) -> Iterator[None]:
-        meter, job, was_open = self.meter, self._job, self._is_open  # an update may come in mid-forward
+        meter, was_open = self.meter, self._is_open  # an update may come in mid-forward
         if not was_open:
             meter.start()  # the step has cast the model anew
         self._is_open, meter.in_optimizer = True, phase == "optimizer"
-        fused = phase == "forward" and may_take_fast_path([*job.inventory().modules.values(), *job.outside.values()])
-        was_on = place_function_mode(meter, meter.has_work and not fused)
         try:
-            yield
+            with function_mode(meter, meter.has_work):
+                yield
         finally:
-            place_function_mode(meter, was_on)
             self._is_open, meter.in_optimizer = was_open, False
         if not was_open:
             meter.stop()

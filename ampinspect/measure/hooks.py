@@ -209,6 +209,7 @@ class History:
     def __init__(self, modules: Iterable[str]) -> None:
         self.modules = list(modules)
         self.records: list[StepRecord] = []
+        self.passed_a_failure = False  # thinning may since have dropped its record
         self.headroom: list[tuple[int, NDArray[np.float32]]] = []  # a step, and the bits of each of `modules`
         self.tightest_ops: dict[str, str] = {}  # in the latest of those steps, where an op is tighter than the outputs
 
@@ -218,6 +219,7 @@ class History:
             del self.records[-1]
         if self.headroom and self.headroom[-1][0] == record.step:
             del self.headroom[-1]
+        self.passed_a_failure |= bool(self.records) and self.records[-1].failed
         self.records.append(record)
         if stats:
             bits = np.array([stats.bits.get(name, math.nan) for name in self.modules], np.float32)

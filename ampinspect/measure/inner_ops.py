@@ -4,14 +4,16 @@
 
 # %% ../../nbs/measure/03_inner_ops.ipynb #imports
 import contextlib
+import sys
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..torch_internals import has_compiled_anything, inside_transform, may_take_fast_path, untraced
+from ..torch_internals import dropped_arguments, function_mode, inside_transform, untraced
 from .hooks import Observer, OpResult
 
 # %% ../../nbs/measure/03_inner_ops.ipynb #growing-ops
@@ -28,7 +30,10 @@ class _ResultMeter(TorchFunctionMode):
         self._running: list[nn.Module] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if type(func) is FunctionType:
+            kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
+        result = func(*args, **kwargs)
         op = _OP_NAMES.get(getattr(func, "__name__", ""))
         if op and self._running and type(result) is torch.Tensor and result.dtype == torch.float16:
             self._measure(op, self._running[-1], result)
@@ -54,11 +59,6 @@ class _ResultMeter(TorchFunctionMode):
 
 
 # %% ../../nbs/measure/03_inner_ops.ipynb #measuring-ops
-def may_measure_ops(modules: list[nn.Module], runs_eagerly: bool = False) -> bool:
-    """Whether `measuring_ops` leaves the numbers of these modules as they are."""
-    return not may_take_fast_path(modules) and (runs_eagerly or not has_compiled_anything())
-
-
 @contextlib.contextmanager
 def measuring_ops(observer: Observer) -> Iterator[None]:
     """Inside the block, the observer also gets the fp16 results of the ops that its modules run."""
@@ -66,6 +66,6 @@ def measuring_ops(observer: Observer) -> Iterator[None]:
     with (
         nn.modules.module.register_module_forward_pre_hook(mode.enter),
         nn.modules.module.register_module_forward_hook(mode.leave, always_call=True),
-        mode,
+        function_mode(mode),
     ):
         yield

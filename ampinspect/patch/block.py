@@ -9,7 +9,7 @@ import math
 import re
 import sys
 from collections.abc import Collection, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ..interrupts import Restoring
 from ..nested import cast_floats
 from ..numerics.formats import HALF_DTYPES
-from ..torch_internals import constant_when_compiled, makes_a_view
+from ..torch_internals import constant_when_compiled, dropped_arguments, makes_a_view
 from .runtime import NORMS, WRITES, autocast_device, in_place, widened_norm
 from .statements import Statement, full_name
 
@@ -44,6 +44,8 @@ class Widening(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if not torch.compiler.is_compiling() and type(func) is FunctionType:
+            kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
         if name == "__get__":
             found = func(*args)
             return torch.float32 if isinstance(found, torch.dtype) and found in HALF_DTYPES else found

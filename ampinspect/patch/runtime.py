@@ -5,7 +5,9 @@
 # %% ../../nbs/patch/00_runtime.ipynb #imports
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ampinspect.torch_internals import (
     compile_backward_as_eager_does,
+    dropped_arguments,
     function_mode_active,
     is_compiled,
     own_buffers,
@@ -72,6 +75,8 @@ class MixedDtypes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if not torch.compiler.is_compiling() and type(func) is FunctionType:
+            kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
         dtypes = {t.dtype for t in op_tensors([*args, *kwargs.values()])} if len(args) + len(kwargs) > 1 else set()
         half = next((dtype for dtype in HALF_DTYPES if dtype in dtypes), None) if torch.float32 in dtypes else None
         if name in WRITES and args and args[0].is_floating_point():

@@ -222,6 +222,8 @@ def variables_of(function: FunctionType) -> dict[Any, Any]:
 
 
 def _references(thing: Any) -> dict[Any, Any]:
+    if isinstance(thing, Job):  # an evaluation's loss function holds one, and replays change it on purpose
+        return {}
     if isinstance(thing, FunctionType):
         return variables_of(thing)
     if isinstance(thing, MethodType | partial):

@@ -24,6 +24,7 @@ from ampinspect.torch_internals import (
     PACK_SEQUENCES,
     eager,
     eager_when_needed,
+    has_compiled_anything,
     has_cudnn_dropout,
     is_compiled,
     is_stock_optimizer,
@@ -35,7 +36,7 @@ from ..backends import is_prepared
 from ..errors import Error, UsageError, error_text, is_out_of_memory
 from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
-from ..measure.inner_ops import may_measure_ops, measuring_ops
+from ..measure.inner_ops import measuring_ops
 from ..measure.ranges import Range, Readings, is_spoiled, ranges_of
 from ..numerics.autocast import Override, cuda_numerics, only_to, override_autocast, without_tf32
 from ..numerics.formats import Recipe
@@ -295,7 +296,7 @@ def attempt(
 
     updates = Updates(job, scale, probe, measure_gradients)
     with _ambient_state(job, modules.values(), all_fp32):
-        inner_ops = inner_ops and may_measure_ops(list(modules.values()), runs_eagerly=not job.isolation)
+        inner_ops = inner_ops and not (job.isolation and has_compiled_anything())  # otherwise it runs eagerly
         losses = _backpropagate(job, batches, updates, observer, probe, forward_only, catches or job.catches, inner_ops)
         if isinstance(losses, Exception):
             stats, updated = observer.stats(job.meter.read()), any(one.applied for one in updates.done)

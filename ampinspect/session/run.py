@@ -36,7 +36,7 @@ from ..replay.step import ANY_ERROR, Outcome, attempt
 from ..replay.update import optimizer_tensors
 from ..text import size_text
 from ..torch_internals import versions_of
-from .timeline import Setting, Timeline
+from .timeline import EVALUATION, Setting, Timeline
 
 # %% ../../nbs/session/00_run.ipynb #run-class
 _LARGE_STATE = 64 * 2**20  # bytes
@@ -224,6 +224,7 @@ class Run:
             self._show(record, outcome, diagnosis)
             if kept:
                 self._add_result(kept.ending_in(outcome), diagnosis)
+            self._add_evaluation_result()
 
         uninterrupted(commit)
         return record
@@ -255,6 +256,7 @@ class Run:
         def commit() -> None:
             self._show(outcome.record(replay.step), outcome, describe(failure) if failure else None)
             self.evaluation, self._earlier = evaluation, None
+            self._add_evaluation_result()
 
         uninterrupted(commit)
         if not failure and tight_modules(outcome.stats):
@@ -336,6 +338,10 @@ class Run:
         if diagnosis:
             size, kept = self.job.accumulate, [at for at, one in self.timeline.failures.items() if one.replay]
             self.batches.pin((at - self.first_step) * size + batch for at in kept for batch in range(size))
+
+    def _add_evaluation_result(self) -> None:
+        if self.evaluation and self.diagnosis:
+            self.timeline.failed_with.setdefault(self.setting, EVALUATION)
 
     def _roll_back(self, replay: Replay, versions: list[int] | None, previous: Replay | None) -> None:
         if self.pending:

@@ -330,7 +330,12 @@ class Session:
         if self.diagnosis and not self.run.stale:
             advice = f"The failure does not repeat in a replay, so no patch can be verified. {self.diagnosis.advice}"
             return replace(fix, verified_steps=0, advice=advice)
-        self.run.survey()
+        run = self.run
+        left = [at for at, one in run.timeline.failures.items() if run.setting not in one.passes_with]
+        if (passed := [at for at in left if at < run.next_step]) and not (run.evaluation or self.one_step_only):
+            ran = f"{count(fix.verified_steps, 'step')} ran without a failure, from step {run.next_step:,} on."
+            return replace(fix, advice=f"{ran} But step {passed[0]:,} has failed. Replay that step, and search again.")
+        run.survey()
         hidden = [warning for warning in self.run.monitor.warnings if warning.kind == "swallowed_overflow"]
         notes = [f"But {w.message}" + f" Try keep_fp32({w.module!r})." * bool(w.module) for w in hidden[:1]]
         ran = f"{count(fix.verified_steps, 'step')} ran with no NaN."

@@ -49,6 +49,11 @@ class PastFailure:
 
 # %% ../../nbs/session/06_timeline.ipynb #timeline-class
 MOST_FAILURES, MOST_STATES, _ROOM_FOR_STATES = 50, 8, 2 * 2**30  # the last is in bytes
+EVALUATION = -1  # in place of a step's number
+
+
+def what_failed(step: int) -> str:
+    return "an evaluation" if step == EVALUATION else f"step {step:,}"
 
 
 class Timeline:
@@ -57,11 +62,13 @@ class Timeline:
     def __init__(self, state_size: int = 0) -> None:
         self._most_states = min(max(_ROOM_FOR_STATES // max(state_size, 1), 2), MOST_STATES)
         self.failed_with: dict[Setting, int] = {}  # the first step that failed with each. A restart keeps these.
-        self.restart()
+        self.failures: dict[int, PastFailure] = {}
+        self.ahead: dict[int, PastFailure] = {}  # from before a restart, at steps that the run has not reached again
+        self.settings: list[tuple[int, Setting]] = []
 
     def restart(self) -> None:
-        self.failures: dict[int, PastFailure] = {}
-        self.settings: list[tuple[int, Setting]] = []
+        self.drop_states()
+        self.ahead, self.failures, self.settings = self.ahead | self.failures, {}, []
 
     def add_trained(self, step: int, setting: Setting) -> None:
         """Note what a step was trained with. A second try at the same step replaces the first."""
@@ -72,6 +79,7 @@ class Timeline:
     def add_result(self, step: int, setting: Setting, diagnosis: Diagnosis | None, replay: Replay | None) -> None:
         """Note how a step went, in training or in a replay."""
         known = self.failures.get(step)
+        self.ahead.pop(step, None)
         if diagnosis:
             passes_with = known.passes_with - {setting} if known else frozenset()
             failures = self.failures | {step: PastFailure(diagnosis, setting, replay, setting, passes_with)}

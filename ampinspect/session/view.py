@@ -50,6 +50,7 @@ class View:
     history: History
     settings: tuple[tuple[int, Setting], ...]
     failures: tuple[PastFailure, ...]
+    failures_ahead: tuple[PastFailure, ...]  # from before a reset, at steps that have not been reached again
     failed_with: Mapping[Setting, int]
     last_failure: Diagnosis | None
     latest_step: int | None  # which can be replayed, as can the failures that have a state
@@ -69,6 +70,12 @@ class View:
         """The failed steps that have not been seen to pass with this precision and patch."""
         setting = self.setting
         return [failure for failure in self.failures if setting not in failure.passes_with]
+
+    @property
+    def untried_step(self) -> int | None:
+        """The first of those, or else such a failure from before a reset."""
+        failures = [*self.failures, *self.failures_ahead]
+        return next((one.step for one in failures if self.setting not in one.passes_with), None)
 
     def failed_step_with(self, patch: Patch) -> int | None:
         """A step that has failed with exactly this fp32 set, in the current precision."""
@@ -100,11 +107,14 @@ def _status_line(session: Session) -> str:
 
 def view_of(session: Session) -> View:
     """The session as it is now, with whatever has been measured."""
-    run = session.run
+    run, repeats = session.run, session.one_step_only  # a capture's later steps are all the same one
+    notes = [_status_line(session), *[str(session.restored)] * bool(session.restored)]
+    if repeats and run.record and run.record.step != run.first_step and not run.evaluation:
+        notes.append(f"Step {run.record.step:,} here only repeats the captured step {run.first_step:,}, on its batch.")
     return View(
         recipe=session.job.recipe,
         patch=session.patch,
-        notes=(_status_line(session), *[str(session.restored)] * bool(session.restored)),
+        notes=tuple(notes),
         lowest_scale=session.job.scaler.lowest_usable,
         one_step_only=session.one_step_only,
         closed=session.closed,
@@ -120,7 +130,8 @@ def view_of(session: Session) -> View:
         audit=session.audit,
         history=run.history.copy(),
         settings=tuple(run.timeline.settings),
-        failures=tuple(run.timeline.failures.values()),
+        failures=() if repeats else tuple(run.timeline.failures.values()),
+        failures_ahead=() if repeats else tuple(run.timeline.ahead.values()),
         failed_with=dict(run.timeline.failed_with),
         last_failure=run.last_failure,
         latest_step=run.latest.step if run.latest else None,
@@ -185,7 +196,7 @@ def _finding(view: View, record: StepRecord) -> str:
         return f"No NaN shows at step {step} ({loss}), but {harm}"
     if view.one_step_only and not in_replay:
         return f"The captured step is healthy when repeated: {loss}{warnings}"
-    if in_replay or any(one.failed for one in view.history.records):
+    if in_replay or view.history.passed_a_failure:
         return f"Step {step} is healthy{in_replay}: {loss}{warnings}"
     return f"Healthy through step {step}: {loss}{warnings}"
 
@@ -196,6 +207,8 @@ def verdict(view: View) -> str:
     if view.record is None:
         return f"No step has been trained yet, and {harm}." if harm else "No step has run yet."
     finding = headline(view.diagnosis) if view.diagnosis else _finding(view, view.record)
+    if view.diagnosis and view.source == "evaluation":
+        finding = f"The evaluation fails: {finding.partition(': ')[2]}"
     if view.stale:
         return f"{finding}, before the latest change."
     is_unchecked = view.recipe.dtype == torch.bfloat16 and not (view.audit or view.diagnosis or harm)

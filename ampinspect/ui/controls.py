@@ -19,7 +19,7 @@ from ..fix.suggest import Fix
 from ..numerics.formats import RECIPES
 from ..replay.replays import Tick
 from ..session.session import Session
-from ..session.timeline import PastFailure
+from ..session.timeline import PastFailure, what_failed
 from ..session.view import View, current_setting, view_of
 from ..text import count, module_label
 from .panels import with_buttons
@@ -65,8 +65,10 @@ def next_move(view: View) -> Move:
     if retry := failure_to_retry(view):
         why = "to go back to it" if retry.latest_try == view.setting else f"to try it {current_setting(view, retry)}"
         return Move(replay_label(retry.step), f"Step {retry.step:,} failed. Replay it {why}.")
-    if view.patch and (failed is not None or view.open_failures):
-        return Move("Run", "" if failed is None else f"Step {failed:,} has failed with this fp32 set.")
+    if view.patch and failed is not None:
+        return Move("Run", f"{what_failed(failed).capitalize()} has failed with this fp32 set.")
+    if view.patch and view.untried_step is not None:
+        return Move("Run", f"Step {view.untried_step:,}, which failed, has not been tried with this fp32 set.")
     if view.one_step_only:
         return Move("Export" if view.patch else None, "A capture holds one step. Step and Run only repeat it.")
     if view.recipe.dtype == torch.bfloat16 and not view.audit:
@@ -132,7 +134,10 @@ def _changed(session: Session, what: str, change: Callable[[], None]) -> str:
     if before is None or not session.run.can_replay:
         return f"<b>{escape(what)}.</b>"
     after = session.replay()
-    return f"<b>{escape(what)}.</b><div>Before: {escape(str(before))}</div><div>After: {escape(str(after))}</div>"
+    was, now = (
+        f"the evaluation {'fails' if one.failed else 'is finite'}" if run.evaluation else one for one in (before, after)
+    )
+    return f"<b>{escape(what)}.</b><div>Before: {escape(str(was))}</div><div>After: {escape(str(now))}</div>"
 
 
 def toggle(session: Session, module: str, keep: bool) -> str:
@@ -164,13 +169,14 @@ def export(session: Session, path: str) -> str:
     written = session.export(path.strip(), strict=True)
     verdict = written.use
     view = view_of(session)
-    failed = view.diagnosis.step if view.diagnosis and not view.stale else view.failed_step_with(view.patch)
-    if failed is not None:
-        verdict = f"But step {failed:,} still fails with this set."
+    if (failed := view.failed_step_with(view.patch)) is not None:
+        verdict = f"But {what_failed(failed)} still fails with this set."
+    elif view.diagnosis and not view.stale:  # a watcher's, which does not repeat here
+        verdict = f"But this set has not been seen to cure step {view.diagnosis.step:,}."
     elif view.stale or view.record is None:
         verdict = f"This set has not been tried yet. {verdict}"
-    elif untried := view.open_failures:
-        verdict = f"Step {untried[0].step:,}, which failed, has not been tried with this set. {verdict}"
+    elif view.untried_step is not None:
+        verdict = f"Step {view.untried_step:,}, which failed, has not been tried with this set. {verdict}"
     cells = "".join(f"<pre>{escape(cell)}</pre>" for cell in written.cells)
     return escape(" ".join(filter(None, [written.wrote, written.left_out, verdict]))) + cells
 

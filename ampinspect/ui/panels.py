@@ -13,7 +13,7 @@ from ..diagnose.wording import offering
 from ..fix.suggest import without_next_call
 from ..patch.edits import edit_html
 from ..patch.rules import members_text
-from ..session.timeline import Setting
+from ..session.timeline import Setting, what_failed
 from ..session.view import View, health, verdict
 from ..text import module_label, number
 from .graphs import graph_html
@@ -118,7 +118,9 @@ def fix_panel(view: View, live: bool = False) -> str:
         return ""
     failed = view.failed_step_with(fix._patch) if fix._patch else None
     shown = without_next_call(fix) if live or not view.open_fix or failed is not None else fix
-    caveat = "" if failed is None else banner("warning", f"This set is not enough: step {failed:,} has failed with it.")
+    caveat = (
+        "" if failed is None else banner("warning", f"This set is not enough: {what_failed(failed)} failed with it.")
+    )
     return f"<h3>Suggested fix</h3>{caveat}{shown._repr_html_()}"
 
 

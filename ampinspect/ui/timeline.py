@@ -57,6 +57,8 @@ def step_panel(view: View, step: int) -> str:
     records = view.history.records
     record = records[max(bisect.bisect_right(records, step, key=lambda one: one.step) - 1, 0)]
     failure = next((one for one in view.failures if one.step == step), None)
+    if failure and record.step != step:
+        return _failure_html(view, failure)
     lines = [str(record)]
     if setting := setting_at(view.settings, record.step):
         kept = some_of(sorted(module_label(str(member)) for member in setting.kept))

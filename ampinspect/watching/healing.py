@@ -70,7 +70,7 @@ class FixFinder:
             given = patch_of(state.job)
             fix = suggest_fix(Trials(replay, lambda _: recording.calls), 1, tick=lambda _: None)
         if not fix._patch.without(dict(given.rules)):
-            return None, f"No patch helps. {fix.advice}" if not fix.verified_steps else "The failure does not repeat."
+            return None, fix.advice if not fix.verified_steps else "The failure does not repeat."
         return fix, ""
 
     def _write(self, fix: Fix, examined: Examined) -> str:

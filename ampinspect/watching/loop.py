@@ -461,7 +461,7 @@ class StepTracker:
         saved = f"\n  To replay it: ampinspect.Inspector.from_capture({str(capture)!r}, {given})" if capture else ""
         if diagnosis.rank == own_rank():
             searched = self.reporter.finder and self.reporter.finder.notes
-            shown = offering(diagnosis, "The search for the {} to keep in fp32 is below.") if searched else diagnosis
+            shown = offering(diagnosis, "See the result of the search for a fix, below.") if searched else diagnosis
             log.error("%s%s%s", where, shown, saved, extra={"failed_step": diagnosis.step})
 
     def _warn(self, warnings: Iterable[NumericWarning]) -> None:

@@ -12,10 +12,11 @@ from torch import nn
 
 from ..backends import Backend
 from ..measure.hooks import Observer, StepStats
-from ..measure.inner_ops import may_measure_ops, measuring_ops
+from ..measure.inner_ops import measuring_ops
 from ..measure.ranges import Meter
 from ..nested import tensors_in
 from ..numerics.formats import FP16, Peak
+from ..torch_internals import has_compiled_anything
 
 # %% ../../nbs/watching/04_sampler.ipynb #sampler-class
 EVERY, EVERY_WHEN_TIGHT, TIGHT_BITS = 50, 5, 4.0
@@ -38,11 +39,11 @@ class Sampler:
     def observed(self, name: str, module: nn.Module, call: Any) -> Any:
         """Make a call with every module measured or, where hooks must stay out, with just its outputs."""
         observer = self._observer = self._observer or Observer(self._modules, self._meter)
-        if any(map(Backend.hides_calls, parts := list(module.modules()))):
+        if any(map(Backend.hides_calls, module.modules())):
             for tensor in tensors_in(output := call()):
                 observer.measure("activation", name, tensor)
             return output
-        with observer.attached(), measuring_ops(observer) if may_measure_ops(parts) else contextlib.nullcontext():
+        with observer.attached(), contextlib.nullcontext() if has_compiled_anything() else measuring_ops(observer):
             return call()
 
     def end_step(self, step: int) -> StepStats | None:

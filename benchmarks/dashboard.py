@@ -39,7 +39,6 @@ def redraw(inspector):
     step, bits = session.run.history.headroom[-1]
     session.run.history.headroom.append((step + 1, bits))
     session.run.latest_survey = session.run.monitor._forecast = None
-    session._glance = None
     session.notify()
 
 

@@ -97,7 +97,7 @@ def test_a_frozen_weight_that_changes_unseen_is_rewound(written, change, every):
         return end
 
     alone = run(looking=False)
-    assert len(written) <= 4  # one that changes in every step soon stays on the device
+    assert len(written) <= 6  # one that changes in every step soon stays on the device, in both of a small job's states
     assert_same(run(looking=True), alone)
 
 

@@ -100,7 +100,7 @@ def test_a_redraw_a_diagnosis_and_a_trial_read_in_batches():
 
 @pytest.mark.parametrize(("rewind", "is_small", "copies"), [(True, False, 2), (True, True, 3), (False, True, 0)])
 def test_copies_of_the_weights(rewind, is_small, copies, monkeypatch):
-    monkeypatch.setattr("ampinspect.session.run._LARGE_STATE", 2**26 * is_small)
+    monkeypatch.setattr("ampinspect.session.run._SMALL_STATE", 2**22 * is_small)
     job = healthy_job()
     inspector = Inspector(**job, rewind=rewind)
     inspector.run(5)

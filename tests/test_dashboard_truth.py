@@ -73,7 +73,7 @@ def t5():
 @pytest.mark.parametrize("seed", range(4))
 def test_all_views_agree_after_any_actions(seed, tmp_path, monkeypatch, saved_outputs):  # noqa: F811
     if seed % 2:
-        monkeypatch.setattr("ampinspect.session.run._LARGE_STATE", 0)
+        monkeypatch.setattr("ampinspect.session.run._SMALL_STATE", 0)
     choice, stopper = random.Random(seed), Stopper(classify)
     page, failed_sets = Page(inspector := Inspector(**overflowing_job(loss_fn=stopper))), set()
 
@@ -172,9 +172,9 @@ def test_an_interrupt_while_measuring_leaves_one_moment(t5):
     assert "own hooks" not in t5.html and listed_step(t5.html) == 15
 
 
-@pytest.mark.parametrize(("large_state", "compared"), [(2**26, 20), (0, 21)])
-def test_an_interrupted_run_shows_its_last_finished_step(t5, monkeypatch, large_state, compared):
-    monkeypatch.setattr(t5.inspector._session.run, "_is_small", bool(large_state))
+@pytest.mark.parametrize(("is_small", "compared"), [(True, 20), (False, 21)])
+def test_an_interrupted_run_shows_its_last_finished_step(t5, monkeypatch, is_small, compared):
+    monkeypatch.setattr(t5.inspector._session.run, "_is_small", is_small)
     tick(t5, DOWN)
     t5.stopper.calls_left = 9
     run(t5, 5000)

@@ -1,6 +1,7 @@
 """The tutorials and the docs' code run, quoted output is what is printed, commands parse, and links lead somewhere."""
 
 import json
+import linecache
 import logging
 import re
 import shlex
@@ -136,7 +137,8 @@ def test_a_snippet_runs_and_prints_what_is_quoted(block, request, monkeypatch, t
     try:
         exec(block.compiled(), names)
     finally:
-        sys.modules.pop("fix", None)
+        sys.modules.pop("fix", None), sys.modules.pop("losses", None)
+        linecache.clearcache()  # or another test's losses.py would have a namesake
     assert_printed(capsys.readouterr().out, block.output)
 
 

@@ -14,7 +14,7 @@ from ampinspect import Inspector
 
 
 def boxes_and_edges(graph):
-    labels = dict(re.findall(r'^\t(\w+) \[label="(.*?)"', graph.source, re.M))
+    labels = dict(re.findall(r'^\t(\w+) \[label="?(.*?)["\]]', graph.source, re.M))
     names = {box: re.split(r"\\n| \(", label)[0] for box, label in labels.items()}
     edges = {(names[tail], names[head]) for tail, head in re.findall(r"(\w+) -> (\w+)", graph.source)}
     return {names[box]: label for box, label in labels.items()}, edges

@@ -39,7 +39,7 @@ from ..torch_internals import versions_of
 from .timeline import EVALUATION, Setting, Timeline
 
 # %% ../../nbs/session/00_run.ipynb #run-class
-_LARGE_STATE = 64 * 2**20  # bytes
+_SMALL_STATE, _WORTH_FREEING = 4 * 2**20, 64 * 2**20  # bytes
 
 
 def _raised_by(error: BaseException | None) -> object:
@@ -62,7 +62,7 @@ class Run:
         job.room_on_device = rewind
         job.doubts_optimizer_state = not all(extent.finite for extent in ranges_of(state))
         self.start: Replay | None = Replay(TrainingState(job), (), first_step) if rewind else None
-        self.timeline, self._is_small = Timeline(size := copy_sizes(job)[0]), size < _LARGE_STATE
+        self.timeline, self._is_small = Timeline(size := copy_sizes(job)[0]), size < _SMALL_STATE
         self.setting = Setting.of(job.recipe.name, patch_of(job))
         self._go_to_start()
 
@@ -134,7 +134,7 @@ class Run:
             return self._step(hold_failure)
         except Exception as error:
             may_help = is_out_of_memory(error) and self.job.room_on_device and self.next_step == step
-            if not may_help or (size := copy_sizes(self.job)[0]) < _LARGE_STATE:
+            if not may_help or (size := copy_sizes(self.job)[0]) < _WORTH_FREEING:
                 raise
         self.job.room_on_device = False
         self.job.warn_once(

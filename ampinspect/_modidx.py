@@ -2390,6 +2390,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.without_fast_path': ( 'torch_internals.html#without_fast_path',
                                                                                               'ampinspect/torch_internals.py'),
+                                            'ampinspect.torch_internals.without_function_modes': ( 'torch_internals.html#without_function_modes',
+                                                                                                   'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.wraps_tensors': ( 'torch_internals.html#wraps_tensors',
                                                                                           'ampinspect/torch_internals.py')},
             'ampinspect.trace.backlog': { 'ampinspect.trace.backlog.Backlog': ('trace/backlog.html#backlog', 'ampinspect/trace/backlog.py'),

@@ -269,6 +269,11 @@ def function_mode(mode: torch.overrides.TorchFunctionMode, present: bool = True)
         place_function_mode(mode, was_present)
 
 
+def without_function_modes(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """Spare our own calls on this tensor a trip through every function mode. A subclass keeps its overrides."""
+    return torch._C.DisableTorchFunction() if type(tensor) is torch.Tensor else contextlib.nullcontext()
+
+
 def dropped_arguments(function: Any, args: Any, kwargs: Any, handler: FrameType) -> dict[str, Any]:
     """The arguments that a torch Python function did not pass on to the mode, such as `weight` of `l1_loss`."""
     code, caller = function.__code__, handler.f_back and handler.f_back.f_back

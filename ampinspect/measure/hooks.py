@@ -26,6 +26,7 @@ from ampinspect.torch_internals import (
     inside_transform,
     is_batched,
     untraced,
+    without_function_modes,
 )
 
 from ..nested import tensors_in
@@ -162,10 +163,11 @@ class Observer:
         if inside_transform() or (name := self.names.get(id(module))) is None:
             return
         for tensor in tensors_in(output):
-            if backward_pass_id() is None:
-                self._saw("activation", name, tensor)
-            if tensor.grad_fn is not None:  # a hook on a returned Parameter would outlive the step
-                hook_for_good(hook_target(tensor), UnsavedHook(Observer._saw, self, "gradient", name))
+            with without_function_modes(tensor):
+                if backward_pass_id() is None:
+                    self._saw("activation", name, tensor)
+                if tensor.grad_fn is not None:  # a hook on a returned Parameter would outlive the step
+                    hook_for_good(hook_target(tensor), UnsavedHook(Observer._saw, self, "gradient", name))
 
 
 # %% ../../nbs/measure/02_hooks.ipynb #record

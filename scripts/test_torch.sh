@@ -21,5 +21,5 @@ fi
 
 # The browser tests and the tutorials do not depend on torch's internals, and take most of the time.
 PATH="$PWD/$environment/bin:$PATH"
-pytest -m 'not browser and not tutorial and not packaging' "$@"
+pytest -m 'not browser and not tutorial and not packaging and not slow' "$@"
 [ $# -gt 0 ] || OMP_NUM_THREADS=1 nbdev-test --n-workers 2 --skip-folder-re '^([_.]|tutorials)'

@@ -13,7 +13,7 @@ def worth_saving(output):
     """A widget is only an id, which means nothing without its kernel. A dashboard's static view is another output."""
     data = output.get("data")
     if data is None:
-        return True
+        return "site-packages" not in output.get("text", "")  # other libraries' import warnings name local paths
     if "text/html" in data:
         data["text/plain"] = data.get("text/plain", "").partition("\n")[0]
     return WIDGET not in data and any(data.values())

@@ -6,6 +6,7 @@ from helpers import global_state, need
 from hypothesis import settings
 
 from ampinspect.replay.job import choose_device
+from ampinspect.torch_internals import has_compiled_anything
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("quick")
@@ -55,6 +56,9 @@ def seeded_and_tidy(request, monkeypatch):
     before = global_state()
     yield
     assert global_state() == before
+    if has_compiled_anything():  # ampinspect measures less from then on, which would hide faults from later tests
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
 
 
 @pytest.fixture

@@ -137,7 +137,7 @@ def test_a_snippet_runs_and_prints_what_is_quoted(block, request, monkeypatch, t
     try:
         exec(block.compiled(), names)
     finally:
-        sys.modules.pop("fix", None), sys.modules.pop("losses", None)
+        sys.modules.pop("fix", None), sys.modules.pop("case_losses", None)
         linecache.clearcache()  # or another test's losses.py would have a namesake
     assert_printed(capsys.readouterr().out, block.output)
 

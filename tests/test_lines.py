@@ -2,7 +2,6 @@
 
 import ast
 import codecs
-import linecache
 import runpy
 import subprocess
 import sys
@@ -123,7 +122,6 @@ def inspector_on(source, name="losses.py", **options):
 @pytest.mark.parametrize("typed", ["losses.py:7", "src/losses.py:9", "./src/losses.py:10", "{}/src/losses.py: 8"])
 def test_a_statement_is_toggled_by_any_of_its_lines(typed):
     inspector, tracing = inspector_on(SOURCE, "src/losses.py"), sys.gettrace()
-    linecache.clearcache()  # of other tests' files with this name
     assert inspector.run(1).line == 10
     inspector.keep_fp32(line := typed.format(Path.cwd()))
     assert inspector.fp32_lines == [f"{Path.cwd()}/src/losses.py:7"] and inspector.fp32_modules == []

@@ -180,8 +180,7 @@ def test_raise(watch):
 
 
 @pytest.mark.parametrize("name", ["wav2vec_conv_drift", "attention_logit_creep"])
-def test_it_warns_once_before_the_failure(name, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("ampinspect.watching.sampler.has_compiled_anything", lambda: False)  # other tests have
+def test_it_warns_once_before_the_failure(name, tmp_path, caplog):
     _, watcher = watched_case(name, tmp_path)
     kinds = [warning.kind for warning in watcher.warnings]
     assert "low_headroom" in kinds and all(warning.step < watcher.diagnosis.step for warning in watcher.warnings)

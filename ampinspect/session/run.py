@@ -141,8 +141,9 @@ class Run:
             f"{self.job.device} has no room for a copy of the weights and optimizer state ({size_text(size)}), so "
             "steps go on without one, as with rewind=False. reset() still works."
         )
-        if self.last:
-            self.last.before.offload()
+        self._spare = None
+        for replay in filter(None, (self.last, self._finished)):
+            replay.before.offload()
         return self._step(hold_failure)
 
     def _step(self, hold_failure: bool) -> StepRecord:

@@ -1043,6 +1043,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'ampinspect.launcher.Launch._watch': ('launcher.html#launch._watch', 'ampinspect/launcher.py'),
                                      'ampinspect.launcher.Launch._write': ('launcher.html#launch._write', 'ampinspect/launcher.py'),
                                      'ampinspect.launcher.Launch.run': ('launcher.html#launch.run', 'ampinspect/launcher.py'),
+                                     'ampinspect.launcher._Prefixed': ('launcher.html#_prefixed', 'ampinspect/launcher.py'),
+                                     'ampinspect.launcher._Prefixed.format': ('launcher.html#_prefixed.format', 'ampinspect/launcher.py'),
                                      'ampinspect.launcher._from_the_script': ('launcher.html#_from_the_script', 'ampinspect/launcher.py'),
                                      'ampinspect.launcher._run': ('launcher.html#_run', 'ampinspect/launcher.py'),
                                      'ampinspect.launcher._script_named': ('launcher.html#_script_named', 'ampinspect/launcher.py'),

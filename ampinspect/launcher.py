@@ -94,6 +94,11 @@ def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
 DIAGNOSIS_NAME, REPORT_NAME = "diagnosis.json", "report.html"
 
 
+class _Prefixed(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "[ampinspect] " + super().format(record).removeprefix("ampinspect ")  # one name is enough
+
+
 class Launch:
     """One run of a script."""
 
@@ -112,7 +117,7 @@ class Launch:
         """Run the script or the module `command[0]`, and return its exit status. `SystemExit` passes through."""
         script = None if as_module else _script_named(command[0])
         log.addHandler(handler := logging.StreamHandler(sys.stderr))  # the script's own handlers may write to stdout
-        handler.setFormatter(logging.Formatter("[ampinspect] %(message)s"))
+        handler.setFormatter(_Prefixed())
         log.propagate = False
         log.setLevel(logging.WARNING)
         AfterImport("torch", self._start)

@@ -15,12 +15,6 @@ from ampinspect import Inspector
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 
-@pytest.fixture(autouse=True)
-def nothing_compiled(monkeypatch):
-    """Other tests have, and torch counts that for the whole process."""
-    monkeypatch.setitem(torch._dynamo.utils.counters["stats"], "unique_graphs", 0)
-
-
 class Kahan(torch.optim.Optimizer):
     """Carries what rounding takes from one update into the next."""
 
@@ -143,7 +137,6 @@ def test_compiled_code_is_compiled_as_without_us(what):
         return watcher, model.state_dict(), graphs
 
     (watcher, *watched), (_, *bare) = train(True), train(False)
-    torch.compiler.reset()
     assert_same(watched, bare)
     assert bare[1] and losing(watcher) == ["0"] * (what in ("model", "loss"))
 

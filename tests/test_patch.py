@@ -112,7 +112,6 @@ def test_activation_checkpointing(kept, reentrant, half, patch):
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("graph_break", [False, True])
 def test_compile(graph_break, reentrant, half, config):
-    torch.compiler.reset()
     whole = COMPILES_FP32_REGIONS and not graph_break and not (half and torch.__version__ < "2.13")
     compiled = torch.compile(Net(reentrant=reentrant, graph_break=graph_break), backend="aot_eager", fullgraph=whole)
     assert not run(compiled, half)[0].isfinite().all()
@@ -129,7 +128,6 @@ def test_compiled_backward_keeps_large_activations_in_fp32(form, config):
     config.write_text(json.dumps({"version": 1, "modules": ["0", "1"]}))
     model = nn.Sequential(nn.Linear(1, 2), nn.Linear(2, 4), nn.LayerNorm(4))
     nn.init.constant_(model[0].weight, 1000)
-    torch.compiler.reset()
     patched = ampinspect.apply(model, config) if form == "config" else keep_by_snippet(model, "0", "1")
     compiled = torch.compile(patched, backend="aot_eager", fullgraph=COMPILES_FP32_REGIONS)
     with torch.autocast("cpu", torch.float16):

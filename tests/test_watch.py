@@ -122,7 +122,6 @@ def test_a_compiled_model(watch, how):
     watcher, state = run(watched=True)
     assert_same(state, run(watched=False)[1])
     assert (watcher.diagnosis.step, watcher.diagnosis.module) == (2, "0")
-    torch.compiler.reset()
 
 
 def test_parts_of_the_model_called_one_after_another(watch):

@@ -313,7 +313,6 @@ def test_code_that_is_compiled_beside_the_model(what):
         return watcher, loss.item(), graphs
 
     (watcher, *watched), (_, *bare) = train(True), train(False)
-    torch.compiler.reset()
     assert watched == bare and bare[1] and (watcher.diagnosis.step, watcher.diagnosis.module) == (2, "1")
 
 

@@ -52,12 +52,7 @@ def answer_on(name, device):
 
     if device.type == "cpu":
         return answer(name, device, cuda_kernels)
-    try:
-        return answer(name, device)
-    except RuntimeError as error:
-        if "device" not in str(error):
-            raise
-    return answer(name, device, lambda: device)  # the case makes tensors without saying where
+    return answer(name, device)
 
 
 def compare_cases(device, most, deadline):

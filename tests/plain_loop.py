@@ -2,7 +2,7 @@
 
     python plain_loop.py CASE.py ...     # checks that each case behaves as its EXPECT says
 
-Autocast runs on the CPU with CUDA's op lists, read from the header that the torch wheel ships. That is enough for
+On a CPU, autocast runs with CUDA's op lists, read from the header that the torch wheel ships. That is enough for
 these cases, not a full model of CUDA: ampinspect's own, in nbs/numerics, goes further.
 """
 
@@ -108,7 +108,7 @@ def _losses(loss_fn, model, batch, autocast):
         yield loss
 
 
-def train(case, precision=None, patch=None, steps=None, around=None, keep_going=False):
+def train(case, precision=None, patch=None, steps=None, around=None, keep_going=False, device="cpu"):
     """Train `case` until it fails, or with `keep_going` to the end. The exception that it `RAISES` is a failure too.
 
     `patch(model)` runs on the fresh model, before any cast to half.
@@ -116,7 +116,7 @@ def train(case, precision=None, patch=None, steps=None, around=None, keep_going=
     """
     outcome = Outcome()
     try:
-        _train(case, outcome, precision, patch, steps, around, keep_going)
+        _train(case, outcome, precision, patch, steps, around, keep_going, device)
     except Exception as error:
         if type(error).__name__ != getattr(case, "RAISES", None):
             raise
@@ -124,10 +124,10 @@ def train(case, precision=None, patch=None, steps=None, around=None, keep_going=
     return outcome
 
 
-def _train(case, outcome, precision, patch, steps, around, keep_going):
+def _train(case, outcome, precision, patch, steps, around, keep_going, device):
     torch.manual_seed(0)
     job = case.build()
-    model, optimizer = job["model"], job["optimizer"]
+    model, optimizer = job["model"].to(device), job["optimizer"]
     precision = precision or job["precision"]
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[precision[:4]]
     mixed, scaled = precision.endswith("mixed"), precision in ("fp16-mixed", "fp16-master")
@@ -141,16 +141,18 @@ def _train(case, outcome, precision, patch, steps, around, keep_going):
     masks = {name for name, buffer in model.named_buffers() if not _finite([buffer])}
     if not mixed:
         model.to(dtype)
-    scaler = torch.amp.GradScaler("cpu", init_scale=job.get("init_scale", 65536.0), enabled=scaled)
+    scaler = torch.amp.GradScaler(device, init_scale=job.get("init_scale", 65536.0), enabled=scaled)
     batches = itertools.islice(itertools.cycle(job["batches"]), steps or case.STEPS)
-    with cuda_op_lists(), around(model, optimizer, scaler) if around else contextlib.nullcontext():
+    op_lists = cuda_op_lists() if device == "cpu" else contextlib.nullcontext()
+    with op_lists, around(model, optimizer, scaler) if around else contextlib.nullcontext():
         for step, batch in enumerate(batches):
+            batch = tree_map_only(torch.Tensor, lambda t: t.to(device), batch)
             if not mixed:
                 batch = tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, batch)
             model.zero_grad()
             optimizer.zero_grad()
             total, scale = 0.0, scaler.get_scale()
-            for loss in _losses(job["loss_fn"], model, batch, lambda: torch.autocast("cpu", dtype, enabled=mixed)):
+            for loss in _losses(job["loss_fn"], model, batch, lambda: torch.autocast(device, dtype, enabled=mixed)):
                 scaler.scale(loss.float()).backward()
                 total += loss.item()
             for param, master in masters.items():

@@ -18,7 +18,7 @@ class MeanPool(nn.Module):
         self.fixed = fixed
 
     def forward(self, x, group):
-        ones = torch.ones(len(x), dtype=torch.float32 if self.fixed else x.dtype)
+        ones = x.new_ones(len(x), dtype=torch.float32 if self.fixed else x.dtype)
         sizes = ones.new_zeros(8).index_add_(0, group, ones)  # origin
         totals = F.one_hot(group, 8).to(x.dtype).T @ x
         return totals / sizes[:, None]

@@ -18,7 +18,7 @@ class Block(nn.Module):
     def forward(self, x):
         q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
         scores = q @ k.mT / 4
-        weights = scores.masked_fill(torch.ones(12, 12).triu(1).bool(), -torch.inf).softmax(-1)
+        weights = scores.masked_fill(scores.new_ones(12, 12).triu(1).bool(), -torch.inf).softmax(-1)
         x = x + self.out((weights @ v).transpose(1, 2).flatten(2))
         hidden = F.gelu(self.up(self.norm2(x)))
         return x + self.down(hidden)

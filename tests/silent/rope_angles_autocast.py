@@ -19,9 +19,9 @@ class Rotary(nn.Module):
         self.register_buffer("rates", 100 ** -torch.linspace(0, 1, 8)[None])
 
     def forward(self, positions):
-        with torch.autocast(
-            "cpu", enabled=torch.is_autocast_enabled("cpu") and not self.fixed, dtype=torch.get_autocast_dtype("cpu")
-        ):
+        device = positions.device.type
+        mixed = torch.is_autocast_enabled(device) and not self.fixed
+        with torch.autocast(device, torch.get_autocast_dtype(device), enabled=mixed):
             angles = positions[..., None].float() @ self.rates  # origin
         return angles.cos(), angles.sin()
 
@@ -42,7 +42,7 @@ class Decoder(nn.Module):
         cos, sin = self.rotary(positions)
         q, k, v = self.qkv(x).chunk(3, -1)
         scores = turn(q, cos, sin) @ turn(k, cos, sin).mT / 4
-        weights = (scores + torch.full(scores.shape[1:], -torch.inf).triu(1)).softmax(-1)
+        weights = (scores + torch.full(scores.shape[1:], -torch.inf, device=scores.device).triu(1)).softmax(-1)
         x = x + self.out(weights @ v)
         return self.head(x)
 

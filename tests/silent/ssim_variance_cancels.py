@@ -22,11 +22,11 @@ class Denoiser(nn.Module):
 
 
 def ssim(x, y, fixed):
-    window = torch.full((5, 1, 7), 1 / 7)
+    window = torch.full((5, 1, 7), 1 / 7, device=x.device)
     powers = torch.cat([x, y, x * x, y * y, x * y], 1)
-    with torch.autocast(
-        "cpu", enabled=torch.is_autocast_enabled("cpu") and not fixed, dtype=torch.get_autocast_dtype("cpu")
-    ):
+    device = x.device.type
+    mixed = torch.is_autocast_enabled(device) and not fixed
+    with torch.autocast(device, torch.get_autocast_dtype(device), enabled=mixed):
         local = F.conv1d(powers, window, groups=5)  # origin
     mx, my, xx, yy, xy = local.float().unbind(1)
     spread = (xx - mx * mx).clamp(min=0) + (yy - my * my).clamp(min=0)

@@ -25,7 +25,7 @@ class Tagger(nn.Module):
         self.layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
 
     def forward(self, tokens):
-        positions = torch.arange(tokens.shape[1])
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
         far = (positions - positions[:, None]).abs() > 2
         hidden = self.embed(tokens)
         hidden = self.layer(hidden, src_mask=far, src_key_padding_mask=tokens == 0)  # origin

@@ -16,11 +16,12 @@ def build():
     critic_scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
 
     def loss_fn(model, real):
-        made = model["maker"](torch.randn(len(real), 4))
+        device = real.device.type
+        made = model["maker"](torch.randn(len(real), 4, device=real.device))
         critic_optimizer.zero_grad()
-        with torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"), cache_enabled=False):
+        with torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False):
             wrong = F.softplus(-model["critic"](real)).mean() + F.softplus(model["critic"](made.detach())).mean()
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(device, enabled=False):
             critic_scaler.scale(wrong).backward()
             critic_scaler.step(critic_optimizer)
             critic_scaler.update()

@@ -14,7 +14,7 @@ REAL_WORDS = 27
 
 def loss_fn(model, tokens):
     logits = model(tokens[:, :-1]).logits.float()
-    logits = logits.masked_fill(torch.arange(logits.shape[-1]) >= REAL_WORDS, -torch.inf)
+    logits = logits.masked_fill(torch.arange(logits.shape[-1], device=logits.device) >= REAL_WORDS, -torch.inf)
     probs = logits.softmax(-1)
     weighted = probs * logits  # origin
     entropy = logits.logsumexp(-1) - weighted.sum(-1)

@@ -29,14 +29,14 @@ def _remove_stale_drafts(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _drafting(draft: Path) -> Iterator[BinaryIO]:
+def _drafting(draft: Path, mode: int) -> Iterator[BinaryIO]:
     """Open a file that is named `draft` when the block ends. Where `O_TMPFILE` works, it has no name until then."""
     with contextlib.ExitStack() as stack:
         try:
             stack.callback(os.close, handles := os.open("/proc/self/fd", os.O_RDONLY))
-            handle = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            handle = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, mode)
         except (AttributeError, OSError):
-            yield stack.enter_context(draft.open("wb"))
+            yield stack.enter_context(open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)))
             return
         yield (file := stack.enter_context(open(handle, "wb")))
         file.flush()
@@ -44,16 +44,19 @@ def _drafting(draft: Path) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` when the block ends. On any failure an existing file is unchanged."""
+def replacing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` when the block ends. On any failure an existing file is unchanged.
+
+    A `private` file can be read only by its owner, from the moment that it is created.
+    """
     target = path.resolve()  # write through a symbolic link, not over it
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_stale_drafts(target.parent)
-        with _drafting(draft) as file:
+        with _drafting(draft, 0o600 if private else 0o666) as file:
             yield file
-        if target.is_file():
+        if target.is_file() and not private:
             shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:

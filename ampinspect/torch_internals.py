@@ -14,7 +14,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._functorch import config as compiler_config
@@ -142,9 +142,8 @@ def versions_of(tensors: list[torch.Tensor]) -> list[int]:
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """`target.copy_(source)` for each pair, in one call. A copy to pinned memory does not wait for the device."""
-    if targets:
-        torch._foreach_copy_(targets, sources, non_blocking=True)
+    """`target.copy_(source)` for each pair, in one call. It is one kernel only if all have one device and dtype."""
+    torch._foreach_copy_(targets, sources, non_blocking=True)
 
 
 def norm_each(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -310,14 +309,34 @@ def own_children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def step_hooks_of(optimizer: Any) -> list[Any]:
+    """Every hook that a step of this optimizer fires, the global ones included."""
+    tables = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
+    tables += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    return [hook for table in tables for hook in (table or {}).values()]
+
+
 def is_stock_optimizer(optimizer: Any) -> bool:
     """Whether this is a `torch.optim` class with no hooks but ours, so a step changes only its weights and state."""
-    hooks = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
-    hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
-    makers = [str(getattr(hook, "__module__", "")) for table in hooks for hook in (table or {}).values()]
+    makers = [str(getattr(hook, "__module__", "")) for hook in step_hooks_of(optimizer)]
     hooked = not all(maker.startswith("ampinspect.") for maker in makers)
     wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
     return type(optimizer).__module__.startswith("torch.optim.") and not (hooked or wrapped)
+
+
+@contextlib.contextmanager
+def without_step_hooks() -> Iterator[None]:
+    """Keep the hooks that are registered for every optimizer from seeing a step of ours."""
+    saved = [(table, dict(table)) for table in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)]
+
+    def undo() -> None:
+        for table, hooks in saved:
+            table.update(hooks)
+
+    with Restoring(undo):
+        for table, _ in saved:
+            table.clear()
+        yield
 
 
 def trust_step_order(scheduler: Any) -> None:
@@ -325,21 +344,55 @@ def trust_step_order(scheduler: Any) -> None:
     scheduler.optimizer._opt_called = True
 
 
-def tf32_switches() -> list[tuple[Any, str, Any, Any]]:
-    """Each setting that lets CUDA use TF32, as `(owner, attribute, value for on, value for off)`."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if hasattr(cudnn, "conv"):  # once these have been set, reading the older ones raises
-        return [(owner, "fp32_precision", "tf32", "ieee") for owner in (matmul, cudnn.conv, cudnn.rnn)]
-    return [(owner, "allow_tf32", True, False) for owner in (matmul, cudnn)]
+class Switch(NamedTuple):
+    """A global setting of torch's, and the value with which fp32 means fp32."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+    exact: Any
+
+
+def tf32_switches() -> list[Switch]:
+    """The settings that allow TF32. Writing one of the older two also sets newer ones, so they come first."""
+
+    def attribute(owner: object, name: str, exact: object) -> Switch:
+        return Switch(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name), exact)
+
+    backends, cudnn = torch.backends, torch.backends.cudnn
+    switches = [
+        Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+        Switch(torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, False),
+    ]
+    if hasattr(cudnn, "conv"):
+        owners = (backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn)
+        switches += [attribute(owner, "fp32_precision", "ieee") for owner in owners]
+    return switches
 
 
 PACK_SEQUENCES = (torch._VF, "_pack_padded_sequence")
 
 
-def has_cudnn_dropout(model: torch.nn.Module) -> bool:
-    """Whether it has a recurrent layer whose dropout cuDNN draws from a state of its own, which cannot be saved."""
-    layers = (m for m in model.modules() if isinstance(m, torch.nn.RNNBase) and m.dropout and m.training)
-    return any(weight.is_cuda for layer in layers for weight in layer.parameters())
+def cudnn_dropout_layers(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    """The recurrent layers whose dropout cuDNN draws from a state of its own, which cannot be saved."""
+    layers = (one for one in modules if isinstance(one, torch.nn.RNNBase) and one.dropout and one.training)
+    return [layer for layer in layers if any(weight.is_cuda for weight in layer.parameters())]
+
+
+def use_cudnn(enabled: bool) -> None:
+    torch._C._set_cudnn_enabled(enabled)
+
+
+def set_gpu_rng_state(state: torch.Tensor, index: int | None) -> None:
+    """Like `torch.cuda.set_rng_state`, which also makes cuDNN start its recurrent dropout afresh. This does not."""
+    generator = torch.cuda.default_generators[torch.cuda.current_device() if index is None else index]
+    with contextlib.suppress(NotImplementedError):
+        generator = generator.graphsafe_get_state()  # another handle on the same state, of which cuDNN knows nothing
+    generator.set_state(state)
+
+
+def is_capturing_graph() -> bool:
+    """Whether this thread's kernels go into a CUDA graph. They do not run then, so nothing may wait for them."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def cpu_multiplies_bf16() -> bool:

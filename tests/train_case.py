@@ -1,4 +1,4 @@
-"""A training script that knows nothing of ampinspect: `python train_case.py CASE.py [DEVICE]` prints the case's losses."""
+"""A script that knows nothing of ampinspect: `python train_case.py CASE.py [DEVICE]` prints the case's losses."""
 
 import sys
 

@@ -38,7 +38,7 @@ class HeadroomRow(Readable):
     format: str
     grad_max_abs: float | None = None
     grad_bits: float | None = None
-    grad_underflow: float | None = None  # the share of non-zero fp32 gradient entries that are zero here
+    grad_underflow: float | None = None  # the share of fp32's gradient entries that are lost here
     weight_max_abs: float | None = None
     weight_bits: float | None = None
     from_fp32: bool = False  # NaN or inf passed through the module, so `max_abs` is that of the fp32 replay
@@ -85,6 +85,37 @@ class Headroom(list[HeadroomRow]):
         return html_table(self._HEADER, self._cells()) + escape(self._note)
 
 
+# %% ../../nbs/health/00_headroom.ipynb #lost-class
+_RESIDUE = 2.0**-8  # of the typical gradient
+_OUT_OF_REACH = 2.0**-32  # of the largest
+
+
+class LostGradients:
+    """Judges each module's zero gradients by those of the fp32 run, `exact`."""
+
+    def __init__(self, stats: StepStats, exact: StepStats, scale: float) -> None:
+        self._half, self._exact = stats.histograms["gradient"], exact.histograms["gradient"]
+        self._peaks, self._scale = stats.peaks["gradient"], scale
+        self._typical = sum(self._exact.values(), EMPTY).quantile(0.5)
+        sizes = (peak.max_abs for peak in exact.peaks["gradient"].values())
+        self._largest = max(filter(math.isfinite, sizes), default=0.0)
+
+    def below_range(self, module: str) -> float:
+        """The share of the module's fp32 gradients that a higher loss scale would bring into range."""
+        zero_below = FORMATS[self._peaks[module].dtype.to_real()].smallest_subnormal / 2
+        return self._exact.get(module, EMPTY).share_between(_OUT_OF_REACH * self._largest, zero_below / self._scale)
+
+    def share(self, module: str) -> float | None:
+        """The share of the module's gradient entries that were lost."""
+        exact = self._exact.get(module, EMPTY)
+        if (zeroed := share_lost(self._half.get(module, EMPTY), exact)) is None:
+            return None
+        return min(zeroed, self.below_range(module) + exact.share_between(_RESIDUE * self._typical, math.inf))
+
+    def any_below_range(self) -> bool:
+        return any(self.below_range(module) > 0.1 for module in self._peaks)
+
+
 # %% ../../nbs/health/00_headroom.ipynb #headroom-rows
 CASTS = {"to_copy", "copy", "clone"}
 
@@ -116,7 +147,7 @@ class _Traced(NamedTuple):
     tracer: Tracer
 
 
-def _rows(run: _Traced, exact: _Traced | None) -> list[HeadroomRow]:
+def _rows(run: _Traced, exact: _Traced | None, zeros: LostGradients | None) -> list[HeadroomRow]:
     peaks, damaged, stats = _peaks(run.tracer), _damaged_modules(*run), run.stats
     true = _peaks(exact.tracer) if exact else {}
     for unknown in true.keys() & _damaged_modules(*exact) if exact else ():
@@ -132,8 +163,8 @@ def _rows(run: _Traced, exact: _Traced | None) -> list[HeadroomRow]:
         elif module in damaged:
             own = {key: peak if peak.bits < 0 else Peak(math.nan, peak.dtype) for key, peak in own.items()}
         gradient, weight, lost = stats.peaks["gradient"].get(module), stats.peaks["weight"].get(module), None
-        if exact and gradient and math.isfinite(gradient.max_abs):
-            lost = share_lost(*(side.histograms["gradient"].get(module, EMPTY) for side in (stats, exact.stats)))
+        if zeros and gradient and math.isfinite(gradient.max_abs):
+            lost = zeros.share(module)
         gradient = tightest([gradient, *fp8_gradients[module]])
         if peak := tightest(own.values()) or (weight and Peak(math.nan, weight.dtype)):
             sizes = (peak.max_abs, peak.bits, FORMATS[peak.dtype.to_real()].name)
@@ -183,6 +214,7 @@ class Survey:
     thorough: bool = True  # false for a glance
     no_reference: str = ""  # why there was no fp32 run, and so no window and no count of lost gradients
     origin: str | None = None  # the module whose backward pass overflowed, if that made the step fail
+    underflows: bool = False  # whether gradients are below their format's range, and not only rounded to zero
 
     @property
     def headroom(self) -> Headroom:
@@ -225,11 +257,15 @@ def survey(replay: Replay, scale: float | None = None) -> Survey:
     reference = Reference(outcome) if recipe == FP32 else replay.reference(histograms=True, probe=probe)
     exact = _Traced(reference.outcome.stats, tracer if recipe == FP32 else wide) if reference.outcome else None
     window = _window(tracer, stats, exact.stats, scale) if exact and recipe.scales_loss else None
-    rows = _rows(run, exact)
+    zeros = LostGradients(stats, exact.stats, scale) if exact else None
+    rows = _rows(run, exact, zeros)
     if exact:
         true = exact.stats.histograms["activation"]
         stats.histograms["activation"] |= {row.module: true.get(row.module, EMPTY) for row in rows if row.from_fp32}
-    return Survey(replay.step, outcome, rows, tracer.nodes, window, no_reference=reference.why_not)
+    underflows = bool(zeros and zeros.any_below_range())
+    return Survey(
+        replay.step, outcome, rows, tracer.nodes, window, no_reference=reference.why_not, underflows=underflows
+    )
 
 
 # %% ../../nbs/health/00_headroom.ipynb #glance-function

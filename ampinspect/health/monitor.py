@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-import torch
 from torch.optim import Optimizer
 
 from ..errors import some_of
@@ -122,14 +121,16 @@ def _underflow(survey: Survey) -> list[NumericWarning]:
     if not starved:
         return []
     window, scale, cure = survey.window, survey.outcome.scale, f"They would fit in bf16. {BF16_TRADE}"
-    if not any(node.dtype == torch.float16 for node in survey.nodes):
-        cure = "In bf16 the cause is a value that was rounded. audit() looks for the line."
+    fate = "are lost to underflow"
+    if not survey.underflows:
+        fate = "are zero here and not in fp32"
+        cure = "The cause is a value that was rounded. audit() looks for the line."
     elif window and window.high >= 4 * scale:
         cure = f"The loss scale is {scale_text(scale)}, and could be {scale_text(window.high)}."
     elif scale < LOWEST_USABLE_SCALE:
         cure = f"The loss scale is only {scale_text(scale)}: start from a higher one, with init_scale."
     share, modules = percent(starved[0].grad_underflow), [row.module for row in starved]
-    message = f"{share} of the gradient entries of {module_label(modules[0])} are lost to underflow. {cure}"
+    message = f"{share} of the gradient entries of {module_label(modules[0])} {fate}. {cure}"
     return [_warning("gradient_underflow", survey.step, message, modules)]
 
 

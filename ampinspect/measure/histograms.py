@@ -30,6 +30,11 @@ class Histogram:
     def __add__(self, other: "Histogram") -> "Histogram":
         return Histogram(self.counts + other.counts, self.nonzero + other.nonzero, self.total + other.total)
 
+    def share_between(self, low: float, high: float) -> float:
+        """About the share of the non-zero values that lie from `low` up to `high`."""
+        sizes = 2.0**EXPONENTS
+        return float(self.counts[(sizes >= low) & (sizes < high)].sum() / max(self.counts.sum(), 1))
+
     def quantile(self, share: float) -> float:
         """The power of two below which about this share of the non-zero values lie."""
         return float(2.0 ** EXPONENTS[np.searchsorted(self.counts.cumsum(), share * self.counts.sum())])

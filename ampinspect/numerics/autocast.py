@@ -233,8 +233,16 @@ def cuda_numerics(device: torch.device, dtype: torch.dtype = torch.float16) -> I
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """Disable TF32 inside the block."""
-    switches = [(owner, name, on, off) for owner, name, on, off in tf32_switches() if getattr(owner, name) == on]
-    with Restoring(lambda: [setattr(owner, name, on) for owner, name, on, _ in switches]):  # type: ignore[func-returns-value]
-        for owner, name, _, off in switches:
-            setattr(owner, name, off)
+    saved = []
+    for switch in tf32_switches():
+        with contextlib.suppress(RuntimeError):  # the user has set only newer ones, so nobody can read the older
+            saved.append((switch, switch.read()))
+
+    def undo() -> None:
+        for switch, before in saved:
+            switch.write(before)
+
+    with Restoring(undo):
+        for switch, _ in saved:
+            switch.write(switch.exact)
         yield

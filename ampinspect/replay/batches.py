@@ -13,13 +13,14 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..errors import OutOfBatches, UsageError
-from ..interrupts import deferring_sigint, uninterrupted
+from ..interrupts import Restoring, deferring_sigint, uninterrupted
 from ..nested import SEQUENCES, data_in, map_tensors, tensors_in, walk
 from ..numerics.formats import HALF_DTYPES
 from ..text import count
 from ..torch_internals import drop_workers, has_lost_workers
 from .job import Job
 from .rng import Generators, RngState, saved_generator
+from .surroundings import Slots
 
 
 # %% ../../nbs/replay/02_batches.ipynb #fresh-copy
@@ -76,7 +77,8 @@ class Batches:
         """The batch at this position."""
         while (following := next(reversed(self._loaded), -1) + 1) <= position:
             if not self._has_fetched(following):
-                self._fetch(following)
+                with self._noting_writes():
+                    self._fetch(following)
             assert self._fetched
             batch = fresh_copy(self._fetched[1].batch)
             self._bytes += sum(
@@ -109,6 +111,13 @@ class Batches:
             )
         if not self.is_iterator:
             self._loaded, self._fetched, self._epoch, self._interrupted = {}, None, self._first_epoch, True
+
+    @contextlib.contextmanager
+    def _noting_writes(self) -> Iterator[None]:
+        """What loading changes must not be rewound, since a batch is loaded only once."""
+        before = Slots(() if isinstance(self._source, list | tuple) else self._job.reached)
+        with Restoring(lambda: self._job.loader_writes.update(before.changed())):
+            yield
 
     def _has_fetched(self, position: int) -> bool:
         return self._fetched is not None and self._fetched[0] == position and self._fetched[1].batch is not _END

@@ -4,12 +4,11 @@
 
 # %% ../../nbs/replay/03_casting.ipynb #imports
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -18,7 +17,8 @@ from ..nested import cast_floats
 from ..numerics.formats import FP8_DTYPES, HALF_DTYPES, Recipe
 from ..patch.rules import Patch, runs_in_fp32
 from ..torch_internals import own_buffers, own_parameters
-from .job import Job, is_spread, with_inner
+from .job import Job, is_spread
+from .optimizer_state import cast_state, move_state
 
 
 # %% ../../nbs/replay/03_casting.ipynb #convert
@@ -112,6 +112,7 @@ def use_recipe(job: Job, recipe: Recipe) -> None:
     """Put the job on its device and make it ready to train with `recipe`."""
     uncast_model(job.model)
     moves = job.moves_batches and not is_spread(job.model)
+    devices = _devices_of(job.model)
     for module in job.model.modules():
         for name, tensor in own_tensors(module):
             needs_fp32 = tensor.requires_grad and (recipe.scales_loss or recipe.master_weights)
@@ -119,8 +120,11 @@ def use_recipe(job: Job, recipe: Recipe) -> None:
             widen = tensor.dtype in HALF_DTYPES and not (stays or (job.recorded and recipe.autocast))
             place_tensor(module, name, job.device if moves else tensor.device, torch.float32 if widen else tensor.dtype)
     job.recipe = recipe
-    place_optimizer_state(job, job.outside.values(), recipe.model_dtype)  # these step while the model is cast
-    place_optimizer_state(job, job.optimizers, None if recipe.master_weights else recipe.model_dtype)
+    move_state([*job.optimizers, *job.outside.values()], devices)
+
+
+def _devices_of(model: nn.Module) -> dict[torch.Tensor, torch.device]:
+    return {weight: weight.device for weight in model.parameters()}
 
 
 def place_tensor(module: nn.Module, name: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -130,22 +134,6 @@ def place_tensor(module: nn.Module, name: str, device: torch.device, dtype: torc
         dtype = tensor.dtype
     if (tensor.device, tensor.dtype) != (device, dtype):
         replace_values(module, name, tensor.detach().to(device, dtype))
-
-
-def place_optimizer_state(job: Job, among: Iterable[object], dtype: torch.dtype | None) -> None:
-    """Move per-weight optimizer state to its parameter's device, and cast it to `dtype` or else the parameter's."""
-    in_model, optimizers = set(job.model.parameters()), [one for one in with_inner(among) if isinstance(one, Optimizer)]
-    groups = [group for one in optimizers for group in one.param_groups]
-    counts_on_device = {p for group in groups if group.get("fused") or group.get("capturable") for p in group["params"]}
-    for optimizer, parameter, state in [(one, *entry) for one in optimizers for entry in one.state.items()]:
-        # Adagrad makes its sums when it is built, and `model.half()` leaves them as they are.
-        follows = parameter in in_model and not isinstance(optimizer, torch.optim.Adagrad)
-        wanted = dtype if dtype and follows else parameter.dtype
-        for key, value in state.items():
-            if key != "step" and isinstance(value, torch.Tensor) and (value.ndim or not parameter.ndim):
-                state[key] = value.to(parameter.device, wanted if value.is_floating_point() else None)
-            elif isinstance(value, torch.Tensor) and parameter in counts_on_device:
-                state[key] = value.to(parameter.device)
 
 
 # %% ../../nbs/replay/03_casting.ipynb #others-widened
@@ -218,10 +206,12 @@ def saved_placement(job: Job) -> Callable[[], None]:
 
     def restore() -> None:
         use_patch(job, patch)
+        devices = _devices_of(job.model)
         for module in job.model.modules():
             for name, _ in own_tensors(module):
                 if (module, name) in places:
                     place_tensor(module, name, *places[module, name])
-        place_optimizer_state(job, [*job.optimizers, *job.outside.values()], None)
+        move_state([*job.optimizers, *job.outside.values()], devices)
+        cast_state([*job.optimizers, *job.outside.values()])
 
     return restore

@@ -96,6 +96,9 @@ class Job:
     rng_jumps: dict[nn.Module, tuple[RngState, RngState]] = field(default_factory=dict)  # see `materialise`
     meter: Meter = field(default_factory=Meter)  # reused from step to step, to avoid allocations
     outside: dict[int, object] = field(default_factory=dict)  # other training objects that its code uses, by id
+    reached: list[object] = field(default_factory=list)  # the other data that its code can change
+    loader_writes: set[int] = field(default_factory=set)  # the ids of those that loading a batch has changed
+    on_file: Sequence[object] = ()  # keeps the large ones among them stored, so that they are written only once
     unrestored: list[str] = field(default_factory=list)  # a sentence for each thing that could not be put back
     warned: set[str] = field(default_factory=set)
     _inventory: Inventory | None = None

@@ -33,7 +33,7 @@ from ..measure.ranges import ranges_of
 from ..nested import SCALARS, SEQUENCES, Contents, Found, parts_of, set_parts, walk, with_parts
 from ..patch.rules import own_forward
 from ..patch.runtime import PATCH_ATTRIBUTES
-from ..torch_internals import CALL_SLOT, HOOK_TABLES, own_children, versions_of
+from ..torch_internals import CALL_SLOT, HOOK_TABLES, own_children, step_hooks_of, versions_of
 from .job import Job, with_inner
 from .rng import Generators, saved_generator
 
@@ -195,7 +195,7 @@ _COPYABLE_ITERATORS: tuple[type, ...] = (itertools.count, *(type(iter(empty)) fo
 
 # %% ../../nbs/replay/04_python_state.ipynb #references
 _REWOUND = (nn.Module, *_TRAINING_OBJECTS, *get_args(Generators))
-_MOST_FOLLOWED = 1000  # a longer container is taken for data, and only its length and its first entries count
+_MOST_FOLLOWED = 1000  # more entries than the model has tensors; a longer container is taken for data
 
 
 @functools.lru_cache(4096)
@@ -221,7 +221,7 @@ def variables_of(function: FunctionType) -> dict[Any, Any]:
     return variables | (function.__kwdefaults__ or {})
 
 
-def _references(thing: Any) -> dict[Any, Any]:
+def _references(thing: Any, most: int) -> dict[Any, Any]:
     if isinstance(thing, Job):  # an evaluation's loss function holds one, and replays change it on purpose
         return {}
     if isinstance(thing, FunctionType):
@@ -232,7 +232,7 @@ def _references(thing: Any) -> dict[Any, Any]:
         return {} if is_library(thing.__module__) else dict(vars(thing)) | {"__bases__": thing.__bases__}
     if isinstance(thing, _CONTAINERS):
         entries = thing.items() if isinstance(thing, dict) else enumerate(thing)
-        return dict(itertools.islice(entries, None if len(thing) <= _MOST_FOLLOWED else 20)) | {"__len__": len(thing)}
+        return dict(itertools.islice(entries, None if len(thing) <= most else 20)) | {"__len__": len(thing)}
     if type(thing) is np.ndarray:
         return {"values": hash(thing.flat[:MAX_OBJECTS].tobytes())}
     if isinstance(thing, nn.Module):
@@ -247,11 +247,67 @@ def _references(thing: Any) -> dict[Any, Any]:
     return {k: part for k, part in parts_of(thing).items() if isinstance(part, (torch.Tensor, *_CONTAINERS, *_REWOUND))}
 
 
+def references_of(job: Job) -> Callable[[Any], dict[Any, Any]]:
+    """A function that gives the values to which a value refers."""
+    return partial(_references, most=_MOST_FOLLOWED + len(job.inventory().tensors))
+
+
+def _update_code(optimizer: Optimizer) -> list[object]:
+    """What an update may run or reach, besides the optimizer's state."""
+    modules = [one for one in vars(optimizer).values() if isinstance(one, nn.Module)]
+    return [type(optimizer), vars(optimizer).get("step"), *step_hooks_of(optimizer), *modules]
+
+
+def _is_saved_with_its_owner(at: Found) -> bool:
+    """Whether `PythonState` gets there from a module or a training object."""
+    while at.parent and (is_plain_data(at.value, ()) or isinstance(at.value, torch.Tensor | np.ndarray)):
+        if isinstance(at.parent.value, (nn.Module, *_TRAINING_OBJECTS)):
+            return at.key not in HOOK_TABLES[0] and not isinstance(at.value, nn.Parameter)
+        at = at.parent
+    return False
+
+
+def assigned_by(function: FunctionType) -> list[str]:
+    """The variables that outlive a call and that the function assigns to, as `variables_of` names them."""
+    if is_library(function.__globals__.get("__name__")):
+        return []
+    code = function.__code__
+    cells = [name for name in names_in(code, "STORE_DEREF") if name in code.co_freevars]
+    attributes = tuple(f".{name}" for name in names_in(code, "STORE_ATTR"))
+    dotted = [name for name in variables_of(function) if name.endswith(attributes)]
+    return [*cells, *names_in(code, "STORE_GLOBAL"), *dotted]
+
+
+def _is_changeable(at: Found) -> bool:
+    thing = at.value
+    if isinstance(thing, FunctionType):
+        return bool(assigned_by(thing))
+    if isinstance(thing, type):
+        return any(isinstance(part, int | float | torch.Tensor) for part in at.parts.values())
+    if isinstance(thing, (tuple, Job, *_REWOUND)) or _is_saved_with_its_owner(at):
+        return False
+    return isinstance(thing, torch.Tensor | np.ndarray) or is_plain_data(thing, ()) or holds_tensors(thing)
+
+
+def holds_tensors(thing: object) -> bool:
+    """Whether it is a container that starts with some tensors, or an object with a tensor or with such a container."""
+    if isinstance(thing, _CONTAINERS):
+        first = itertools.islice(thing.values() if isinstance(thing, dict) else thing, 20)
+        return any(isinstance(part, torch.Tensor) and not isinstance(part, nn.Parameter) for part in first)
+    if isinstance(thing, (*SCALARS, torch.Tensor, FunctionType, MethodType, type, *_DATA)):
+        return False
+    parts = list(parts_of(thing).values())
+    return any(holds_tensors(part if isinstance(part, _CONTAINERS) else [part]) for part in parts)
+
+
 def find_references(job: Job) -> list[Found]:
-    """Everything that the job's code can reach. What can be rewound is added to `job.outside`."""
-    found = list(itertools.islice(walk([("model", job.model), ("loss_fn", job.loss_fn)], _references), MAX_OBJECTS))
-    own = set(map(id, [*job.model.modules(), *with_inner([*job.optimizers, *job.schedulers])]))
-    job.outside |= {id(one): one for one, *_ in found if isinstance(one, _REWOUND) and id(one) not in own}
+    """Everything that the job's code can reach. It fills in `job.outside` and `job.reached`."""
+    roots = [("model", job.model), ("loss_fn", job.loss_fn), ("optimizer", list(map(_update_code, job.optimizers)))]
+    found = list(itertools.islice(walk(roots, references_of(job)), MAX_OBJECTS))
+    own = set(map(id, [*job.model.modules(), *with_inner([*job.optimizers, *job.schedulers]), *job.parameters()]))
+    others = [at for at in found if id(at.value) not in own]
+    job.outside |= {id(at.value): at.value for at in others if isinstance(at.value, _REWOUND)}
+    job.reached = [at.value for at in others if _is_changeable(at)]
     return found
 
 
@@ -275,8 +331,8 @@ def _may_have_moved(thing: object) -> bool:
 class ChangeDetector:
     """Notes what a job's code can reach, except the `saved` tensors."""
 
-    def __init__(self, found: list[Found], saved: Collection[int]) -> None:
-        self._found = found
+    def __init__(self, job: Job, found: list[Found], saved: Collection[int]) -> None:
+        self._found, self._references, self._loader_writes = found, references_of(job), job.loader_writes
         self._tensors = [at for at in found if isinstance(at.value, torch.Tensor) and id(at.value) not in saved]
         self._before = _fingerprints([at.value for at in self._tensors])
 
@@ -284,9 +340,9 @@ class ChangeDetector:
         """The names of the objects that changed, and of all iterators, whose position cannot be compared."""
         names = [f"the iterator `{_name_of(at)}`" for at in self._found if _may_have_moved(at.value)]
         for at in self._found:
-            if not isinstance(at.value, (torch.Tensor, *_REWOUND)) and not same_parts(
-                now := _references(at.value), at.parts
-            ):
+            if isinstance(at.value, (torch.Tensor, *_REWOUND)) or id(at.value) in self._loader_writes:
+                continue
+            if not same_parts(now := self._references(at.value), at.parts):
                 rebound = [name for name, part in now.items() if not _is_same(part, at.parts.get(name))]
                 names += [f"`{name}`" for name in (rebound if isinstance(at.value, FunctionType) else [_name_of(at)])]
         moved = map(operator.ne, _fingerprints([at.value for at in self._tensors]), self._before)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ..interrupts import Restoring
+from ..torch_internals import set_gpu_rng_state
 
 
 # %% ../../nbs/replay/00_rng.ipynb #rng-state
@@ -46,10 +47,10 @@ class RngState:
         if "cpu" in wanted:
             torch.set_rng_state(_from_bytes(self.cpu))
         if "accelerator" in wanted and self.accelerator is not None:
-            torch.get_device_module(self.device).set_rng_state(_from_bytes(self.accelerator), self.device)
+            _set_state(self.accelerator, self.device)
         for index, state in zip(_gpus_beside(self.device), self.other_gpus, strict=False):
             if "other_gpus" in wanted:
-                torch.cuda.set_rng_state(_from_bytes(state), index)
+                _set_state(state, torch.device("cuda", index))
 
     def moved_since(self, earlier: "RngState") -> frozenset[str]:
         """The names of the generators in use whose state differs from `earlier`."""
@@ -83,6 +84,13 @@ def _to_bytes(state: torch.Tensor) -> bytes:
 
 def _from_bytes(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def _set_state(state: bytes, device: torch.device) -> None:
+    if device.type == "cuda":
+        set_gpu_rng_state(_from_bytes(state), device.index)
+    else:
+        torch.get_device_module(device).set_rng_state(_from_bytes(state), device)
 
 
 def seed_everything(seed: int) -> None:

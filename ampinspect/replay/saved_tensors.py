@@ -13,7 +13,7 @@ from torch import nn
 
 from ..interrupts import Restoring
 from ..torch_internals import copy_each, is_dense, is_freed
-from .storing import Stored, checksums, store
+from .storing import Stored, bytes_of, checksums, store
 
 # %% ../../nbs/replay/06_saved_tensors.ipynb #saved-tensor
 _SMALL = 2**14  # bytes; a checksum would take longer than a copy
@@ -63,13 +63,13 @@ class SavedTensors:
     ) -> None:
         self.tensors, self._saved = tensors, dict[torch.Tensor, _Saved]()
         self._addresses: list[int] | None = None
-        self._copies: list[torch.Tensor]
-        self._sources: list[torch.Tensor]
+        self._groups: list[tuple[list[torch.Tensor], list[torch.Tensor]]]  # copies and their sources, of one kind
         self._filed: list[_Saved]
         if earlier and recycle and earlier._still_describes(tensors):
             self._saved, self._addresses = earlier._saved, earlier._addresses
-            self._copies, self._sources, self._filed = earlier._copies, earlier._sources, earlier._filed
-            copy_each(self._copies, self._sources)
+            self._groups, self._filed = earlier._groups, earlier._filed
+            for copies, sources in self._groups:
+                copy_each(copies, sources)
             self._refile()
             return
         self._save(earlier._saved if earlier else {}, recycle, set(changing() if recycle else ()))
@@ -83,6 +83,9 @@ class SavedTensors:
             return None
         return saved.values.load(saved.data) if isinstance(saved.values, Stored) else saved.values
 
+    def in_files(self) -> list[Stored]:
+        return [saved.values for saved in self._saved.values() if isinstance(saved.values, Stored)]
+
     def restore(self, only: Iterable[torch.Tensor] | None = None) -> None:
         """Write the values back: all of them, or those of some tensors."""
         chosen = [self._saved[tensor] for tensor in (self._saved if only is None else self._saved.keys() & only)]
@@ -93,7 +96,7 @@ class SavedTensors:
         for saved in chosen:
             if saved.tensor.is_leaf and saved.tensor.layout == torch.strided:
                 saved.tensor.data = saved.data
-            if isinstance(saved.values, torch.Tensor):
+            if isinstance(saved.values, torch.Tensor) and not _is_borrowed_and_equal(saved.data, saved.values):
                 saved.data.copy_(saved.values)
 
     def offload(self) -> None:
@@ -134,8 +137,13 @@ class SavedTensors:
             self._saved[tensor] = _Saved(tensor, data, stored, changes)
 
     def _index(self) -> None:
-        self._copies = [saved.values for saved in self._saved.values() if isinstance(saved.values, torch.Tensor)]
-        self._sources = [saved.data for saved in self._saved.values() if isinstance(saved.values, torch.Tensor)]
+        groups: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        for saved in self._saved.values():
+            if isinstance(saved.values, torch.Tensor):
+                copies, sources = groups.setdefault((saved.data.device, saved.data.dtype), ([], []))
+                copies.append(saved.values)
+                sources.append(saved.data)
+        self._groups = list(groups.values())
         self._filed = [saved for saved in self._saved.values() if isinstance(saved.values, Stored)]
 
     def _refile(self) -> None:
@@ -151,6 +159,12 @@ class SavedTensors:
         )
         settled = same and all(saved.changes < 2 for saved in self._filed)
         return settled and self._addresses == list(map(torch.Tensor.data_ptr, tensors))
+
+
+def _is_borrowed_and_equal(data: torch.Tensor, values: torch.Tensor) -> bool:
+    """Memory that torch did not allocate may be a file that is mapped read-only. Writing to that would crash."""
+    is_borrowed = data.is_cpu and is_dense(data) and not data.untyped_storage().resizable()
+    return is_borrowed and bytes_of(data).equal(bytes_of(values))
 
 
 def _has_address(tensor: torch.Tensor) -> bool:

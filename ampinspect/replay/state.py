@@ -5,15 +5,17 @@
 # %% ../../nbs/replay/07_state.ipynb #imports
 import contextlib
 import copy
+import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
+from types import FrameType
 from typing import Any, Self
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..errors import some_of
+from ..errors import OutOfRoom, raising_frame, some_of
 from ..interrupts import Restoring
 from ..nested import tensors_in
 from ..text import size_text
@@ -23,6 +25,7 @@ from .job import Inventory, Job, SavedTable, parameters_of, with_inner
 from .python_state import ChangeDetector, PythonState, find_references, packages_of
 from .rng import RngState
 from .saved_tensors import SavedTensors, emptied
+from .surroundings import Surroundings
 
 
 # %% ../../nbs/replay/07_state.ipynb #state-class
@@ -63,6 +66,7 @@ class TrainingState:
         tensors += _tensors_of(saved for _, saved in self._other_buffers)
         tensors += [gradient for _, gradient in self._gradients if gradient is not None]
         self._others: SavedTensors = SavedTensors(tensors, earlier._others if earlier else None, recycle)
+        self._around: Surroundings = Surroundings.of_step(job, light, earlier._around if earlier else None, recycle)
         self._weights: SavedTensors | None = None
         if not light:
             self.complete(earlier, recycle)
@@ -103,16 +107,20 @@ class TrainingState:
 
     def tensor_ids(self) -> set[int]:
         """The ids of the tensors that this state covers."""
-        return set(map(id, [*self.job.parameters(), *self._others.tensors, *(self._weights or self._others).tensors]))
+        saved = filter(None, [self._others, self._around.values, self._weights])
+        return {id(tensor) for tensor in self.job.parameters()} | {
+            id(tensor) for one in saved for tensor in one.tensors
+        }
 
     def with_rng(self, rng: RngState) -> "TrainingState":
         """The same state, with another random state."""
         (other := copy.copy(self)).rng = rng
         return other
 
-    def restore(self, spare: object = None) -> None:
-        """Put everything back, and clear the job's gradients. The module `spare` keeps its plain attributes."""
+    def restore(self, raising: FrameType | None = None) -> None:
+        """Put everything back, and clear the job's gradients. The object that is `raising` keeps its plain attributes."""
         job = self.job
+        self._around.restore(raising)
         _refill(self._listed.parameter_tables)
         for parameter, trainable in zip(self._listed.parameters, self._trainable, strict=True):
             parameter.grad = None
@@ -123,7 +131,7 @@ class TrainingState:
         if self._weights:
             self._optimizers.restore()
             self._weights.restore()
-        self._python.restore(spare)
+        self._python.restore(spare=raising.f_locals.get("self") if raising else None)
         self._others.restore()
         for parameter, gradient in [*((parameter, None) for parameter in job.trained()), *self._gradients]:
             parameter.grad = gradient
@@ -150,15 +158,28 @@ def _refill(tables: list[SavedTable]) -> None:
 _PRESERVED: list[Job] = []
 
 
+def _the_rest(job: Job, saved: Collection[int]) -> Surroundings:
+    """All that the job's code reaches, except the tensors that are already `saved`."""
+    try:
+        rest = Surroundings(job, job.reached, without=saved)
+    except OutOfRoom:  # a change to what is left out is still noticed
+        rest = Surroundings(job, job.reached, most_bytes=0)
+    job.on_file = rest.values.in_files()
+    return rest
+
+
 @contextlib.contextmanager
 def preserved(job: Job, similar: TrainingState | None = None, light: bool = False) -> Iterator[TrainingState]:
     """Undo whatever the block does to the job, its gradients and its patch included."""
     outermost, depth = job not in _PRESERVED and not job.recorded, len(_PRESERVED)
     references = find_references(job) if outermost else []
     state, patch = TrainingState(job, similar, light=light), patch_of(job)
-    detector, gradients = ChangeDetector(references, state.tensor_ids()), [(p, p.grad) for p in job.parameters()]
+    rest = _the_rest(job, state.tensor_ids()) if outermost else Surroundings(job, ())
+    detector = ChangeDetector(job, references, state.tensor_ids() | set(map(id, rest.values.tensors)))
+    gradients = [(p, p.grad) for p in job.parameters()]
 
     def undo() -> None:
+        rest.restore(raising_frame(sys.exception()))
         state.restore()
         if patch_of(job) != patch:
             use_patch(job, patch)
@@ -177,7 +198,7 @@ def preserved(job: Job, similar: TrainingState | None = None, light: bool = Fals
     if changes := detector.changes():
         job.report_unrestored(
             f"Replays run your code again, and cannot put back {some_of(changes, limit=3)}. If the loss depends on "
-            "that, training differs from your own loop. Lists, dicts and generators are restored if a model holds them."
+            "that, training differs from your own loop. A list that grows is restored if a model holds it."
         )
 
 

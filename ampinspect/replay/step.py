@@ -21,11 +21,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ampinspect.torch_internals import (
-    PACK_SEQUENCES,
+    cudnn_dropout_layers,
     eager,
     eager_when_needed,
     has_compiled_anything,
-    has_cudnn_dropout,
     is_compiled,
     is_stock_optimizer,
     untraced,
@@ -38,13 +37,15 @@ from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
 from ..measure.inner_ops import measuring_ops
 from ..measure.ranges import Range, Readings, is_spoiled, ranges_of
-from ..numerics.autocast import Override, cuda_numerics, only_to, override_autocast, without_tf32
+from ..numerics.autocast import cuda_numerics, only_to, override_autocast, without_tf32
+from ..numerics.cuda_kernels import guarded_kernels, without_cudnn
 from ..numerics.formats import Recipe
 from ..patch.block import statements_in_fp32
 from ..patch.rules import runs_in_fp32
 from .batches import fresh_copy
 from .casting import cast_job, others_widened
 from .job import Held, Inventory, Job, each_loss
+from .optimizer_state import cast_state
 from .rng import RngState
 from .state import TrainingState
 from .update import Probe, Updates, optimizer_tensors
@@ -121,10 +122,6 @@ def stepping() -> bool:
     return bool(_STEPS_UNDER_WAY)
 
 
-# We move every tensor of a batch to the device, where the user's loop left the lengths on the host.
-_LENGTHS_ON_HOST: Override = {PACK_SEQUENCES: lambda args, _: (args[0], args[1].cpu(), *args[2:])}
-
-
 def _jump(origin: RngState, target: RngState, *_: object) -> None:
     if RngState.now(origin.device) == origin:
         target.restore()
@@ -159,10 +156,15 @@ def _ambient_state(job: Job, modules: Collection[nn.Module], all_fp32: bool) -> 
         handles += [m.register_forward_pre_hook(functools.partial(_jump, *jump)) for m, jump in job.rng_jumps.items()]
         torch.set_autocast_enabled(kind, False)
         torch.clear_autocast_cache()
-        if kind != "cpu" and job.moves_batches:
-            stack.enter_context(override_autocast(_LENGTHS_ON_HOST))
-        if kind == "cuda" and not job.isolation and has_cudnn_dropout(job.model):
-            RngState.now(job.device).restore()  # cuDNN then seeds its own state from the generator, as in a replay
+        if kind == "cuda":
+            stack.enter_context(guarded_kernels())
+            layers = cudnn_dropout_layers(
+                [*modules, *(one for one in job.outside.values() if isinstance(one, nn.Module))]
+            )
+            if layers and job.recorded:
+                stack.enter_context(without_cudnn(layers))
+            elif layers:  # cuDNN then seeds its own state from the generator, so that a replay draws the same masks
+                torch.cuda.set_rng_state(torch.cuda.get_rng_state(job.device), job.device)
         if all_fp32:
             stack.enter_context(without_tf32())
             stack.enter_context(others_widened(job))
@@ -284,6 +286,7 @@ def attempt(
     for parameter in parameters:
         parameter.grad = None
     cast_job(job)
+    cast_state(one for one in job.outside.values() if isinstance(one, Optimizer))  # these step while the model is cast
     state = {} if before else job.inventory().state
     earlier = before or dict(zip(state, ranges_of(held.tensor for held in state.values()), strict=True))
     observer, versions = Observer(modules, job.meter, histograms), versions_of(trained)

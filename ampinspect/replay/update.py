@@ -20,6 +20,7 @@ from ..numerics.formats import HALF_DTYPES
 from ..torch_internals import norm_each, scale_each, untraced
 from .casting import cast_model, uncast_model
 from .job import Job, Loss, parameters_of
+from .optimizer_state import cast_state
 
 
 # %% ../../nbs/replay/08_update.ipynb #norm
@@ -182,6 +183,7 @@ class Updates:
         for update in updates if wait else ():
             update.read(job.meter.read())
         if stepping := [update for update in updates if apply and update.finite]:
+            cast_state(update.optimizer for update in stepping)
             with probe.watching("optimizer"):
                 if job.clip_norm is not None:
                     _clip(list(dict.fromkeys(p for update in stepping for p in update.parameters)), job.clip_norm)

@@ -42,11 +42,6 @@ from .timeline import EVALUATION, Setting, Timeline
 _SMALL_STATE, _WORTH_FREEING = 4 * 2**20, 64 * 2**20  # bytes
 
 
-def _raised_by(error: BaseException | None) -> object:
-    """The object in whose method a `raise` statement raised this, if any."""
-    return frame.f_locals.get("self") if (frame := raising_frame(error)) else None
-
-
 def _repeating(batches: Sequence[Any], position: int) -> Any:
     return batches[position % len(batches)]
 
@@ -124,6 +119,7 @@ class Run:
     def free_states(self) -> None:
         """Let go of every copy of the weights."""
         self.start = None
+        self.job.on_file = ()
         self._forget_steps()
         self.timeline.drop_states()
 
@@ -348,7 +344,7 @@ class Run:
         if self.pending:
             if versions and sys.exception() and versions != versions_of(self.job.trained()):
                 self.job.report_unrestored("A step was cut short in mid-update, which rewind=False cannot undo.")
-            replay.before.restore(spare=_raised_by(sys.exception()))
+            replay.before.restore(raising_frame(sys.exception()))
             if previous and isinstance(sys.exception(), OutOfBatches):
                 self.last, self.pending = previous, False
 

@@ -14,6 +14,7 @@ import torch
 from torch._ops import OpOverload
 
 from ..nested import map_tensors, op_tensors
+from ..replay.rng import borrowing_generators
 from ..torch_internals import is_dense, is_freed, op_signature
 
 # %% ../../nbs/trace/01_calls.ipynb #call-class
@@ -104,9 +105,10 @@ class Call:
         is_random = torch.Tag.nondeterministic_seeded in self.op.tags and self.dropout_mask is None
         if (is_random and not random and "attention" not in self.name) or any(map(is_freed, self.inputs)):
             return None
-        gpus = [tensor.device for tensor in self.inputs[:1] if tensor.is_cuda]
+        device = next((tensor.device for tensor in self.inputs), torch.device("cpu"))
         for dtype in (torch.float64, torch.float32) if exact else (None,):
-            with contextlib.suppress(RuntimeError, TypeError), torch.random.fork_rng(gpus, enabled=is_random):
+            generators = borrowing_generators(["cpu", "accelerator"], device) if is_random else contextlib.nullcontext()
+            with contextlib.suppress(RuntimeError, TypeError), generators:
                 return self._run(change or self.as_read, dtype)
         return None
 

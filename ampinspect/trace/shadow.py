@@ -167,6 +167,8 @@ class Unrounded(TorchDispatchMode):
         for tensor in filter(is_half, call.inputs) if self._unread else ():
             if site := self._unread.pop(tensor.untyped_storage(), None):
                 self.sites[site] = replace(site, module=site.module or place.module, file=place.file, line=place.line)
+        if call.name == "native_dropout" and is_dense(call.arguments["input"]):
+            return self._dropout(call, place, really())
         if not _can_run_twice(call):
             self.always_round.update([call.name] * bool(call.inputs and "bernoulli" not in call.name))
             return really()
@@ -183,13 +185,29 @@ class Unrounded(TorchDispatchMode):
         ):
             self.always_round.add(call.name)
             return result
+        self._keep(place, outputs, exact, local)
+        return result
+
+    def _dropout(self, call: Call, place: Place, result: tuple[torch.Tensor, torch.Tensor]) -> Any:
+        """CUDA's dropout draws and scales in one op. With the mask that it returns, the scaling can be done again."""
+        output, mask = result
+        again = replace(call, dropout_mask=mask)
+        exact = again.rerun(self._nudged)
+        local = again.rerun(torch.Tensor.float) if place in self._rounding else None
+        if exact:
+            self._keep(place, [output], exact[:1], local)
+        return result
+
+    def _keep(
+        self, place: Place, outputs: list[torch.Tensor], exact: list[torch.Tensor], local: list[torch.Tensor] | None
+    ) -> None:
+        """Give the outputs their `exact` values. With `local`, the op's own error is added to those."""
         for which, (output, values) in enumerate(zip(outputs, exact, strict=True)):
             if is_half(output):
                 self.sites.setdefault(place, place)
                 self._shadows.write(output, values + (output - local[which]).nan_to_num(0, 0, 0) if local else values)
             else:
                 output.copy_(values)
-        return result
 
     def _is_nudged(self, tensor: torch.Tensor) -> bool:
         return self._nudge is not None and is_dense(tensor) and tensor.untyped_storage() in self._weights

@@ -36,7 +36,6 @@ from ampinspect.torch_internals import (
     TorchDispatchMode,
     dispatch_mode_active,
     forward_hooks_of,
-    has_cudnn_dropout,
     own_buffers,
     own_parameters,
 )
@@ -257,8 +256,6 @@ class IsolatedCopy:
         """Whether its code can be seen to do nothing but compute."""
         hooks = [hook for hook in forward_hooks_of(self.model.modules()) if _package(hook) != "torch"]
         if hooks or is_distributed() or dispatch_mode_active() or len(self._found) >= MAX_OBJECTS:
-            return False
-        if has_cudnn_dropout(self.model):
             return False
         return all(map(_is_inert, self._shared)) and all(map(_only_computes, _users_functions(self._found)))
 

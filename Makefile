@@ -11,10 +11,12 @@ demo: .venv/.runtime
 
 test: .venv/.dev .venv/.colab
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|tutorials)'
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m "not slow" tests/gpu
+	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|tutorials)'
 
 test-slow: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow tests/gpu
 
 # Real fairseq and OpenNMT-py, in an environment of their own.
 test-frameworks:

@@ -6,14 +6,22 @@
 import functools
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .distributed_internals import flat_handles, flattened_in, is_fsdp1, sharded_dtype, unflattened
+from ampinspect.distributed_internals import (
+    computing_device,
+    flat_handles,
+    flattened_in,
+    is_fsdp1,
+    sharded_dtype,
+    unflattened,
+)
+
 from .errors import UsageError
 from .torch_internals import CALL_SLOT, factor_of, is_compiled, local_shard, own_children, scale_tensor
 
@@ -133,6 +141,11 @@ def torch_optimizer(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def leading_device(devices: Iterable[torch.device]) -> torch.device:
+    """The first of these that is not the host, or else the host."""
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
 Whole = Mapping[Any, torch.Tensor]  # by a parameter's id or, under FSDP1, by its module's id and its name
 
 
@@ -206,6 +219,10 @@ class Backend:
         hook = hook.func if isinstance(hook, functools.partial) else hook
         return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "deepspeed."))
 
+    def device(self) -> torch.device:
+        """Where the model computes. Its first weights may be on the host, as a large embedding often is."""
+        return leading_device([*(one.device for one in self._handles), *map(computing_device, self.model.parameters())])
+
     def sharded(self) -> bool:
         """Whether the weights are sharded, so that every rank must take part in gathering them."""
         return bool(self._handles) or any(local_shard(one) is not one for one in self.model.parameters())
@@ -214,7 +231,9 @@ class Backend:
         """The full values of the sharded parameters. Every rank must call this."""
         with torch.no_grad():  # one at a time and to the host, so that no rank runs out of GPU memory half way
             parts: list[Any] = [one for one in self.model.parameters() if local_shard(one) is not one]
-            whole: dict[object, torch.Tensor] = {id(one): one.full_tensor().cpu() for one in parts}
+            whole: dict[object, torch.Tensor] = {
+                id(one): one.to(computing_device(one)).full_tensor().cpu() for one in parts
+            }
             return whole | {key: weight for handle in self._handles for key, weight in unflattened(handle).items()}
 
     def call_dtype(self, module: nn.Module) -> torch.dtype | None:

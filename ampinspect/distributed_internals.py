@@ -74,6 +74,23 @@ def unflattened(handle: Any) -> dict[tuple[int, str], torch.nn.Parameter]:
 
 
 # %% ../nbs/06_distributed_internals.ipynb #store
+def computing_device(weight: torch.Tensor) -> torch.device:
+    """Where a weight is used. FSDP2 may keep its shard on the host in between."""
+    mesh = getattr(weight, "device_mesh", None)
+    if mesh is None or mesh.device_type == weight.device.type:
+        return weight.device
+    return torch.empty(0, device=mesh.device_type).device
+
+
+def collective_timeout(device: torch.device) -> float:
+    """The seconds after which the default process group gives up on a collective."""
+    try:
+        backend: Any = torch.distributed.distributed_c10d._get_default_group()._get_backend(device)
+        return float(backend.options._timeout.total_seconds())
+    except (RuntimeError, AttributeError):  # this backend does not tell
+        return 600.0  # NCCL's default, which is the shortest
+
+
 def process_store() -> Any:
     """The key-value store that the default process group used for rendezvous."""
     return torch.distributed.distributed_c10d._get_default_store()

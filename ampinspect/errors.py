@@ -42,6 +42,10 @@ class OutOfRoom(Error, MemoryError):
     """There is not enough disk space for a temporary copy of the weights."""
 
 
+class OutOfTime(Error):
+    """Other ranks are waiting, and a further replay could make them time out."""
+
+
 class OutOfBatches(Error):
     """The batch iterator is exhausted and cannot be restarted."""
 
@@ -74,6 +78,11 @@ def is_out_of_memory(error: BaseException | str) -> bool:
 
 
 # %% ../nbs/00_errors.ipynb #whole-number
+def ended_the_context(error: BaseException) -> bool:
+    """Whether this is a fault of a GPU's kernel, after which no tensor on that GPU can be used again."""
+    return "CUDA error" in error_text(error) and not is_out_of_memory(error)
+
+
 def whole_number(name: str, value: object, least: int) -> int:
     """`value` as an int. Raises `UsageError` unless it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:

@@ -132,15 +132,20 @@ class Inspector:
             if hasattr(scheduler, "optimizer") and scheduler.optimizer not in optimizers:
                 trust_step_order(scheduler)
         job.device = choose_device(device, model)
+        job.moved_to_gpu = job.device.type != "cpu" and all(weight.is_cpu for weight in model.parameters())
         stream, saved = Batches(batches, job), None if checkpoint is None else open_checkpoint(checkpoint, model)
 
         if lazy_modules(model):
             materialise(job, stream.read(0))
         give_back = saved_placement(job)
-        restored = restore_checkpoint(job, saved, keep_scale=bool(init_scale)) if saved else Restored()
-        job.scaler = replace(job.scaler, scale=init_scale or job.scaler.scale)
-        use_recipe(job, job.recipe)
-        run = Run(job, stream, (saved.step or 0) if saved else 0, rewind)
+        try:
+            restored = restore_checkpoint(job, saved, keep_scale=bool(init_scale)) if saved else Restored()
+            job.scaler = replace(job.scaler, scale=init_scale or job.scaler.scale)
+            use_recipe(job, job.recipe)
+            run = Run(job, stream, (saved.step or 0) if saved else 0, rewind)
+        except BaseException:
+            give_back()
+            raise
         self._adopt(Session(run, give_back, scaler if isinstance(scaler, torch.amp.GradScaler) else None, restored))
 
     @classmethod
@@ -152,13 +157,15 @@ class Inspector:
         *,
         device: str | int | torch.device | None = None,
     ) -> Self:
-        """Reopen the step that `watch` captured, on a freshly built model. It is replayed and diagnosed at once.
+        """Reopen the step that `watch` captured. It is replayed and diagnosed at once. The model keeps its own weights.
 
         The capture holds the loss code. A `loss_fn` replaces it, and its batch is what the model was called with: the
         one argument, a tuple of them, or a dict of keyword arguments.
         """
-        chosen = choose_device(device, model := root_of(model))
-        return cls._on(reopen(read_capture(path, chosen), model, loss_fn, chosen))
+        model, capture = root_of(model), read_capture(path)
+        ran_on_cpu = capture.device == torch.device("cpu") and all(weight.is_cpu for weight in model.parameters())
+        chosen = choose_device("cpu" if device is None and ran_on_cpu else device, model)
+        return cls._on(reopen(capture, model, loss_fn, chosen))
 
     @classmethod
     def from_trainer(cls, trainer: Any, **arguments: Any) -> Self:

@@ -152,6 +152,26 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], thing: Any) -> A
     return rebuilt(thing, 0)
 
 
+def map_values(change: Callable[[Any], Any], thing: Any, kinds: type | tuple[type, ...]) -> Any:
+    """`thing` with `change` applied to each value of these kinds. Only what holds a changed value is copied."""
+    copies: dict[int, tuple[object, Any]] = {}
+
+    def rebuilt(part: Any, depth: int) -> Any:
+        if isinstance(part, kinds):
+            return change(part)
+        if isinstance(part, (*SCALARS, torch.Tensor)) or depth > MAX_DEPTH:
+            return part
+        if id(part) not in copies:
+            copies[id(part)] = part, part
+            old = data_in(part)
+            new = {key: rebuilt(value, depth + 1) for key, value in old.items()}
+            if any(new[key] is not old[key] for key in old):
+                copies[id(part)] = part, _with_data(part, new)
+        return copies[id(part)][1]
+
+    return rebuilt(thing, 0)
+
+
 def _with_data(thing: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(thing, dict) or not isinstance(thing, Mapping):
         return with_parts(thing, parts)

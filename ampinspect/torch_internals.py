@@ -327,7 +327,8 @@ def is_stock_optimizer(optimizer: Any) -> bool:
 @contextlib.contextmanager
 def without_step_hooks() -> Iterator[None]:
     """Keep the hooks that are registered for every optimizer from seeing a step of ours."""
-    saved = [(table, dict(table)) for table in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)]
+    tables: list[dict[int, Any]] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    saved = [(table, dict(table)) for table in tables]
 
     def undo() -> None:
         for table, hooks in saved:
@@ -358,7 +359,8 @@ def tf32_switches() -> list[Switch]:
     def attribute(owner: object, name: str, exact: object) -> Switch:
         return Switch(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name), exact)
 
-    backends, cudnn = torch.backends, torch.backends.cudnn
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
     switches = [
         Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
         Switch(torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, False),

@@ -5,13 +5,18 @@ import torch
 from helpers import global_state, need
 from hypothesis import settings
 
-from ampinspect.replay.job import choose_device
 from ampinspect.torch_internals import has_compiled_anything
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    """Only the tests in gpu/ see a GPU, so that the others give the same numbers on any machine."""
+    if not all("tests/gpu" in str(config.invocation_params.dir / path) for path in config.args):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_modifyitems(items):
@@ -28,8 +33,6 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("browser"):
         from lab import CHROMIUM
 
@@ -45,12 +48,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_tidy(request, monkeypatch):
-    """Every test starts from seed 0, on the CPU unless it is marked, and must leave torch as it found it."""
-    if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(
-            "ampinspect.inspector.choose_device", lambda device, model: choose_device(device or "cpu", model)
-        )
+def seeded_and_tidy():
+    """Every test starts from seed 0, and must leave torch as it found it."""
     torch.manual_seed(0)
     torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile switches that off for good
     before = global_state()

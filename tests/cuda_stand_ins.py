@@ -1,4 +1,4 @@
-"""What CUDA does and a CPU does not, imitated on a CPU from torch's source. None of it replaces a run on a GPU."""
+"""Kernels that even the pretend GPUs lack, imitated on a CPU from torch's source."""
 
 import contextlib
 import math
@@ -16,17 +16,6 @@ def cpu_kernels(**kernels):
         for name, kernel in kernels.items():
             library.impl(name, kernel, "CPU")
         yield
-
-
-def fused_dropout():
-    """One op draws the mask and scales."""
-    usual = F.dropout
-
-    def dropout(input, p=0.5, training=True, inplace=False):
-        fused = training and 0 < p < 1 and not inplace
-        return torch.native_dropout(input, p, True)[0] if fused else usual(input, p, training, inplace)
-
-    return mock.patch.object(F, "dropout", dropout)
 
 
 @contextlib.contextmanager
@@ -96,6 +85,6 @@ def efficient_attention():
 
 @contextlib.contextmanager
 def cuda_kernels():
-    """All of the above."""
-    with fused_dropout(), cudnn_batch_norm(), efficient_attention():
+    """Both of the above."""
+    with cudnn_batch_norm(), efficient_attention():
         yield

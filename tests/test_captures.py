@@ -63,7 +63,7 @@ def test_every_dtype_that_is_written_is_read_back(tmp_path):
     others = [*(torch.arange(3).to(dtype) for dtype in dtypes), torch.ones(0, 2), torch.eye(3)[:, 0], torch.tensor(2)]
     with ampinspect.watch(model := Model(1, 1), out=tmp_path) as watcher:
         model(torch.tensor([torch.nan]), others).backward()
-    assert_same(read_capture(watcher.capture, torch.device("cpu")).recording.calls[0].args[1], others)
+    assert_same(read_capture(watcher.capture).recording.calls[0].args[1], others)
 
 
 def test_version_1_opens_whole(tmp_path):
@@ -112,7 +112,7 @@ def rewritten(path, **header):
         (lambda path: path.write_bytes(V1.read_bytes()[:-1]), "cut short"),
         (lambda path: torch.save({}, path), "not a capture"),
         (lambda path: save_file({"w": torch.ones(1)}, path), "not a capture"),
-        (lambda path: rewritten(path, version="3"), "format version 3"),
+        (lambda path: rewritten(path, version="4"), "format version 4"),
         (lambda path: rewritten(path, capture="{}"), "damaged"),
         (lambda path: rewritten(path, capture="[" * 100_000), "damaged"),
     ],

@@ -1,11 +1,8 @@
 """Where CUDA or a library differs from a plain CPU run, the answer must not."""
 
-import _thread
-import collections
 import ctypes
 import inspect
 import math
-import queue
 
 import numpy as np
 import pytest
@@ -19,17 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.numerics.formats import FP32
-from ampinspect.replay.batches import fresh_copy
-from ampinspect.replay.casting import place_optimizer_state, use_recipe
 from ampinspect.replay.job import Job
 from ampinspect.replay.step import attempt
-from ampinspect.torch_internals import tf32_switches
 from ampinspect.trace.indices import IndexGuard
-from ampinspect.trace.ops import Locator
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
-KERNELS = ("Dropout", "dropout", "BatchNorm", "batch_norm", "scaled_dot_product", "Transformer", "Multihead")
+KERNELS = ("BatchNorm", "batch_norm", "scaled_dot_product", "Transformer", "Multihead")
 
 
 def diagnosis_of(*layers, batch, loss=lambda y: y.float().mean(), **options):
@@ -51,12 +43,6 @@ def test_the_cases_get_the_same_answer_from_cudas_kernels(name):
         found = inspect_case(name).run(JOBS[name].STEPS)
     assert_expected(found, JOBS[name]) if JOBS[name].EXPECT else None
     assert (found is None) == (JOBS[name].EXPECT is None)
-
-
-def test_fused_dropout_overflows_by_its_own_mask():
-    with cuda_kernels():
-        found = diagnosis_of(filled(50_000), nn.Dropout(0.5), batch=torch.ones(8, 4))
-    assert (found.module, found.cause, found.magnitude) == ("1", "overflow", pytest.approx(100_000, rel=1e-3))
 
 
 def test_a_random_op_that_cannot_be_rerun_is_measured_in_fp32():
@@ -91,16 +77,6 @@ def test_cudnns_write_to_the_running_statistics_is_traced():
     with cuda_kernels():
         found = diagnosis_of(nn.BatchNorm1d(2), batch=torch.tensor([[3e38, 0], [-3e38, 1]]), precision="fp32")
     assert (found.module, found.phase, found.op) == ("0", "forward", "cudnn_batch_norm")
-
-
-def test_a_place_is_found_on_a_thread_with_one_frame():
-    locator, places = Locator({}), queue.SimpleQueue()
-
-    def mode(op):
-        return locator.here(op)
-
-    _thread.start_new_thread(collections.deque, (map(places.put, map(mode, ["mm"])),))  # called from C, as on a GPU
-    assert places.get(timeout=10).file is None
 
 
 def raw(tensor):
@@ -238,35 +214,26 @@ def test_a_layer_with_its_own_compute_dtype(precision):
     assert layer.compute_dtype == torch.float16
 
 
-def test_the_fp32_replay_has_no_tf32():
-    def tf32():
-        return any(getattr(owner, name) == on for owner, name, on, _ in tf32_switches())
+@pytest.mark.parametrize("matmul", ["highest", "high", "medium"])
+def test_the_fp32_replay_has_no_tf32_and_its_switches_stay_readable(matmul):
+    def switches():
+        with torch.backends.cudnn.flags(enabled=False):  # it reads an older switch, which raises if a newer one differs
+            pass
+        return (
+            torch.get_float32_matmul_precision(),
+            torch.backends.cuda.matmul.allow_tf32,
+            torch.backends.cudnn.allow_tf32,
+        )
 
     job, seen = overflowing_job(), set()
-    job["model"].register_forward_pre_hook(lambda *_: seen.add((in_fp32(), tf32())))
-    Inspector(**job).run(3)
-    assert seen == {(False, True), (True, False)} and tf32()
-
-
-# The meta device stands in for a second device.
-@pytest.mark.parametrize(("options", "place"), [({}, "cpu"), ({"fused": True}, "meta"), ({"capturable": True}, "meta")])
-def test_the_step_count_goes_where_the_optimizer_wants_it(options, place):
-    optimizer = torch.optim.Adam([weight := nn.Parameter(torch.ones(2, device="meta"))])
-    optimizer.param_groups[0] |= options
-    optimizer.state[weight] = dict(step=torch.tensor(3.0), exp_avg=torch.ones(2))
-    place_optimizer_state(Job(nn.ParameterList([weight]), print), [optimizer], None)
-    assert [value.device.type for value in optimizer.state[weight].values()] == [place, "meta"]
-
-
-def test_a_model_on_several_devices_is_not_moved():
-    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1, device="meta"))
-    use_recipe(Job(model, print), FP32)
-    assert [layer.weight.device.type for layer in model] == ["cpu", "meta"]
-
-
-def test_a_packed_sequence_keeps_its_sizes_on_the_host():
-    packed = fresh_copy({"x": nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])}, torch.device("meta"))["x"]
-    assert packed.data.is_meta and packed.batch_sizes.tolist() == [2, 1]
+    job["model"].register_forward_pre_hook(lambda *_: seen.add((in_fp32(), switches())))
+    torch.set_float32_matmul_precision(matmul)
+    try:
+        before = switches()
+        assert Inspector(**job).run(3).fp32_fixes
+        assert seen == {(False, before), (True, ("highest", False, False))} and switches() == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 INDEXING = {

@@ -132,7 +132,7 @@ class _Feed:
         self._fed = [
             torch.zeros(shape, dtype=dtype, device=device)
             if gradient is None
-            else (gradient * (scale / self._recorded_scale)).to(dtype).reshape(shape)
+            else (gradient * (scale.to(gradient.device) / self._recorded_scale)).to(dtype).reshape(shape)
             for shape, dtype, device, gradient in self._wanted
         ]
         return self._fed
@@ -146,7 +146,7 @@ def _value(outputs: list[torch.Tensor], spoils_loss: str) -> torch.Tensor:
         if spoils_loss != "anything":
             values = values.where(values.isfinite() if spoils_loss == "nothing" else values != -math.inf, 0)
         means.append(values.mean() * (output.numel() == 1 or not has_scalar))
-    return torch.stack(means).sum() if means else torch.zeros(())
+    return torch.stack([mean.to(means[0].device) for mean in means]).sum() if means else torch.zeros(())
 
 
 # %% ../../nbs/capture/01_playback.ipynb #recorded-loss
@@ -244,13 +244,10 @@ class RecordedLoss:
                 kind, _, message = (self.recording.raised or "").partition(": ")
                 raise type(kind, (Exception,), {})(message)
             return {}
-        moves = self.job.moves_batches
-        if name in _CASTS_TO or (moves and name in ("Tensor.cpu", "Tensor.cuda")):
-            name, args, kwargs = "Tensor.to", (args[0], _CASTS_TO.get(name, self.job.device)), {}
+        if name in _CASTS_TO:
+            name, args, kwargs = "Tensor.to", (args[0], _CASTS_TO[name]), {}
 
         def adapted(value: Any) -> Any:
-            if moves and (isinstance(value, torch.device) or (name == "Tensor.to" and isinstance(value, str))):
-                return self.job.device
             is_half = isinstance(value, torch.dtype) and value in HALF_DTYPES and name != "Tensor.view"
             return recipe.dtype if is_half and recipe.dtype != self.recording.recipe.dtype else value
 
@@ -280,6 +277,7 @@ def recorded_job(model: nn.Module, recording: Recording, device: torch.device) -
     """The job that plays a recording on this model."""
     job = Job(model, print, device=device, recipe=recording.recipe, scaler=recording.scaler, recorded=True)
     job.like_cuda = recording.like_cuda
+    job.moves_batches = False
     use_recording(job, recording)
     return job
 

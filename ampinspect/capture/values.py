@@ -29,11 +29,11 @@ def _is_cache(kind: type) -> bool:
     return kind.__module__ == "transformers.cache_utils"
 
 
-def encode(value: Any, tensors: Tensors, depth: int = 0) -> Any:
-    """`value` as JSON. Its tensors are added to `tensors`."""
+def encode(value: Any, keys: dict[torch.Tensor, str], depth: int = 0) -> Any:
+    """`value` as JSON. Each of its tensors is given a key in `keys`."""
 
     def inner(part: Any) -> Any:
-        return encode(part, tensors, depth + 1)
+        return encode(part, keys, depth + 1)
 
     if depth > MAX_DEPTH:
         raise UsageError(f"The model's inputs are nested more than {MAX_DEPTH} levels deep, or refer to themselves.")
@@ -49,9 +49,7 @@ def encode(value: Any, tensors: Tensors, depth: int = 0) -> Any:
         entries = value.to_sparse().coalesce()
         return {"sparse": inner([entries.indices(), entries.values(), list(value.shape)])}
     if isinstance(value, torch.Tensor):
-        known = (key for key, tensor in tensors.items() if tensor is value and key.startswith("value/"))
-        tensors[key := next(known, f"value/{len(tensors)}")] = value
-        return {"tensor": key}
+        return {"tensor": keys.setdefault(value, f"value/{len(keys)}")}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"array": inner(torch.from_numpy(value.copy()))}
     if isinstance(value, bytes):
@@ -132,7 +130,7 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         case {"class": name}:
             return kind if (kind := _imported_class(*name)) and _is_cache(kind) else None
         case {"device": name}:
-            return torch.device(name if torch.cuda.is_available() else "cpu")
+            return torch.device(name)
         case {"enum": [name, value]}:
             kind, value = _imported_class(*name), decode(value, tensors)
             members = list(kind) if kind and issubclass(kind, Enum) else []

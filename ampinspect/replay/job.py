@@ -5,7 +5,9 @@
 # %% ../../nbs/replay/01_job.ipynb #imports
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..backends import as_given, unprepared
-from ..errors import UsageError, log
+from ..errors import UsageError, error_text, log
 from ..measure.ranges import Meter
 from ..nested import Contents, parts_of, walk
 from ..numerics.formats import FP32, Recipe
@@ -78,6 +80,8 @@ class Job:
     recipe: Recipe = FP32
     scaler: LossScaler = SCALERS["torch"]
     moves_batches: bool = True  # to `device`; a recorded job's batches are already on the right devices
+    moved_to_gpu: bool = False  # whether the model came from the CPU
+    deadline: float = math.inf  # on the monotonic clock; no attempt starts after it
     room_on_device: bool = True  # for a copy of what an update changes
     like_cuda: bool = True  # whether a CPU is given CUDA's numerics
     recorded: bool = False  # whether the model and its inputs were taken from a running job, in the dtypes they had
@@ -222,6 +226,24 @@ def choose_device(device: str | int | torch.device | None, model: nn.Module) -> 
     if chosen.type not in ("cpu", "cuda"):
         raise UsageError(f"Cannot use device {device!r}: ampinspect runs on 'cuda' and 'cpu'.")
     return chosen
+
+
+_ABOUT_DEVICES = re.compile(r"(?s)\bcpu\b.*\bcuda\b|\bcuda\b.*\bcpu\b|torch\.cuda\.\w+Tensor")
+
+
+@contextlib.contextmanager
+def explaining_devices(job: Job) -> Iterator[None]:
+    """Code that ran on the CPU may raise once we have moved its model. Say so, since torch's error does not."""
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        if not (job.moved_to_gpu and _ABOUT_DEVICES.search(error_text(error))):
+            raise
+        raise UsageError(
+            f"The model and its batches were moved to {job.device}, and the job's own code expects the CPU "
+            f'({error_text(error)}). Pass device="cpu" to stay there. To use the GPU, make each tensor with '
+            "device=x.device, and move any other model that the loss calls."
+        ) from error
 
 
 # %% ../../nbs/replay/01_job.ipynb #each-loss

@@ -118,7 +118,7 @@ class TrainingState:
         return other
 
     def restore(self, raising: FrameType | None = None) -> None:
-        """Put everything back, and clear the job's gradients. The object that is `raising` keeps its plain attributes."""
+        """Put everything back, and clear the job's gradients. The code that is `raising` keeps its flags."""
         job = self.job
         self._around.restore(raising)
         _refill(self._listed.parameter_tables)

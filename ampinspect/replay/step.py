@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import math
+import time
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
@@ -32,7 +33,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..backends import is_prepared
-from ..errors import Error, UsageError, error_text, is_out_of_memory
+from ..errors import Error, OutOfTime, UsageError, ended_the_context, error_text, is_out_of_memory
 from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
 from ..measure.inner_ops import measuring_ops
@@ -109,7 +110,7 @@ def _is_caught(error: Exception, catches: str | None) -> bool:
     if is_out_of_memory(error):
         return False
     if catches == ANY_ERROR:
-        return not (isinstance(error, NEVER_NUMERIC) or "CUDA error" in error_text(error))
+        return not (isinstance(error, NEVER_NUMERIC) or ended_the_context(error))
     return type(error).__name__ == catches
 
 
@@ -276,6 +277,8 @@ def attempt(
     `all_fp32` overrides the user's own `autocast` blocks and half models, so that an fp32 run is entirely in fp32.
     `catches` is the name of an exception's class, or `ANY_ERROR`. Such an exception is returned as the outcome.
     """
+    if time.monotonic() > job.deadline:
+        raise OutOfTime("the other ranks could not be kept waiting any longer")
     forward_only |= job.evaluates and not job.recorded
     scale, update = job.scale if scale is None else scale, update and bool(job.optimizers)
     custom = [one for one in job.optimizers if not is_stock_optimizer(one)]

@@ -133,7 +133,9 @@ class Surroundings:
             most_bytes -= tensor.nbytes
             if most_bytes >= 0:
                 tensors.append(tensor)
-        self.values: SavedTensors = SavedTensors(tensors, earlier.values if earlier else None, recycle)
+        before = earlier.values if earlier else None
+        assigned = set(tensors).difference(before.tensors) if before else set()  # not worth a file
+        self.values: SavedTensors = SavedTensors(tensors, before, recycle, lambda: assigned)
 
     @classmethod
     def of_step(cls, job: Job, light: bool, earlier: "Surroundings | None", recycle: bool) -> "Surroundings":

@@ -32,11 +32,13 @@ from ..numerics.scalers import torch_state
 from ..patch.rules import Patch, Selector, is_within, select
 from ..patch.statements import Statement
 from ..replay.casting import cast_job, patch_of, saved_placement, use_patch, use_recipe
+from ..replay.job import explaining_devices
 from ..replay.replays import Tick, Trials, judge
 from ..replay.rng import RngState
 from ..replay.state import copy_sizes, what_a_search_needs
 from ..text import count, module_label
 from ..torch_internals import saved_global_state
+from .borrowing import Loan
 from .exporting import Export, export_patch
 from .run import Run
 
@@ -65,7 +67,10 @@ _WORTH_A_WARNING = 2**30  # bytes of weights and optimizer state
 
 
 class Session:
-    """The state behind an `Inspector`. `give_back` is the `saved_placement` of the model as it came."""
+    """The state behind an `Inspector`. `give_back` is the `saved_placement` of the model as it came.
+
+    With a `loan`, the model is the user's between actions.
+    """
 
     def __init__(
         self,
@@ -74,6 +79,7 @@ class Session:
         grad_scaler: torch.amp.GradScaler | None = None,
         restored: Restored | None = None,
         one_step_only: bool = False,
+        loan: Loan | None = None,
     ) -> None:
         self.run, self.job, self.closed = run, run.job, False
         self.fix: Fix | None = None
@@ -83,16 +89,20 @@ class Session:
         self.listeners: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
         self.restored = Restored() if restored is None else restored
         self.one_step_only = one_step_only  # a capture has no later batches, so more steps would prove nothing
-        self._give_back, self._grad_scaler = give_back or saved_placement(self.job), grad_scaler
+        self._give_back = None if loan else give_back or saved_placement(self.job)
+        self._grad_scaler = grad_scaler
         self._rounding: tuple[Survey | None, list[ModuleRounding]] = None, []
         self._with_window: Survey | None = None  # the survey whose window has been looked for at a lower scale
         self._patch_at_close = Patch()
+        self._loan = loan
         self._moment: object = None
         self._rest()
 
     @property
     def patch(self) -> Patch:
-        return self._patch_at_close if self.closed else patch_of(self.job)
+        if self.closed:
+            return self._patch_at_close
+        return self._loan.patch | Patch.of(self.job.lines) if self._loan else patch_of(self.job)
 
     @property
     def record(self) -> StepRecord | None:
@@ -140,7 +150,8 @@ class Session:
             ):
                 return task()
 
-        return guarded(with_policy, self._rest, repair=saved_global_state())
+        with self._loan.borrowed() if self._loan else contextlib.nullcontext(), explaining_devices(self.job):
+            return guarded(with_policy, self._rest, repair=saved_global_state())
 
     def notify(self) -> None:
         for listener in list(self.listeners):
@@ -258,7 +269,9 @@ class Session:
 
         def finish() -> None:
             self._patch_at_close, self.closed = patch, True
-            self._give_back()
+            if self._give_back:
+                self._give_back()
+            self._loan = None
             self.run.free_states()
 
         if not self.closed:

@@ -4,6 +4,7 @@
 
 # %% ../../nbs/watching/02_calls.ipynb #imports
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Collection
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..backends import leading_device
 from ..measure.ranges import Range, float_values, ranges_of
 from ..nested import map_tensors, named_tensors, tensors_in
 from ..numerics.formats import HALF_DTYPES
@@ -99,8 +101,10 @@ def begin_call(call: ModuleCall, args: Any, kwargs: Any, provenance: Provenance)
         call.args, call.kwargs = copy(map_tensors(held, (args, kwargs)))
     else:
         call.args = None
-    weight = next(call.module.parameters(), tensors[0] if tensors else torch.empty(0))
-    call.rng, call.training = RngState.now(weight.device), call.module.training
+    weights = itertools.islice(call.module.parameters(), 1)  # the model may have moved since its layout was made
+    devices = [tensor.device for tensor in (*weights, *tensors)]
+    call.rng = RngState.now(leading_device([*devices, call.layout.device] if call.layout else devices))
+    call.training = call.module.training
     call.before = call.layout.snapshot() if call.layout else call.before
     return call
 

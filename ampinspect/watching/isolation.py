@@ -36,11 +36,13 @@ from ampinspect.torch_internals import (
     TorchDispatchMode,
     dispatch_mode_active,
     forward_hooks_of,
+    is_dense,
     own_buffers,
     own_parameters,
 )
 
 from ..backends import Backend, Whole, is_distributed, plain_names, unwrapped
+from ..distributed_internals import computing_device
 from ..interrupts import Restoring
 from ..nested import SEQUENCES, Found, parts_of, set_parts, walk
 from ..patch.rules import Patch, own_forward
@@ -61,6 +63,7 @@ class _ModelCopier(Copier):
     def __init__(self, backend: Backend, before: Snapshot, whole: Whole) -> None:
         super().__init__(packages_of(backend.model.modules()), _own_copy)
         self._backend, self._before, self._whole = backend, before, whole
+        self._device = backend.device()
 
     def __call__(self, thing: Any) -> Any:
         return super().__call__(unwrapped(thing) if isinstance(thing, nn.Module) else thing)
@@ -75,12 +78,22 @@ class _ModelCopier(Copier):
         if isinstance(thing, nn.Module):
             return self._module(thing)
         if isinstance(thing, nn.Parameter):
-            return nn.Parameter(self._whole.get(id(thing), thing.data).to(thing.device), thing.requires_grad)
+            return self._parameter(thing)
         if isinstance(thing, MethodType):
             return MethodType(thing.__func__, self(thing.__self__))
         if type(thing) is functools.partial:
             return functools.partial(self(thing.func), *self(thing.args), **self(thing.keywords))
         return super().copy(thing)
+
+    def _parameter(self, weight: nn.Parameter) -> nn.Parameter:
+        values = self._whole.get(id(weight), weight.data).to(computing_device(weight))
+        made = nn.Parameter(values, weight.requires_grad)
+        self.made[id(weight)] = weight, made
+        # Quantised layers keep their scales on the weight, and some kernels write to a `main_grad` there.
+        for name, value in vars(weight).items() if is_dense(weight.data) else ():
+            is_alias = isinstance(value, torch.Tensor) and is_dense(value) and value.data_ptr() == weight.data_ptr()
+            vars(made)[name] = value if is_alias else self(value)
+        return made
 
     def _module(self, module: nn.Module) -> nn.Module:
         made: nn.Module = object.__new__(self._backend.unsharded_class(module))
@@ -93,9 +106,8 @@ class _ModelCopier(Copier):
         attributes["_parameters"] = {name: p for name, p in own_parameters(module).items() if name not in lent}
         vars(made).update({name: self(value) for name, value in attributes.items() if name not in lent})
         for name in sorted(lent - {"_flat_param"}):
-            device = next(self._backend.model.parameters()).device
             own_parameters(made)[name] = weight = self._whole[id(module), name]
-            weight.data = weight.data.to(device)
+            weight.data = weight.data.to(self._device)
         forward_hooks, backward_hooks = HOOK_TABLES
         for name in (*forward_hooks, *backward_hooks):
             hooks = vars(made)[name]
@@ -157,7 +169,7 @@ def within_reach(model: nn.Module) -> list[Found]:
     return found
 
 
-def _users_functions(found: list[Found]) -> list[FunctionType]:
+def users_functions(found: list[Found]) -> list[FunctionType]:
     functions = [at.value for at in found if isinstance(at.value, FunctionType)]
     return [function for function in functions if not is_library(function.__globals__.get("__name__"))]
 
@@ -241,7 +253,7 @@ class IsolatedCopy:
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
         """Undo whatever a call of the copy does to anything else."""
-        functions, undos = _users_functions(self._found), list[Callable[[], object]]()
+        functions, undos = users_functions(self._found), list[Callable[[], object]]()
         assigned = {name for function in functions for name in names_in(function.__code__, "STORE_ATTR")}
         imported = [one for function in functions for one in variables_of(function).values() if _is_users_module(one)]
         with Restoring(lambda: [undo() for undo in reversed(undos)]):
@@ -257,7 +269,7 @@ class IsolatedCopy:
         hooks = [hook for hook in forward_hooks_of(self.model.modules()) if _package(hook) != "torch"]
         if hooks or is_distributed() or dispatch_mode_active() or len(self._found) >= MAX_OBJECTS:
             return False
-        return all(map(_is_inert, self._shared)) and all(map(_only_computes, _users_functions(self._found)))
+        return all(map(_is_inert, self._shared)) and all(map(_only_computes, users_functions(self._found)))
 
 
 def _is_users_module(thing: object) -> bool:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..backends import Backend, as_given, is_distributed, own_rank, torch_optimizer
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.wording import describe, offering
-from ..errors import TrainingFailure, UsageError, log
+from ..errors import TrainingFailure, UsageError, ended_the_context, error_text, log
 from ..health.monitor import NumericWarning
 from ..measure.hooks import StepRecord
 from ..numerics.formats import FP32
@@ -28,8 +28,8 @@ from ..replay.job import parameters_of
 from ..replay.rng import RngState
 from ..replay.step import Outcome, Symptom
 from ..replay.update import all_finite, gradient_norm, gradients_of
-from ..torch_internals import unsaved_buffers, untraced
-from .intercept import TAPE, THREAD, is_taping_thread
+from ..torch_internals import is_capturing_graph, unsaved_buffers, untraced
+from .intercept import TAPE, THREAD, is_taping_thread, unseen
 from .isolation import IsolatedCopy
 from .ranks import Ranks
 from .recorder import Pass, PassKind
@@ -81,6 +81,12 @@ class _Passes:
 
 
 # %% ../../nbs/watching/14_loop.ipynb #tracker-class
+_AFTER_AN_ASSERT = (
+    "That GPU cannot be read any more, so there is no diagnosis. The usual causes are an index out of range, and "
+    "NaN in a probability. An Inspector checks probabilities before the kernel does, and with device='cpu' indices too."
+)
+
+
 class Owner(NamedTuple):
     """What a tracker can ask of its watcher."""
 
@@ -106,9 +112,13 @@ class StepTracker:
         self._caught: Pass | None = None  # the latest that ended in an exception which the loop may have meant
         self._to_raise: TrainingFailure | None = None
         self.untested_skips = 0
+        self.blind_spot: str | None = None  # a sentence on the part of the run that was not watched
+        self._recorder.unanswered.before_assert = self._before_assert
         self.warnings: dict[str, NumericWarning] = {}  # the first of each kind
 
     def call(self, name: str, module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        if self._is_capturing():
+            return work()
         call, waiting, training = None, self._recorder.unanswered, torch.is_grad_enabled()
         with self._guard():
             if training:
@@ -145,6 +155,8 @@ class StepTracker:
                 self._owner.replace(backend)
 
     def backward(self, work: Callable[[], Any], loss: torch.Tensor | None) -> Any:
+        if self._is_capturing():
+            return work()
         scale = None
         with self._guard():
             self._end_skipped_step()
@@ -164,6 +176,8 @@ class StepTracker:
 
     def before_update(self, optimizer: Any, guarded: bool = False, has_closure: bool = False) -> None:
         """An optimizer is about to step. Unless a scaler has `guarded` it, it takes the gradients as they are."""
+        if self._is_capturing():
+            return
         with self._guard():
             applied, now, scales = False, self._now, self._recorder.scales
             if not guarded:
@@ -192,6 +206,8 @@ class StepTracker:
 
     def after_update(self, optimizer: Optimizer) -> None:
         """End the step of an optimizer that takes a closure, and check whether the update wrote NaN or inf."""
+        if self._is_capturing():
+            return
         with self._guard():
             self._updating = None
             self.writes.in_update(False)
@@ -209,6 +225,10 @@ class StepTracker:
             for done in self._recorder.unanswered.bad_passes():
                 self._examine(done)
             self._hear_news(now=True)
+
+    def _before_assert(self, error: Exception) -> None:
+        """A kernel is about to end the CUDA context, so this is the last chance to look."""
+        unseen(partial(self.catch_up, error, leaving=True))
 
     def finish(self, error: BaseException | None, leaving: bool) -> None:
         """The loop is over, perhaps in mid-step."""
@@ -228,15 +248,34 @@ class StepTracker:
         try:
             with untraced():
                 yield
-        except Exception:
-            if not self._broken:
-                self._broken = True
-                log.exception("ampinspect has stopped watching, because of a fault of its own. Training goes on.")
-                self._owner.stop()
+        except Exception as error:
+            self._stop(error)
         if raising and self._to_raise:
             failure, self._to_raise = self._to_raise, None
             self._end_step()
             raise failure
+
+    def _stop(self, error: Exception) -> None:
+        if self._broken:
+            return
+        self._broken = True
+        if ended_the_context(error):
+            self.blind_spot = f"Watching ended at step {self.step:,}, with {error_text(error)}."
+            if not self.reporter.findings.failures:
+                log.error("%s %s", self.blind_spot, _AFTER_AN_ASSERT)
+        else:
+            self.blind_spot = f"Watching ended at step {self.step:,}, because of a fault in ampinspect."
+            log.exception("ampinspect has stopped watching, because of a fault of its own. Training goes on.")
+        self._owner.stop()
+
+    def _is_capturing(self) -> bool:
+        """Any op of ours would become a part of the CUDA graph, and a read would spoil it."""
+        if not is_capturing_graph():
+            return False
+        if not self.blind_spot:
+            self.blind_spot = f"From step {self.step:,} on there is a CUDA graph, and what runs in it is not watched."
+            log.warning("%s To find a NaN there, run without the graph.", self.blind_spot)
+        return True
 
     def _saw_exception(self, done: Pass | None, is_final: bool = False) -> None:
         """A loop may raise on purpose, as to stop a model early. Without a sign of NaN, the replay may wait."""
@@ -419,7 +458,7 @@ class StepTracker:
     def _report(self, report: Report | None) -> None:
         if report is None:
             return
-        self._announce(report.diagnosis, report.capture)
+        self._announce(report.diagnosis, report.capture, report.holds)
         if report.patch:
             self._heal(report)
         while (finder := self.reporter.finder) and finder.notes:
@@ -451,7 +490,7 @@ class StepTracker:
         for weight in weights if weights and not all_finite(gradients_of(weights)) else ():
             weight.grad = None
 
-    def _announce(self, diagnosis: Diagnosis, capture: Path | None) -> None:
+    def _announce(self, diagnosis: Diagnosis, capture: Path | None, holds: str) -> None:
         if not self.reporter.findings.add(diagnosis, capture):
             return
         self._to_raise = TrainingFailure(diagnosis, capture) if self._raises else None
@@ -459,6 +498,8 @@ class StepTracker:
         models = as_given(self.backend.model)
         given = "{" + ", ".join(f"{key!r}: ..." for key in models) + "}" if isinstance(models, dict) else "model"
         saved = f"\n  To replay it: ampinspect.Inspector.from_capture({str(capture)!r}, {given})" if capture else ""
+        if holds:
+            saved += f"\n  That file holds {holds}. Only you can read it."
         if diagnosis.rank == own_rank():
             searched = self.reporter.finder and self.reporter.finder.notes
             shown = offering(diagnosis, "See the result of the search for a fix, below.") if searched else diagnosis

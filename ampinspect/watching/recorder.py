@@ -117,6 +117,7 @@ class Unanswered:
         self._tested: list[tuple[Value, torch.Tensor]] = []  # each with its lowest and highest entry
         self._read: tuple[Value, object, Frame] | None = None
         self._raised: Pass | None = None
+        self.before_assert: Callable[[Exception], None] = lambda _: None
 
     def saw_test(self, value: Value, tensor: torch.Tensor) -> None:
         if (ends := ends_of(tensor if tensor.numel() > 1 else tensor.detach().abs())) is not None:
@@ -128,8 +129,13 @@ class Unanswered:
             self.saw_test(value, torch.tensor(result))
 
     def saw_error(self, call: TapedCall, error: Exception) -> None:
-        entries, is_numeric = leading_to(call), not isinstance(error, NEVER_NUMERIC)
+        entries = leading_to(call)
+        is_numeric = not isinstance(error, NEVER_NUMERIC)
         self._raised = _raised_pass(entries, self.own_calls(entries), error) if is_numeric else None
+
+    def saw_refusal(self, call: TapedCall, error: Exception) -> None:
+        self.saw_error(call, error)
+        self.before_assert(error)
 
     def own_calls(self, entries: Iterable[Entry]) -> list[ModuleCall]:
         return [entry for entry in entries if isinstance(entry, ModuleCall) and entry.recorder is self.token]

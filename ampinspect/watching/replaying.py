@@ -43,6 +43,7 @@ class Examined(NamedTuple):
     failure: Failure | None
     recording: Recording | None = None
     state: TrainingState | None = None
+    generators: frozenset[str] = frozenset()  # the global ones that the pass drew from
 
 
 def _state_before(done: Pass) -> Snapshot:
@@ -58,7 +59,9 @@ def _number(entry: Entry) -> int:
 def _isolated_state(writer: RecordingWriter, recording: Recording, whole: Whole) -> TrainingState:
     isolated = IsolatedCopy(writer.backend, _state_before(writer.done), whole)
     job = recorded_job(isolated.model, recording, writer.device)
-    job.like_cuda, job.isolation, job.moves_batches = False, isolated.guard, False
+    job.like_cuda = False
+    job.isolation = isolated.guard
+    job.deadline = writer.deadline
     if not job.recipe.autocast:
         use_recipe(job, job.recipe)
     return TrainingState(job)
@@ -74,10 +77,14 @@ def playing(state: TrainingState, recording: Recording, step: int, generators: I
         yield Replay(state.with_rng(recording.rng), [recording.calls], step)
 
 
-def _played(state: TrainingState, recording: Recording, done: Pass, step: int) -> Failure | None:
+def _generators_of(done: Pass) -> frozenset[str]:
     calls = [entry for entry in [*done.entries, *done.calls] if isinstance(entry, TapedCall)]
     drawn = [getattr(call, "drew_from", ("cpu", "accelerator")) for call in calls if call.rng]
-    with playing(state, recording, step, itertools.chain(*drawn)) as replay:
+    return frozenset(itertools.chain(*drawn))
+
+
+def _played(state: TrainingState, recording: Recording, done: Pass, step: int) -> Failure | None:
+    with playing(state, recording, step, _generators_of(done)) as replay:
         outcome = replay.run(forward_only=done.kind not in (PassKind.TRAINING, PassKind.RAISED))
         wanted = bool(outcome.raised) == bool(recording.raised)
         return examine(replay, outcome)[1] if wanted else None
@@ -174,12 +181,12 @@ def examine_pass(writer: RecordingWriter, recorder: Recorder, step: int, whole: 
                 stands_in = recording.loss is None and not recording.calls[-1].links
                 if failure.given and failure.cause == "bad_input" and stands_in and _input_computed(done):
                     failure.input_computed, failure.maybe_rounded, failure.fp32_fixes = True, failure.given.name, None
-                return Examined(failure, recording, state)
+                return Examined(failure, recording, state, _generators_of(done))
             if done.kind is PassKind.EVALUATION and failure:
                 return Examined(None)
         if other:
             other.outcome = replace(other.outcome, raised=done.outcome.raised)
-            return Examined(other, first and replace(first, partial=True), state)
+            return Examined(other, first and replace(first, partial=True), state, _generators_of(done))
     except Exception as raised:  # whatever the user's code does in a replay, their run goes on
         log.debug("A replay could not be set up.", exc_info=True)
         error = error_text(raised)
@@ -188,7 +195,7 @@ def examine_pass(writer: RecordingWriter, recorder: Recorder, step: int, whole: 
         return Examined(None)
     failure = _as_seen(done, step, Unexplained.NOT_REPEATED if replay else Unexplained.NOT_REPLAYED, error)
     failure.evaluation = done.kind is PassKind.EVALUATION
-    return Examined(failure, first, state)
+    return Examined(failure, first, state, _generators_of(done))
 
 
 def _is_sure(writer: RecordingWriter, unread: set[str], replayed: bool) -> bool:

@@ -4,6 +4,9 @@
 
 # %% ../../nbs/watching/11_reporting.ipynb #imports
 import contextlib
+import math
+import shutil
+import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,19 +21,21 @@ from ..capture.files import Capture, write_capture
 from ..capture.playback import Recording
 from ..diagnose.diagnosis import Diagnosis, diagnosis_from_json, diagnosis_to_json, place_of
 from ..diagnose.wording import describe
-from ..errors import log
+from ..distributed_internals import collective_timeout
+from ..errors import OutOfRoom, log
 from ..health.monitor import Monitor, NumericWarning
 from ..measure.hooks import History
 from ..numerics.scalers import LossScaler, with_torch_state
-from ..replay.batches import fresh_copy
 from ..replay.state import TrainingState
 from ..replay.step import Symptom
-from ..text import module_label, number
+from ..replay.storing import existing_part, overflowing_to
+from ..text import module_label, number, size_text
 from .healing import FixFinder
 from .ranks import Ranks
 from .recorder import Pass, Recorder
 from .recordings import RecordingWriter
 from .replaying import Examined, examine_pass
+from .trimming import trimmed
 
 
 # %% ../../nbs/watching/11_reporting.ipynb #findings-class
@@ -61,11 +66,30 @@ class Findings:
         return is_new
 
 
-def _keep_newest(folder: Path, how_many: int, spare: Path | None) -> None:
-    found = sorted(folder.glob("capture-step*-rank*-*.safetensors"), key=lambda path: path.stat().st_mtime_ns)
-    for path in sorted(found, key=lambda path: path == spare)[:-how_many]:
-        path.unlink()
-        log.warning("ampinspect removed the old capture %s, to keep only %d.", path, how_many)
+# %% ../../nbs/watching/11_reporting.ipynb #room-functions
+_CHECKPOINTS, _BYTES_PER_TRAINED_WEIGHT = 2, 12  # in fp32, with Adam's two moments
+
+
+def _check_room(capture: Capture, folder: Path) -> None:
+    frozen = set(capture.frozen)
+    checkpoint = sum(
+        tensor.numel() * (tensor.element_size() if name in frozen else _BYTES_PER_TRAINED_WEIGHT)
+        for name, tensor in capture.state.items()
+    )
+    free = shutil.disk_usage(existing_part(folder)).free
+    if capture.size + _CHECKPOINTS * checkpoint > free:
+        raise OutOfRoom(
+            f"It takes {size_text(capture.size)} of the {size_text(free)} that are free in {folder}, and would leave "
+            f"too little for your checkpoints, of about {size_text(checkpoint)} each. Choose another folder with `out`."
+        )
+
+
+def _keep_newest(captures: list[Path], how_many: int) -> None:
+    later = captures[1:]
+    for path in later[: max(len(later) - how_many + 1, 0)]:
+        with contextlib.suppress(OSError):
+            path.unlink()
+            log.warning("ampinspect removed this run's capture %s, to keep only %d.", path, how_many)
 
 
 # %% ../../nbs/watching/11_reporting.ipynb #reporter-class
@@ -83,6 +107,7 @@ class Report(NamedTuple):
     diagnosis: Diagnosis
     capture: Path | None = None
     patch: Mapping[str, str] = {}
+    holds: str = ""  # what is in the capture
 
     def to_message(self) -> list[Any]:
         return [diagnosis_to_json(self.diagnosis), self.capture and str(self.capture), self.patch]
@@ -111,7 +136,7 @@ class Reporter:
     def alone(self, done: Pass, step: int, applied: bool = False) -> Report | None:
         """The failure of a pass, if it has one. With `applied`, the optimizer is about to use the gradients."""
         whole = self.backend.gather() if is_alone() or not self.backend.sharded() else None
-        examined, diagnosis = self._examined(done, step, applied, whole)
+        examined, diagnosis = self._examined(done, step, applied, whole, self._deadline())
         if diagnosis is None:
             return None
         report = self._report(examined, diagnosis)
@@ -142,19 +167,29 @@ class Reporter:
         """The warning for a result that overflowed, and of which the loss shows nothing."""
         module, what = done.calls[0].name, f"The result of {module_label(done.calls[0].name)} holds NaN or inf"
         if self.replay and not self.backend.sharded():
-            if (failure := self._examined(done, step, False, {})[0].failure) is None or failure.cause != "overflow":
+            if (
+                failure := self._examined(done, step, False, {}, self._deadline())[0].failure
+            ) is None or failure.cause != "overflow":
                 return None
             size = f" (true value {number(failure.magnitude)})" if failure.magnitude else ""
             module, what = failure.place.module or "", f"{failure.place} overflows{size}"
         message = f"{what}, and the loss code swallows it. No NaN shows, but the numbers are not those of fp32."
         return NumericWarning("swallowed_overflow", module, message, step, (module,))
 
-    def _examined(self, done: Pass, step: int, applied: bool, whole: Whole | None) -> tuple[Examined, Diagnosis | None]:
+    def _deadline(self) -> float:
+        """While one rank works alone, the others wait in a collective, which ends the job if it takes too long."""
+        if is_alone():
+            return math.inf
+        return time.monotonic() + collective_timeout(self.backend.device()) / 3
+
+    def _examined(
+        self, done: Pass, step: int, applied: bool, whole: Whole | None, deadline: float = math.inf
+    ) -> tuple[Examined, Diagnosis | None]:
         theirs = self.backend.scaler
         scaler = with_torch_state(LossScaler(), theirs.state_dict() if theirs else {})
         scaler = replace(scaler, scale=done.outcome.scale, floor=done.outcome.scale if applied else 0.0)
-        with torch.inference_mode(False), torch.enable_grad():
-            writer = RecordingWriter(self.backend, done, scaler, self.recorder.first_values)
+        with torch.inference_mode(False), torch.enable_grad(), overflowing_to(self.out):
+            writer = RecordingWriter(self.backend, done, scaler, self.recorder.first_values, deadline)
             examined = examine_pass(writer, self.recorder, step, whole, self.replay)
         if (failure := examined.failure) is None:
             return examined, None
@@ -163,34 +198,36 @@ class Reporter:
 
     def _report(self, examined: Examined, diagnosis: Diagnosis) -> Report:
         is_new = self.findings.is_new(diagnosis)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), overflowing_to(self.out):
             patch = self.finder.patch_for(examined, diagnosis, is_new) if self.finder else {}
-        return Report(diagnosis, self._keep(examined, diagnosis), patch)
+            capture, holds = self._keep(examined, diagnosis)
+        return Report(diagnosis, capture, patch, holds)
 
-    def _keep(self, examined: Examined, diagnosis: Diagnosis) -> Path | None:
-        if not (examined.state and examined.recording):
-            return None
-        if diagnosis.cause == "bad_weights" and not self.findings.is_new(diagnosis):
-            return None
+    def _keep(self, examined: Examined, diagnosis: Diagnosis) -> tuple[Path | None, str]:
+        """Keep the step for `inspect()`, and write a new failure's capture. Returns its path, and what it holds."""
+        state, recording, is_new = examined.state, examined.recording, self.findings.is_new(diagnosis)
+        if not (state and recording) or (diagnosis.cause == "bad_weights" and not is_new):
+            return None, ""
+        earlier = list(filter(None, self.findings.captures))
+        is_wanted = is_new and self.max_captures > min(len(earlier), 1)
         path = self.out / f"capture-step{diagnosis.step}-rank{diagnosis.rank}-{uuid.uuid4().hex[:8]}.safetensors"
-        first = next(iter(self.findings.captures), None)
         try:
-            self.latest = _on_the_host(examined.state, examined.recording, self.monitor.history, diagnosis)
-            if self.max_captures <= bool(first) or not self.findings.is_new(diagnosis):
-                return None
-            write_capture(self.latest.capture, path)
+            used = trimmed(examined, self.replay) if is_wanted else None
+            self.latest = _on_the_host(state, recording, self.monitor.history, diagnosis)
+            if used is None:
+                return None, ""
+            capture = self.latest.capture.with_only(used.recording, used.unused)
+            _check_room(capture, self.out)
+            write_capture(capture, path)
         except Exception as error:
             log.error("ampinspect could not write a capture: %s Training goes on.", error)
-            return None
-        with contextlib.suppress(OSError):
-            _keep_newest(self.out, self.max_captures, spare=first)
-        return path
+            return None, ""
+        _keep_newest([*earlier, path], self.max_captures)
+        return path, f"{', '.join(used.holds[:-1])} and {used.holds[-1]} ({size_text(path.stat().st_size)})"
 
 
 def _on_the_host(state: TrainingState, recording: Recording, history: History, diagnosis: Diagnosis) -> FailedStep:
-    cpu, so_far = torch.device("cpu"), history.copy()
-    with torch.inference_mode(False):
-        capture = Capture.of(state, replace(recording, calls=fresh_copy(recording.calls, cpu)), so_far, diagnosis)
-        for name, parameter in state.job.model.named_parameters():
-            parameter.data = capture.state[name].detach().to(cpu)
+    capture = Capture.of(state, recording, history.copy(), diagnosis)
+    for name, parameter in state.job.model.named_parameters():
+        parameter.data = capture.state[name]
     return FailedStep(capture, state.job.model, state.job.device)

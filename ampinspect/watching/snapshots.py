@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..backends import Backend, plain_modules, unwrapped
+from ..backends import Backend, leading_device, plain_modules, unwrapped
 from ..capture.playback import kept_by
+from ..distributed_internals import computing_device
 from ..nested import SCALARS, Contents, parts_of, walk
 from ..numerics.formats import HALF_DTYPES
 from ..replay.python_state import MODULE_SETTINGS, Copier, is_plain_data, packages_of
@@ -32,7 +33,10 @@ class Snapshot(NamedTuple):
 
 def kept(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without its graph: a copy if it is small."""
-    return tensor.detach().clone() if tensor.numel() <= LARGEST_COPIED else tensor.detach()
+    try:
+        return tensor.detach().clone() if tensor.numel() <= LARGEST_COPIED else tensor.detach()
+    except RuntimeError:  # the output of a CUDA graph that has run again since, which the model cannot read either
+        return torch.empty(0)
 
 
 def _can_change(value: object, packages: Collection[str]) -> bool:
@@ -54,6 +58,7 @@ class Layout:
         self.call_dtype = backend.call_dtype(unwrapped(module))
         self.packages = packages_of(self.modules.values())
         self.parameters = set(module.parameters())
+        self.device = leading_device(map(computing_device, module.parameters()))
         self.is_half = any(weight.dtype in HALF_DTYPES for weight in self.parameters) or bool(self.call_dtype)
         self.is_trained = any(weight.requires_grad for weight in self.parameters)
         self._tables = [(name, own_buffers(part)) for name, part in self.modules.items() if own_buffers(part).keys()]

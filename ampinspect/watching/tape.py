@@ -23,17 +23,19 @@ from ampinspect.torch_internals import (
     dropped_arguments,
     inside_custom_function,
     inside_transform,
+    is_capturing_graph,
     is_tracing,
     untraced,
     versions_of,
 )
 
-from ..capture.allowed import CASTS, MOVES, NAME_OF, RANDOM, bare, map_arguments, writes
+from ..capture.allowed import ALLOWED, CASTS, MOVES, NAME_OF, RANDOM, bare, map_arguments, writes
 from ..capture.files import MAX_CALLS
 from ..capture.playback import function_results
 from ..health.writes import WriteMeter
 from ..interrupts import WeakTable
 from ..nested import op_tensors
+from ..numerics.cuda_kernels import ASSERTS, refusal
 from ..numerics.formats import HALF_DTYPES
 from ..patch.runtime import autocast_device
 from ..replay.rng import RngState
@@ -213,6 +215,7 @@ _READS = {getattr(torch.Tensor, name) for name in ("item", "__bool__", "__float_
 _EXPORTS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
 _TESTS, _GRADIENT = {"isnan", "isinf", "isfinite"}, inspect.getattr_static(torch.Tensor, "grad").__get__
 _GRAD = _GRADIENT.__self__
+_ASSERTING = {name for name in ALLOWED if bare(name) in ASSERTS}
 _COMPARISONS = {"ne", "eq", "lt", "le", "gt", "ge"}
 _PLAIN, _RESULTS = (torch.Tensor, nn.Parameter), (torch.Tensor, tuple, list, float, int, np.ndarray)
 
@@ -221,6 +224,8 @@ class TapeListener(Protocol):
     def saw_test(self, value: Value, tensor: torch.Tensor) -> None: ...
     def saw_read(self, value: Value, result: object, frame: Frame) -> None: ...
     def saw_error(self, call: TapedCall, error: Exception) -> None: ...
+
+    def saw_refusal(self, call: TapedCall, error: Exception) -> None: ...
 
 
 class Tape(TorchFunctionMode):
@@ -242,8 +247,11 @@ class Tape(TorchFunctionMode):
             kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
         if (is_known := type(func).__hash__ is not None) and (name := NAME_OF.get(func)):
             call = self._safely(self._begin, name, args, kwargs, sys._getframe().f_back)
+            if call and name in _ASSERTING:
+                self._safely(self._check, call, op_tensors([*args, *kwargs.values()]))
         try:
             meter = self.meter()
+            meter = None if meter and is_capturing_graph() else meter
             result = meter.call(func, args, kwargs) if meter and not meter.in_optimizer else func(*args, **kwargs)
         except Exception as error:
             if call:
@@ -258,7 +266,7 @@ class Tape(TorchFunctionMode):
 
     def _safely(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
-            if not (stepping() or inside_transform() or is_tracing()):
+            if not (stepping() or inside_transform() or is_tracing() or is_capturing_graph()):
                 with untraced():
                     return work(*args)
         except Exception:
@@ -303,6 +311,12 @@ class Tape(TorchFunctionMode):
         call.rng = RngState.now(inputs[0].device) if bare(name) in RANDOM else None
         self.provenance.count_call()
         return call
+
+    def _check(self, call: FunctionCall, inputs: list[torch.Tensor]) -> None:
+        """On a GPU, a bad value for this call is a device-side assert and not an exception. Tell of it beforehand."""
+        if inputs[0].is_cuda and (error := refusal(bare(call.function), inputs)):
+            for listener in self._listeners():
+                listener.saw_refusal(call, error)
 
     def _hides_origin(self, number: float) -> bool:
         """Whether a Python number may carry an overflow or an underflow, which no replay would compute again."""

@@ -1,0 +1,95 @@
+"""Each small job gets the same answer on CUDA as on the CPU, through each driver."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+
+import plain_loop
+import pytest
+import torch
+from gpu_loops import python
+from helpers import JOBS, SILENT, TESTS, assert_expected, inspect_case
+
+import ampinspect
+from ampinspect import Inspector
+from ampinspect.cli import main
+
+FIELDS = ("cause", "phase", "module", "line", "fp32_fixes")
+CAUSE_UNKNOWN = {"adam_eps_pure_fp16", "frozen_variance_underflow"}  # under `watch`, on any device
+
+
+def fails(job):
+    return job.EXPECT and not hasattr(job, "DAMAGE")
+
+
+def answer(name, device):
+    with inspect_case(name, device=device) as inspector:
+        found = inspector.run(JOBS[name].STEPS)
+        fix = inspector.suggest_fix(1) if found and found.fp32_fixes else None
+    return found and [getattr(found, field) for field in FIELDS], bool(fix and (fix.modules or fix.lines))
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_in_an_inspector(name):
+    assert answer(name, None) == answer(name, "cpu")
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_under_watch(name):
+    job, watchers = JOBS[name], []
+
+    def watching(*parts):
+        watchers.append(ampinspect.watch(*parts))
+        return watchers[0]
+
+    assert repr(plain_loop.train(job, around=watching, device="cuda")) == repr(plain_loop.train(job, device="cuda"))
+    assert bool(watchers[0].failures) == bool(fails(job))
+    if fails(job) and name not in CAUSE_UNKNOWN:
+        assert_expected(watchers[0].diagnosis, job)
+        torch.manual_seed(0)
+        assert_expected(Inspector.from_capture(watchers[0].capture, job.build()["model"]).diagnosis, job)
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    """The launcher takes over its process. A new one for each job would take minutes, so we undo that."""
+    log = logging.getLogger("ampinspect")
+    for owner, name in [(sys, "argv"), (sys, "path"), (log, "handlers")]:
+        monkeypatch.setattr(owner, name, list(getattr(owner, name)))
+    monkeypatch.setattr(log, "propagate", log.propagate)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    level = log.level
+    yield lambda *words: main(["run", *map(str, words)])
+    log.setLevel(level)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_under_the_launcher(name, launch, monkeypatch):
+    job, written = JOBS[name], Path("ampinspect-out/diagnosis.json")
+    monkeypatch.setitem(sys.modules, job.__name__, job)  # the script loads it again
+    assert launch(TESTS / "train_case.py", job.__file__, "cuda") == 0
+    assert written.exists() == bool(fails(job))
+    if fails(job) and name not in CAUSE_UNKNOWN:
+        found = json.loads(written.read_text())
+        for field in {"cause", "phase", "module", "fp32_fixes"}.difference(getattr(job, "UNJUDGED", [])):
+            expected = job.EXPECT[field]
+            assert found[field] in (expected if isinstance(expected, tuple) else [expected]), field
+
+
+def test_the_commands_in_processes_of_their_own():
+    script = [TESTS / "train_case.py", TESTS / "cases/t5_ffn_overflow.py", "cuda"]
+    assert "fp16 overflow in blocks.2.ffn.down" in python("-m", "ampinspect", "run", *script).stderr
+    patched = python("-m", "ampinspect", "run", "--patch", "ampinspect-out/precision.json", *script)
+    assert patched.stdout.endswith("] None\n")
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_in_an_audit(name):
+    def findings(device, **options):
+        torch.manual_seed(0)
+        with Inspector(**SILENT[name].build(**options), device=device) as inspector:
+            return [(one.kind, one.module, one.line) for one in inspector.audit().findings[:1]]
+
+    assert findings(None) == findings("cpu")
+    assert not SILENT[name].SILENT or findings(None, fixed=True) == []

@@ -69,22 +69,21 @@ def capped(seconds=30, megabytes=2000):
 
 
 def result_or_refusal(read, **caps):
-    """What `read()` returns under the caps, or the `ampinspect.Error` that it raises. A result must show as text and HTML.
+    """What `read()` returns under the caps, or the `ampinspect.Error` that it raises. Either must be fit to show.
 
     A refusal that only came of reaching the cap on memory fails, since without the cap it would have taken the memory.
     """
     with capped(**caps):
         try:
-            result = read()
+            outcome = read()
         except Error as refusal:
-            cause = refusal.__cause__
-            assert cause is None or not is_out_of_memory(cause), f"ran out of memory: {cause!r}"
-            assert 0 < len(str(refusal).encode()) < 10_000
-            return refusal
-        assert str(result).encode()  # a lone surrogate could not be printed
-        if hasattr(result, "_repr_html_"):
-            assert "<script" not in result._repr_html_()
-    return result
+            outcome = refusal
+        assert 0 < len(str(outcome).encode()) < 20_000  # a lone surrogate could not be printed
+        if hasattr(outcome, "_repr_html_"):
+            assert "<script" not in outcome._repr_html_()
+    cause = getattr(outcome, "__cause__", None)
+    assert cause is None or not is_out_of_memory(cause), f"ran out of memory: {cause!r}"
+    return outcome
 
 
 # Bytes

@@ -72,7 +72,8 @@ class Log(Readable):
 def _is_a_log(tally: Tally) -> bool:
     notices = tally.stop or tally.warning or tally.overflows.reported() is not None or tally.losses.nan_validation
     validated = tally.losses.has_validated and tally.clock.step is not None
-    return bool(tally.has_records or notices or validated or tally.scale_lines >= 3)
+    died = tally.gap.is_nan or (tally.error and tally.error[0].format.meaning)
+    return bool(tally.has_records or notices or validated or died or tally.scale_lines >= 3)
 
 
 def _facts(tally: Tally) -> str:
@@ -100,7 +101,9 @@ def _log(tally: Tally, name: str, damaged: bool = False) -> Log:
     kind, finding, advice = judge(tally, damaged)
     damage = ["The file is damaged or cut short, and only the part before that was read."] * damaged
     stopped_at = tally.stop[1] if tally.stop and tally.stop[0].step is not None else None
-    nan = tally.losses.first_nan or (kind == "nan_gradients" and tally.losses.bad_norms_since) or stopped_at
+    missing_since = tally.gap.since if tally.gap.is_nan else None
+    bad_norms_since = tally.losses.bad_norms_since if kind == "nan_gradients" else None
+    nan = tally.losses.first_nan or missing_since or bad_norms_since or stopped_at
     return Log(
         tally.overflow_events,
         tally.last_scale,

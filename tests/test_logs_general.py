@@ -4,6 +4,7 @@ The logs are made up, in the shapes that these trainers print. The verdicts expe
 """
 
 import math
+import re
 
 import pytest
 
@@ -135,17 +136,17 @@ ERRORS = {
     "RuntimeError: The total norm of order 2.0 for gradients from `parameters` is non-finite": "nan_gradients",
     "RuntimeError: Function 'MseLossBackward0' returned nan values in its 0th output.": "nan_gradients",
     "WARNING:root:NaN or Inf found in input tensor.": "inconclusive",
-    "    assert not torch.isnan(loss).any()\nAssertionError": "inconclusive",
+    "    assert not torch.isnan(loss).any()\nAssertionError": "nan_loss",
     "WARNING: The grad norm is nan. Skipping updating the model.": "inconclusive",
     "Validation loss 500:  nan": "inconclusive",
     "RuntimeError: the loss is NaN, so we cannot go on": "nan_loss",
     "Loss is NaN": "inconclusive",
     "ValueError: the loss is nan, perhaps from an overflow": "nan_loss",
     "AssertionError: Rank 0: found NaN in local grad norm in backward pass": "nan_gradients",
-    "RuntimeError: all elements of input should be between 0 and 1": "inconclusive",
-    "Loss.cu:94: block: [0,0,0] Assertion `input_val >= zero && input_val <= one` failed.": "inconclusive",
-    "BCECriterion.cu:42: Assertion `*input >= 0. && *input <= 1.` failed.": "inconclusive",
-    "RuntimeError: Assertion failed. input value should be between 0~1, but got 1.5": "inconclusive",
+    "RuntimeError: all elements of input should be between 0 and 1": "range_error",
+    "Loss.cu:94: block: [0,0,0] Assertion `input_val >= zero && input_val <= one` failed.": "range_error",
+    "BCECriterion.cu:42: Assertion `*input >= 0. && *input <= 1.` failed.": "range_error",
+    "RuntimeError: Assertion failed. input value should be between 0~1, but got 1.5": "range_error",
     "RuntimeError: NaN/Inf in train/loss, see /home/nan/dump.pt": "nan_loss",
     "RuntimeError: NaN/overflow in the loss": "nan_loss",
     "my.errors.TrainingError: non-finite loss": "nan_loss",
@@ -268,8 +269,11 @@ def test_a_number_that_stops_being_finite(record, gone):
     def read(values):
         return paste("step,loss,kl", run_of(record, values))
 
-    for dead in (read([*FALLING, gone]), read([*FALLING[:3], gone, gone, gone])):
-        assert (dead.kind, dead.last_step) == ("inconclusive", 600) and "was finite" in dead.verdict
+    doubtful = read([*FALLING, gone])
+    assert (doubtful.kind, doubtful.last_step) == ("inconclusive", 600) and "was finite" in doubtful.verdict
+    dead = read([*FALLING[:3], gone, gone, gone])
+    is_the_loss = re.search(r"loss\W+\{loss", record)
+    assert (dead.kind, dead.last_step) == ("nan_loss" if is_the_loss else "inconclusive", 600)
     assert read([*FALLING, gone, "1.5"]).kind == read(["1.5", gone, gone] * 4).kind == "no_failure"
 
 
@@ -408,7 +412,7 @@ def test_a_sentence_is_no_header():
 
 def test_a_loss_column_that_falls_silent():
     rows = [f"{step},{2.5 if step < 9 else ''},0.001" for step in range(20)]
-    assert paste("step,loss,lr", rows).kind == "inconclusive"
+    assert paste("step,loss,lr", rows).kind == "nan_loss"
     assert paste("step,loss,lr", [f"{step},{'' if step % 5 else 2.5},0.001" for step in range(20)]).kind == "no_failure"
 
 

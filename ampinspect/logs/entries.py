@@ -24,6 +24,7 @@ Role = Literal[
     "overflow",
     "minimum",  # the trainer gave up at its lowest scale
     "nan_stop",  # the trainer gave up on a NaN
+    "error",  # the run crashed, with a message that does not say NaN
     "warning",  # a sign of NaN that stands until training goes on
     "clue",  # worth quoting
 ]
@@ -49,6 +50,8 @@ class Entry:
     rank: str | None = None
     loss_names: tuple[str, ...] = ()  # that of `loss` first
     values: dict[str, float] = field(default_factory=dict)  # losses, norms and unknown numbers; NaN for an empty one
+    filled: Collection[str] = ()  # the names of all the numbers that it gives
+    missing: str = ""  # the name of its training loss, if that is null or empty
     quote: str = ""
 
     @property
@@ -100,15 +103,17 @@ class Format:
     authority: int = 2  # where lines of several formats tell the step, the highest is believed
     counts_skips: bool = True  # its step goes up on a skipped update too
     zero_is_nan: bool = False  # it logs a NaN loss as 0
+    meaning: str = ""  # of an error: which value was out of its range, and why that happens
 
 
 # %% ../../nbs/logs/01_entries.ipynb #name-patterns
 HELD_OUT = r"(?:val|vali|valid|validate|validation|validating|test|testing|eval|evaluation|evaluating|dev|cv)"
 _HELD_OUT_NAME = re.compile(rf"(?<![a-z]){HELD_OUT}(?![a-z])")
+_TOTAL = r"(?:.* )?(?:train(?:ing)?[_/])?(?:total_)?loss(?:[_/](?:train|total))?(?:_step)?"
 _NAMES = {
     r"(?:.*[_ ])?(?:best|lowest|prev|previous)[_ ].*|(?:.*[_ ])?(?:min|max|init|initial|lg)[_ ]\S*(?: scale| norm)?"
     r"|.*\.py|.*loss.*(?:weight|coef|lambda|time|thresh|count)\w*|": "",
-    r"(?:.* )?(?:train(?:ing)?[_/])?(?:total_)?loss(?:[_/](?:train|total))?(?:_step)?": "loss",
+    _TOTAL: "loss",
     r".*(?:global[_ ]?steps?(?:/max_steps)?|num[_ ]updates|total_it(?:er)?)": "step",
     r"(?:.*(?<!per) |(?:train|cur)\w*[_/.]|_)?(?:steps?|iters?|iterations?|itr?|updates?)(?: train)?": "step",
     r"(?:.*[/ .])?(?:(?:train|cur|new|amp|fp16|dyn|opt|grad|loss)[a-z]*_?){0,2}"  # but ctc_loss_scale is a weight
@@ -149,3 +154,13 @@ def columns_of(names: Sequence[str], held_out: Collection[int] = ()) -> tuple[li
         elif field and not (held and field in _LOSSES):
             columns.append(("other" if field in _LOSSES else field, place, names[place]))
     return columns, loss == "unnamed"
+
+
+# %% ../../nbs/logs/01_entries.ipynb #missing-function
+def missing_loss(entry: Entry, empty: Sequence[str]) -> str:
+    """The name of the training loss that a record lacks, given the names of those that are null or empty."""
+    for name in empty:
+        if re.fullmatch(_TOTAL, name[-100:]):
+            has_another_total = any(re.fullmatch(_TOTAL, other[-100:]) for other in entry.loss_names)
+            return "" if has_another_total else name
+    return empty[0] if empty and entry.loss is None else ""

@@ -32,17 +32,17 @@ NOTICES = [
     Format("icefall", "minimum", rf"grad_scale is too small, exiting: {_SCALE}", "is too small"),
     Format("ESPnet", "nan_stop", word="gradients at all steps are invalid"),
     Format("guided-diffusion", "overflow", word="decreased lg_loss_scale", finish=_from_log2),
-    Format("", "warning", r"input(?:_val)? >= .{1,24} <= \w{1,3}|input .{0,6}should be between 0.{1,5}1", "input"),
 ]
 
 # %% ../../nbs/logs/02_formats.ipynb #general-notices
 _NAN = (
     r"(?=.*(?:(?<!no )\bnans?\b(?! iterations|[:=] ?(?:false|0))|\b(?:non-?|not )finite|\binfinite\b(?! loop| recur)"
-    r"|\b(?:is|contains?|found) inf\b|\bdiverged|invalid (?:loss|numeric|values)|\bassert.{0,40}is(?:nan|finite)))"
+    r"|\b(?:is|contains?|found) inf(?:inity)?\b|\bfloat infinity|\bdiverged|invalid (?:loss|numeric|values)"
+    r"|\bassert.{0,40}is(?:nan|finite)))"
 )
 _ENDED = (
-    r"(?=.*(?:[a-z]error:|exception:|returned nan|found nan in local|\b(?<!early )stopp(?:ing|ed)\b"
-    r"|\b(?:to stop|exiting|aborting|terminating|halting|quitting|ending training)\b))"
+    r"(?=.*(?:[a-z]error:|exception:|assertion .{1,200} failed|returned nan|found nan in local"
+    r"|\b(?<!early )stopp(?:ing|ed)\b|\b(?:to stop|exiting|aborting|terminating|halting|quitting|ending training)\b))"
 )
 _SKIPPED = r"(?=.*(?:\bskip(?:ping|ped)?\b|(?:reduc|decreas|lower)\w* .{0,20}scale))"
 
@@ -52,6 +52,51 @@ ENDINGS = [
 ]
 SKIP = Format("", "overflow", rf"(?:{_NAN}|(?=.*\boverflow\b)){_SKIPPED}(?:.*scale.{{0,30}}\bto:? {_SCALE})?")
 WARNING = Format("", "warning", rf"{_NAN}.*(?:loss|grad|tensor|weight|param|logit|output|detected|found|error|assert)")
+
+# %% ../../nbs/logs/02_formats.ipynb #error-formats
+_TOO_LARGE = (
+    "A number is too large for its type. If it is a constant, such as -1e9 in a mask, use torch.finfo(dtype).min."
+)
+_OVERFLOW = "A value overflowed."
+_NO_PROBABILITY = "The input of binary cross-entropy is not between 0 and 1. It is NaN, or a sigmoid is missing."
+_BAD_TARGET = "A loss's target is outside its range. Check the labels, and whatever computes them."
+_NO_DISTRIBUTION = "The probabilities to sample from are NaN, negative or all 0."
+_NO_BOX = "A predicted box or its matching cost is not valid, which NaN or inf in the model's output causes."
+
+
+def _error(word: str, pattern: str = "", meaning: str = "", after: str = "") -> Format:
+    return Format("", "error", pattern, word, after=after, meaning=meaning)
+
+
+DEVICE_ASSERT = _error("device-side assert triggered")  # follows the kernel's own message
+TRACEBACK = _error("traceback (most recent call last)")
+ERRORS = [
+    _error("without overflow", r"be converted to type .{1,60} without overflow", _TOO_LARGE),
+    _error("overflowerror", r"math range error|result (?:out of range|too large)", _OVERFLOW),  # as exp(loss) raises
+    _error("floatingpointerror", r"error: overflow", _OVERFLOW),
+    _error(
+        "overflow", r"(?:[a-z]error|exception): (?=.*\boverflow).*\b(?:b?fp?16|b?float16|half|grad|loss)", _OVERFLOW
+    ),
+    _error("should be between", r"input .{0,6}should be between 0.{1,5}1", _NO_PROBABILITY),
+    _error("input", r"input(?:_val)? >= (?:0|zero).{1,24} <= (?:1|one)", _NO_PROBABILITY),
+    _error(DEVICE_ASSERT.word, meaning=_NO_PROBABILITY, after=r"binary_cross_entropy\("),
+    _error("should be between", r"target .{0,6}should be between 0.{1,5}1", _BAD_TARGET),
+    _error("assertion", r"target_val >= zero|(?:\bt|cur_target) >= 0 && \w{1,10} < n_classes", _BAD_TARGET),
+    _error("out of bounds", r"error: target -?\d{1,20} is out of bounds", _BAD_TARGET),
+    _error("invalid multinomial distribution", meaning=_NO_DISTRIBUTION),
+    _error("multinomial", r"assertion .{1,200} failed", _NO_DISTRIBUTION),
+    _error("assertion", r"p_in <= 1|0 <= p\d? && p\d? <= 1", _NO_DISTRIBUTION),
+    _error("expected p_in >= 0", meaning=_NO_DISTRIBUTION),
+    _error("cost matrix is infeasible", meaning=_NO_BOX),
+    _error("assertionerror", meaning=_NO_BOX, after=r"assert \(boxes\d?\[.{1,20} >= boxes"),
+    Format("", "nan_stop", word="assertionerror", after=r"\bassert\b.{0,80}is_?(?:nan|inf|finite)"),
+    Format("", "nan_stop", word="out of range float values are not json compliant"),
+    Format("", "nan_stop", r"(?:error|exception): .{0,40}loss (?:has )?exploded", "exploded"),
+    DEVICE_ASSERT,
+    _error("error", r"error: .{0,40}out of memory|\b(?:cuda|cudnn|nccl|hip) error\b|childfailederror"),
+    _error("segmentation fault"),
+    _error("core dumped"),
+]
 
 
 # %% ../../nbs/logs/02_formats.ipynb #trainer-functions

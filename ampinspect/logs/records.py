@@ -7,14 +7,19 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of
-from .formats import ENDINGS, NOTICES, SKIP, TRAINERS, WARNING
+from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of, missing_loss
+from .formats import ENDINGS, ERRORS, NOTICES, SKIP, TRAINERS, WARNING
 
 # %% ../../nbs/logs/03_records.ipynb #name-function
 _THOUSANDS = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])"
 _VALUE = re.compile(rf"(?=[-+.\d∅]|nan|inf)(?:(?<![\w.])|(?<=step|iter|poch))({_THOUSANDS}|{NUMBER}|∅)", re.ASCII)
-_EMPTY = re.compile(r"""((?:loss|norm|gn|grad|nll|cost)[\w/]{0,40}[\\'"]{0,2}[ :=]{1,9}['"]?)(?:null|none|n/a)\b""")
+_NOTHING = re.compile(r"""null|none|n/a|""|\'\'""")
+_EMPTY = re.compile(
+    r"""((?:loss|norm|gn|grad|nll|cost)[\w/]{0,40}[\\'"]{0,2}[ :=]{1,9}['"]?)"""
+    r"""(?:(?:null|none|n/a)\b|(?<=['"])(?=['"]))"""
+)
 _JOINT = re.compile(r"""(?: ?\((\w\w+)\))?[\\'"]{0,2} ?[:=|>]{0,2} ?[\\'"\[(]{0,2} ?(?:(?:tensor|np\.\w+)\(\[?)?$""")
 
 
@@ -61,9 +66,16 @@ def _held_out(labels: list[str]) -> Iterator[int]:
             yield place
 
 
+class _Layout(NamedTuple):
+    format: Format
+    columns: list[Column]
+    names: list[str]  # of all its numbers
+    may_be_heading: bool
+
+
 @functools.lru_cache(maxsize=256)
-def _layout(template: str) -> tuple[Format, list[Column], bool] | None:
-    """The format of such a line, where its fields are, and whether it may be a heading."""
+def _layout(template: str) -> _Layout | None:
+    """The format of such a line, and where its fields are."""
     template = re.sub(r"\|\|?(?:g|grad)\|\|?(?=[ :=]{0,3}#)", ", gnorm", " ".join(template.split()))
     labels = template.split("#")
     names: list[str] = []
@@ -80,11 +92,12 @@ def _layout(template: str) -> tuple[Format, list[Column], bool] | None:
     for format in TRAINERS:
         if match := re.search(format.pattern, template):
             own = [(name, template.count("#", 0, match.start(name)), "") for name in match.re.groupindex if match[name]]
-            return format, own + [column for column in columns if not (unnamed and column[0] == "loss")], False
+            others = [column for column in columns if not (unnamed and column[0] == "loss")]
+            return _Layout(format, own + others, names, False)
     counted = any(field in ("step", "epoch") for field, _, _ in columns)
     if _PROSE.search(template) or (not counted and (unnamed or template.count(" = ") == 1)):  # or source code
         return None
-    return LINES[Trust.UNNAMED if unnamed else Trust.COUNTED], columns, bool(_HEADING.search(template))
+    return _Layout(LINES[Trust.UNNAMED if unnamed else Trust.COUNTED], columns, names, bool(_HEADING.search(template)))
 
 
 # %% ../../nbs/logs/03_records.ipynb #record-function
@@ -94,16 +107,22 @@ _ENDS = 10_000  # characters; of a longer record only so many are read from each
 
 def _record(line: str) -> Entry | None:
     line = f"{line[:_ENDS]}, {line[-_ENDS:]}" if len(line) > 2 * _ENDS else line
-    line = _EMPTY.sub(r"\1∅", line) if "null" in line or "none" in line or "n/a" in line else line
+    line = _EMPTY.sub(r"\1∅", line) if _NOTHING.search(line) else line
     parts = _VALUE.split(line.replace("#", " ")) if _WORTH_READING.search(line) else []
     if len(parts) < 2 or not (layout := _layout("#".join(parts[::2]))):
         return None
-    (format, columns, is_heading), entry = layout, Entry(layout[0], "progress")
+    format, columns, names, is_heading = layout
+    entry = Entry(format, "progress", filled=names)
     for field, place, name in columns:
         if (text := parts[2 * place + 1].replace(",", "")) == "∅":
             entry.values |= {name: float("nan")} if field in ("loss", "grad_norm") else {}
         elif format.trust != Trust.UNNAMED or field != "loss" or not text.isdigit():  # a whole number is another count
             entry.put(field, float(text), name)
+    if "∅" in line:
+        texts = parts[1::2]
+        entry.filled = [name for name, text in zip(names, texts, strict=True) if text != "∅"]
+        empty = [name for field, place, name in columns if field == "loss" and texts[place] == "∅"]
+        entry.missing = missing_loss(entry, empty)
     if format.finish:
         format.finish(entry, line)
     counted = entry.step is not None or entry.epoch is not None
@@ -128,8 +147,13 @@ _SYMBOL = re.compile(rf"{_NAME_ERROR}|{_PATH}(?!(?<=is )nan\.|(?:{NUMBER}/){{1,9
 _ASIDE = re.compile(rf"(?!.*(?:error|exception|warning)\W).*(?:{_REMARK}|{_SETTINGS})")
 
 
+def quoted(text: str) -> str:
+    """A line as it is shown in a verdict."""
+    return "".join(filter(str.isprintable, text)).strip()[-200:]
+
+
 def _notice(format: Format, match: re.Match[str], quote: str) -> Entry:
-    entry = Entry(format, format.role, quote="".join(filter(str.isprintable, quote)).strip()[-200:])
+    entry = Entry(format, format.role, quote=quoted(quote))
     for field, text in match.groupdict().items():
         if text:
             entry.put(field, float(text))
@@ -138,13 +162,24 @@ def _notice(format: Format, match: re.Match[str], quote: str) -> Entry:
     return entry
 
 
-def _general_entry(line: str, original: str) -> Entry | None:
-    record, head = _record(line), line[:600]
-    if _ALARMING.search(head) and not _ASIDE.match(head):
+def _may_follow(format: Format, earlier: Iterable[str]) -> bool:
+    return not format.after or any(re.search(format.after, text) for text in earlier)
+
+
+def _general_entry(line: str, original: str, earlier: Iterable[str]) -> Entry | None:
+    record = _record(line)
+    head = line[:600]
+    formats = [error for error in ERRORS if error.word in head and _may_follow(error, earlier)]
+    if _ALARMING.search(head):
         is_record = record and record.role not in ("heading", "scale", "blank")
-        for format in ENDINGS if is_record else (*ENDINGS, SKIP, WARNING):
-            if match := re.match(format.pattern, head):
-                return _notice(format, match, original[:600])
+        formats = [*ENDINGS, *formats] if is_record else [*ENDINGS, SKIP, *formats, WARNING]
+    if not formats or _ASIDE.match(head):
+        return record
+    for format in formats:
+        # A general pattern looks ahead from the start of the line, so it need not be tried anywhere else.
+        match = re.search(format.pattern, head) if format.word else re.match(format.pattern, head)
+        if match:
+            return _notice(format, match, original[:600])
     return record
 
 
@@ -155,8 +190,8 @@ def line_entries(original: str, earlier: Iterable[str] = ()) -> list[Entry]:
         line = _SYMBOL.sub(lambda symbol: _NAN_WORD.sub(lambda word: word[0].upper(), symbol[0]), line)
     notices = [(m, form) for form in NOTICES if form.word in line for m in re.finditer(form.pattern or form.word, line)]
     for match, format in sorted(notices, key=lambda notice: notice[0].start()):
-        if not format.after or any(re.search(format.after, text) for text in (*earlier, line)):
+        if _may_follow(format, (*earlier, line)):
             entries += [_record(line[end : match.start()]), _notice(format, match, original[slice(*match.span())])]
             end = match.end()
-    entries.append(_record(line[end:]) if entries else _general_entry(line, original))
+    entries.append(_record(line[end:]) if entries else _general_entry(line, original, earlier))
     return [entry for entry in entries if entry]

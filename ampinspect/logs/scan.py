@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from .entries import NUMBER, Entry, Format, Trust
-from .formats import HUGGING_FACE, WARNING
+from .formats import HUGGING_FACE, TRACEBACK, WARNING
 from .lines import split_lines
-from .records import LINES, line_entries
+from .records import LINES, line_entries, quoted
 from .tables import TABLES, Table, tables_under
 
 # %% ../../nbs/logs/05_scan.ipynb #bar-steps
@@ -85,6 +85,36 @@ def _without_stump(entry: Entry, line: str, step: int, scale: float | None) -> E
     return entry
 
 
+# %% ../../nbs/logs/05_scan.ipynb #traceback-class
+_EXCEPTION = re.compile(r"(?<![^\s\]:>])(?:\w{1,40}\.){0,9}\w{0,60}(Error|Exception|Interrupt)(?::| *$)")
+_HARMLESS = re.compile(r"exception ignored|--- logging error")
+
+
+class _Traceback:
+    """Follows a traceback to its exception, which becomes an error."""
+
+    def __init__(self) -> None:
+        self._is_open = False
+
+    def read(self, line: str, entries: list[Entry], line_before: str) -> list[Entry]:
+        """The entries of a line, with the error if a traceback ends there."""
+        if "Traceback (most recent call last)" in line:
+            self._is_open = not _HARMLESS.search(line_before)
+        elif self._is_open and any(entry.role == "progress" for entry in entries):
+            return self.end() + entries
+        elif self._is_open and (exception := _EXCEPTION.search(line[:600])):
+            self._is_open = False
+            if exception[1] != "Interrupt" and not entries:
+                return [Entry(TRACEBACK, "error", quote=quoted(line[exception.start() :][:200]))]
+        return entries
+
+    def end(self) -> list[Entry]:
+        """The error of a traceback whose exception was not found."""
+        was_open = self._is_open
+        self._is_open = False
+        return [Entry(TRACEBACK, "error", quote="Traceback (most recent call last)")] if was_open else []
+
+
 # %% ../../nbs/logs/05_scan.ipynb #line-loop
 _RANK = re.compile(r"(?:rank(?<![a-z_]rank)|default)[ _=:]{0,2}(\d+)|\[\d,(\d{1,6})\]<std|pid=(\d+)|^ {0,4}(\d{1,4}): ")
 _BARE_NAN = re.compile(r"(?:[^a-z]|\d[a-z])*\bnan\b(?![/\\.-](?!nan|inf)[a-z]|@)")
@@ -92,6 +122,7 @@ _BARE_NAN = re.compile(r"(?:[^a-z]|\d[a-z])*\bnan\b(?![/\\.-](?!nan|inf)[a-z]|@)
 
 def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
     bars, step, scale, header = _Bars(), 0, None, ""
+    traceback = _Traceback()
     earlier: deque[str] = deque(maxlen=24)
     tables: list[Table] = []  # those that the last headers have proposed, then `last_table`
     last_table: list[Table] = []  # the one that gave the last row
@@ -108,12 +139,14 @@ def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
             header, tables = line, (proposed + tables)[:8] + last_table
         if cut and entries:
             entries[-1:] = filter(None, [_without_stump(entries[-1], line, step, scale)])
+        entries = traceback.read(original, entries, earlier[-1] if earlier else "")
         for entry in entries:
             step, scale, rank = entry.step or step, entry.scale or scale, _RANK.search(line, 0, 160)
             entry.rank = rank and rank[rank.lastindex or 0]
             yield from bars.after(entry)
         earlier.append(line[:1000])
     yield from bars.flush()
+    yield from traceback.end()
 
 
 # %% ../../nbs/logs/05_scan.ipynb #scan-function
@@ -152,6 +185,8 @@ def scan(chunks: Iterable[str]) -> Iterator[Entry]:
                 if (value := getattr(entry, field)) is not None:
                     first.put(field, value)
             first.loss_names, first.values = tuple(dict.fromkeys(names)), first.values | entry.values
+            first.filled = {*first.filled, *entry.filled}
+            first.missing = first.missing if entry.missing else ""
             continue
         yield from filter(None, [first, None if is_part else entry])
         first = entry if is_part else None

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .entries import Entry
+from .entries import Entry, Trust
 
 
 # %% ../../nbs/logs/07_series.ipynb #mark-class
@@ -205,6 +205,67 @@ class Losses:
         """Decide on the zeros that are waiting, now that no more follow."""
         if self.zero_since and self.abrupt and self.last_norm is None:
             self._nan(self.zero_since, True)
+
+
+# %% ../../nbs/logs/07_series.ipynb #gap-class
+_MOST_NAMES = 1000
+
+
+@dataclass(slots=True)
+class Gap:
+    """The records at the end of a log whose training loss is null or empty."""
+
+    length: int = 0
+    name: str = ""
+    since: Mark | None = None
+    last_loss: Mark | None = None
+    _losses: int = 0  # records that had one
+    _longest: int = 0  # between two of those
+    _usual: set[str] = field(default_factory=set)  # the names of their numbers
+    _last_step: int | None = None
+
+    def add(self, entry: Entry, at: Mark) -> None:
+        if entry.missing:
+            self._lengthen(entry, at)
+        elif entry.loss is not None:
+            self._close(entry, at)
+
+    def _lengthen(self, entry: Entry, at: Mark) -> None:
+        if self._losses:
+            is_training = entry.missing in self._usual and self._usual.issuperset(entry.filled)
+        else:
+            is_training = entry.step is not None and entry.format.trust > Trust.UNNAMED
+        is_new_step = entry.step is None or entry.step != self._last_step
+        if is_training and is_new_step and entry.validation is None:
+            self.length += 1
+            self.name = entry.missing
+            self.since = self.since or at
+            self._last_step = entry.step
+
+    def _close(self, entry: Entry, at: Mark) -> None:
+        is_usual = self._usual.issuperset(entry.filled)
+        if not is_usual and len(self._usual) < _MOST_NAMES:
+            self._usual.update(entry.filled)
+            if self.is_nan and self._losses:
+                return  # such as a summary of the whole run, which is no recovery
+        if self._losses:
+            self._longest = max(self._longest, self.length)
+        self._losses += 1
+        self._last_step = entry.step
+        self.length = 0
+        self.since = None
+        self.last_loss = at
+
+    @property
+    def is_unusual(self) -> bool:
+        return self._losses > 0 and self.length > 2 * self._longest
+
+    @property
+    def is_nan(self) -> bool:
+        """One record may only be a summary, and one loss does not show how often the loss is logged."""
+        if not self._losses:
+            return self.length >= 3
+        return self.is_unusual and self.length > 1 and self._losses > 1
 
 
 # %% ../../nbs/logs/07_series.ipynb #outline-class

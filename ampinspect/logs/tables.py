@@ -14,13 +14,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import FileError, some_of
-from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of
-from .formats import WARNING
+from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of, missing_loss
 
 # %% ../../nbs/logs/04_tables.ipynb #layout-function
 _TABLE, _UNNAMED_TABLE = Format("metrics table", trust=Trust.COUNTED), Format("metrics table", trust=Trust.UNNAMED)
 _TRAINERS_TABLE = Format("Hugging Face Trainer", trust=Trust.COUNTED, zero_is_nan=True)
 TABLES = (_TABLE, _UNNAMED_TABLE, _TRAINERS_TABLE)
+_LONGEST_NAME = 100
 
 
 @functools.lru_cache(maxsize=64)
@@ -43,6 +43,7 @@ _CELL = re.compile(rf"(?:tensor\()?({NUMBER})(?:/\d+|\.|\)|,device=.*)?", re.ASC
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?:\.\d{3})+")
 _KEY = re.compile(r"\d[\d., ]*(?:/\d+|e[-+]?\d+)?|nan|inf")  # what marks a line as a row
 _COUNTS = ("step", "epoch", "scale")  # may well be whole thousands
+_EMPTY = {"", "na", "n/a", "none", "null"}  # as NaN may be written
 _NO_VALUE = re.compile(r"-*|n/?a|none|null|nolog|\.\.\.")
 _WORDS = re.compile(r"(?:(?:train|training|val|valid|validation|global|grad|learning|loss(?= scale)) )?\S+")
 
@@ -61,10 +62,11 @@ class Table:
 
     def __init__(self, names: Sequence[str], separator: str) -> None:
         self._separator, self._width, self._decimal = separator, len(names), "." if separator == "," else ""
-        self._format, columns = _layout(tuple(names))
+        self._names = tuple(name[-_LONGEST_NAME:] for name in names)
+        self._format, columns = _layout(self._names)
         self._columns = sorted(columns, key=lambda c: c[0] in (*_COUNTS, "other"))  # losses first, for the decimal mark
         self._counters = sorted((c for c in columns if c[0] in ("step", "epoch")), key=lambda c: c[0] == "epoch")
-        self._gap, self._longest_gap = 0, -1  # rows without a loss; -1 until there has been a loss
+        self._losses = [(place, name) for field, place, name in columns if field == "loss"]
         is_keyed = bool(self._counters) or (separator != " " and self._format is not _UNNAMED_TABLE)
         self.is_plausible = any(c[0] not in ("step", "epoch", "other") for c in columns) and is_keyed
 
@@ -73,7 +75,7 @@ class Table:
         if marks and (not _GROUPED.fullmatch(text) or (len(marks) == 1 and field not in _COUNTS)):
             self._decimal = marks[-1]
         elif marks and not self._decimal:
-            raise FileError(f"Cannot tell if {cell!r} under {name!r} has decimals or thousands. Remove the mark.")
+            raise FileError(f"Cannot tell if {cell[:40]!r} under {name!r} has decimals or thousands. Remove the mark.")
         text = text.replace(".", "").replace(",", ".") if self._decimal == "," else re.sub(r",(?=\d)", "", text)
         if number := _CELL.fullmatch(text):
             return float(number[1])
@@ -82,7 +84,7 @@ class Table:
         raise FileError(f"{cell[:40]!r} under {name!r} is not a number. Correct that cell, or empty it.")
 
     def row(self, line: str, cut: bool = False) -> list[Entry]:
-        """The entries in a line, if it is a row. If `cut`, its last cell may be incomplete."""
+        """The entry in a line, if it is a row. If `cut`, its last cell may be incomplete."""
         cells = _cells(line, self._separator)
         if any(cells[self._width :]) or len(cells) < (self._width if self._separator == " " else 2):
             return []
@@ -95,13 +97,13 @@ class Table:
             with contextlib.suppress(*[FileError] * (cut and line.endswith(cells[place]))):
                 if (value := self._number(cells[place], field, name)) is not None:
                     entry.put("step" if counter == field == "epoch" and value.is_integer() else field, value, name)
-        if self._separator == " " and _with_role(entry).role == "validation" and entry.validation is None:
+        entry.filled = [name for name, cell in zip(self._names, cells, strict=False) if cell not in _EMPTY]
+        if not cut:
+            entry.missing = missing_loss(entry, [name for place, name in self._losses if cells[place] in _EMPTY])
+        has_values = _with_role(entry).role != "validation" or entry.validation is not None
+        if self._separator == " " and not (has_values or entry.missing):
             return []  # other text that has as many words
-        if entry.loss is not None:
-            self._gap, self._longest_gap = 0, max(0, self._gap, self._longest_gap)
-        self._gap += entry.loss is None and entry.validation is None
-        silence = Entry(WARNING, "warning", quote=f"an empty loss in {self._gap:,} rows, which is how pandas writes it")
-        return [_with_role(entry), *[silence] * (0 <= self._longest_gap < self._gap // 3)]
+        return [entry]
 
 
 # %% ../../nbs/logs/04_tables.ipynb #header-function
@@ -144,7 +146,7 @@ class EventFiles:
             for record in RawEventFileLoader(str(path.absolute())).Load():
                 event = Event.FromString(record)
                 for value in event.summary.value:
-                    tag = self._prefixes[path] + value.tag
+                    tag = self._prefixes[path] + value.tag[-_LONGEST_NAME:]
                     if value.HasField("simple_value"):
                         yield event.wall_time, event.step, tag, value.simple_value
                     elif value.tensor.dtype in (1, 2) and not value.tensor.tensor_shape.dim:  # a float or a double

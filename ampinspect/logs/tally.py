@@ -9,10 +9,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from .entries import Entry, Format, Role, Trust
-from .formats import SKIP, WARNING
+from .formats import DEVICE_ASSERT, SKIP, WARNING
 from .overflows import Overflows, Ranks
 from .records import LINES
-from .series import Losses, Mark, Outline, Point, ScalePath
+from .series import Gap, Losses, Mark, Outline, Point, ScalePath
 
 
 # %% ../../nbs/logs/08_tally.ipynb #clock-class
@@ -46,6 +46,9 @@ class Clock:
 
 
 # %% ../../nbs/logs/08_tally.ipynb #tally-class
+_GOES_ON = 3  # records after an error, which show that it did not end the run
+
+
 def _is_vaguer(printed: float, known: float, format: Format) -> bool:
     """Whether a progress line's scale is only the known one rounded, or, in fairseq, averaged over the interval."""
     if printed in (round(known, 3), round(known, 4)):
@@ -65,6 +68,8 @@ class Tally:
         self.stop: tuple[Entry, Mark, ScalePath] | None = None  # the fatal error, its place, and the scale until then
         self.reached_minimum = self._has_progress = False
         self.clue = self.warning = ""
+        self.gap = Gap()
+        self._error: tuple[Entry, Mark] | None = None  # the last crash
         self._ranks: dict[tuple[Format, Role], Ranks] = defaultdict(Ranks)
         self._scalers: dict[int | None, float] = {}
         self._recent: deque[tuple[float | None, int, float | None]] = deque(maxlen=16)
@@ -75,7 +80,8 @@ class Tally:
         return Mark(self.clock.step, None, self.records, self.entries)
 
     def add(self, entry: Entry) -> None:
-        if entry.rank and self._ranks[entry.format, entry.role].is_copy(entry) and not entry.nan_loss:
+        is_copy = entry.rank and self._ranks[entry.format, entry.role].is_copy(entry)
+        if is_copy and not entry.nan_loss and entry.role != "error":
             return
         if entry.format.trainer and entry.role not in ("validation", "scale", "blank"):
             self.trainers[entry.format.trainer] = None
@@ -88,8 +94,13 @@ class Tally:
             self.clue = self.clue or entry.quote
         elif entry.role in ("minimum", "nan_stop"):
             self._stop(entry)
+        elif entry.role == "error":
+            self._crash(entry)
         elif entry.role != "blank":  # one whose loss never had a value may be a setting
             self._tick(entry)
+        if entry.missing or entry.loss is not None:
+            step = self.clock.step if entry.step is None else entry.step
+            self.gap.add(entry, Mark(step, None, self.records, self.entries))
         if entry.role == "warning" or (entry.format is SKIP and entry.scale is None and "nan" in entry.quote.lower()):
             self.warning = entry.quote
         if entry.validation is not None:
@@ -103,6 +114,19 @@ class Tally:
             return  # one failure often raises several errors
         self.clock.step = self.clock.step if entry.step is None else entry.step
         self.stop = entry, self.mark(), copy.copy(self.path)
+
+    def _crash(self, entry: Entry) -> None:
+        # One failure often raises several errors. The first that has a meaning is kept, or else the very first.
+        if self.error and (self.error[0].format.meaning or not entry.format.meaning):
+            entry = self.error[0]
+        elif self._error and self._error[0].format.meaning and entry.format is DEVICE_ASSERT:
+            entry = self._error[0]  # buffered records came between the kernel's message and Python's
+        self._error = entry, self.mark()
+
+    @property
+    def error(self) -> tuple[Entry, Mark] | None:
+        """The crash that ends the log, and its place. A bar that closes, or a slower rank, may still add a record."""
+        return self._error if self._error and self.records - self._error[1].record < _GOES_ON else None
 
     def _scale_line(self, entry: Entry) -> None:
         scale, known = entry.scale, self.last_scale

@@ -16,7 +16,14 @@ from .tally import Tally
 
 # %% ../../nbs/logs/09_verdict.ipynb #failure-rules
 Kind = Literal[
-    "normal_backoff", "no_failure", "inconclusive", "sudden_collapse", "slow_decline", "nan_loss", "nan_gradients"
+    "normal_backoff",
+    "no_failure",
+    "inconclusive",
+    "sudden_collapse",
+    "slow_decline",
+    "nan_loss",
+    "nan_gradients",
+    "range_error",
 ]
 
 _HOPELESS_SCALE = 2**-6  # fairseq's summed losses train well at 1/8
@@ -108,8 +115,12 @@ def _doubts(tally: Tally) -> Iterator[str]:
         yield f"the log ends on a sign of NaN: {tally.warning.rstrip('.')}"
     for name in (name for name, (gap, longest) in losses.gaps.items() if gap > 2 * longest):
         yield f"{name!r} was finite, and is NaN, infinite or empty at the end of the log"
+    if tally.gap.is_unusual:
+        yield f"{tally.gap.name!r} was finite, and is empty at the end of the log"
     if losses.unused and losses.unused not in losses.gaps:
         yield f"{losses.unused!r} is never finite, though the total loss is. It may only be unused"
+    if tally.error:
+        yield f"the run crashed{_at('after', tally.error[1])}, with an error that says nothing of NaN or overflow"
 
 
 # %% ../../nbs/logs/09_verdict.ipynb #judge-function
@@ -138,6 +149,10 @@ def _failure(tally: Tally) -> tuple[Kind, str, str] | None:
         if re.search(r"returned nan|^(?!.*loss).*(?:\bgrad|norm\b)", quote):
             return "nan_gradients", f"NaN gradients{where}: the trainer stopped on them.", load
         return "nan_loss", f"NaN{' loss' * ('loss' in quote)}{where}: the trainer stopped on it.", load
+    gap = tally.gap
+    if gap.is_nan:
+        how = f"{gap.name!r} is null or empty in the last {gap.length:,} records, which is how JSON and CSV hold NaN"
+        return "nan_loss", f"NaN loss{_at('from', gap.since)}: {how}.", _load(gap.last_loss)
     kind, dead = _scale_failure(tally), _has_dead_gradients(tally)
     if kind == "slow_decline":
         fall = f"from {scale_text(path.peak or 0)}{_at('at', path.peak_at)} to {scale_text(path.scale or 0)}"
@@ -152,6 +167,9 @@ def _failure(tally: Tally) -> tuple[Kind, str, str] | None:
     if dead:
         how = f"the gradient norm is not finite in the last {count(losses.bad_norms, 'record')}"
         return "nan_gradients", f"NaN gradients from {losses.bad_norms_since}: {how}.", load
+    if tally.error and tally.error[0].format.meaning:
+        error, at = tally.error
+        return "range_error", f"The run stopped on a value out of range{_at('after', at)}. {error.format.meaning}", load
     if losses.first_nan and not tally.stop:
         share = f"in {losses.nan_count:,} of {count(losses.count, 'record')} in all"
         advice = f"If it comes back, load a checkpoint from before {losses.first_nan}, and find the op with {_REPLAY}."
@@ -206,6 +224,8 @@ def evidence(tally: Tally, kind: Kind) -> Iterator[str]:
         yield f"The trainer stopped at its minimum loss scale{_at('after', tally.stop[1])}."
     elif tally.stop:
         yield f"The trainer said: {tally.stop[0].quote}"
+    elif tally.error:
+        yield f"The trainer said: {tally.error[0].quote}"
     elif _is_stuck(tally) and path.burst:
         yield "The scale can fall no further."
     if tally.stop and tally.records > tally.stop[1].record:

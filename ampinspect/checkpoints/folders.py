@@ -8,24 +8,34 @@ import io
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ampinspect.checkpoints.tensor_files import (
+    Allowance,
+    PastLimit,
+    load_saved,
+    load_tensor_file,
+    mapped,
+    reading,
+    unpickle,
+)
+
 from ..errors import FileError, some_of
-from .tensor_files import load_saved, load_tensor_file, mapped, reading, unpickle
 
 
 # %% ../../nbs/checkpoints/01_folders.ipynb #joined
-def _joined(size: torch.Size, pieces: Mapping[tuple[int, ...], torch.Tensor]) -> torch.Tensor:
+def _joined(size: torch.Size, pieces: Mapping[tuple[int, ...], torch.Tensor], allowance: Allowance) -> torch.Tensor:
     """A whole tensor from pieces at these offsets."""
     if sum(piece.numel() for piece in pieces.values()) != size.numel():
         raise ValueError("the pieces do not add up")
-    first = next(iter(pieces.values()), torch.empty(size))
+    first = next(iter(pieces.values())) if pieces else torch.empty(size)
     if first.shape == size:
         return first
+    allowance.spend(size.numel() * first.itemsize)
     whole = first.new_zeros(size)
     for offsets, piece in pieces.items():
         whole[tuple(slice(at, at + length) for at, length in zip(offsets, piece.shape, strict=True))] = piece
@@ -44,32 +54,60 @@ def _nested(entries: Mapping[tuple[Any, ...], Any]) -> Any:
     return {head: _nested(child) for head, child in children.items()}
 
 
+_LARGEST_INDEX = 2**30  # bytes
+
+
+def _file_in(folder: Path, named: str) -> Path:
+    """The file that an index names, which may not lie outside the index's folder."""
+    name = Path(named).name
+    if not name.isprintable() or len(name) > 255:
+        raise ValueError("not the name of a file")
+    return folder / name
+
+
+def _index_bytes(path: Path) -> bytes:
+    """All of an index or a JSON file, which is parsed in memory."""
+    data = mapped(path)
+    if len(data) > _LARGEST_INDEX:
+        raise PastLimit(f"is larger than {_LARGEST_INDEX // 2**30} GB")
+    return bytes(data)
+
+
 def read_distributed(folder: Path) -> Any:
     """The dict that was saved, with whole tensors."""
     with reading(folder / ".metadata"):
-        index = unpickle(io.BytesIO(mapped(folder / ".metadata")))
+        metadata = _index_bytes(folder / ".metadata")
+        allowance = Allowance()
+        allowance.add_file(len(metadata))
+        index = unpickle(io.BytesIO(metadata), allowance)
         files: dict[Path, memoryview] = {}
         pieces: dict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)
         for entry, place in index["storage_data"].items():
-            path = folder / Path(place["relative_path"]).name  # an index may not point outside its folder
+            path = _file_in(folder, place["relative_path"])
             if place.get("transform_descriptors"):
                 raise FileError(f"{folder} was saved with a compression extension. Save it again without one.")
             if path not in files:
                 files[path] = mapped(path)
+                allowance.add_file(len(files[path]))
             with reading(path):
                 data = files[path][place["offset"] :][: place["length"]]
-                pieces[entry["fqn"]][tuple(entry.get("offset") or ())] = load_saved(data, path)
+                pieces[entry["fqn"]][tuple(entry.get("offset") or ())] = load_saved(data, path, allowance)
         paths, entries = index.get("planner_data") or {}, {}
         for name, about in index["state_dict_metadata"].items():
-            value = _joined(about["size"], pieces[name]) if "size" in about else pieces[name][()]
+            value = _joined(about["size"], pieces[name], allowance) if "size" in about else pieces[name][()]
             entries[tuple(paths.get(name, [name]))] = value
         return _nested(entries)
 
 
 # %% ../../nbs/checkpoints/01_folders.ipynb #json-and-shards
+def some_keys(keys: Iterable[object]) -> str:
+    """The first few keys of a file, fit to print whatever they hold."""
+    return some_of([str(key)[:200].encode(errors="replace").decode() for key in keys])
+
+
 def _json(path: Path) -> Any:
     with reading(path):
-        return json.loads(bytes(mapped(path)))
+        return json.loads(_index_bytes(path))
 
 
 def _companion(read: Callable[[Path], Any], *paths: Path) -> Any:
@@ -84,10 +122,10 @@ def _companion(read: Callable[[Path], Any], *paths: Path) -> Any:
 def _shards(index: Path) -> dict[str, Any]:
     with reading(index):
         homes, weights = _json(index)["weight_map"], {}
-        for name in dict.fromkeys(homes.values()):
-            weights.update(load_tensor_file(index.parent / Path(name).name))
+        for path in dict.fromkeys(_file_in(index.parent, name) for name in homes.values()):
+            weights.update(load_tensor_file(path))
     if missing := [name for name in homes if name not in weights]:
-        raise FileError(f"The shards of {index} lack {some_of(missing)}. Copy the whole folder again.")
+        raise FileError(f"The shards of {index} lack {some_keys(missing)}. Copy the whole folder again.")
     return weights
 
 
@@ -99,7 +137,8 @@ def _deepspeed(path: Path) -> Any:
             f"{path} is from ZeRO stage 3, which leaves the weights in slices. "
             "Join them with the zero_to_fp32.py that DeepSpeed saved beside it, and pass the result."
         )
-    if isinstance(saved, dict) and saved.get("mp_world_size", 1) != 1:
+    parts = saved.get("mp_world_size") if isinstance(saved, dict) else None
+    if isinstance(parts, int) and parts != 1:
         raise FileError(f"{path} holds one part of a model that was split over several GPUs. Merge the parts first.")
     if isinstance(saved, dict) and not saved.get("optimizer") and (slices := [*path.parent.glob("*_optim_states.pt")]):
         scaler = _companion(lambda one: load_tensor_file(one)["optimizer_state_dict"].get("loss_scaler"), min(slices))

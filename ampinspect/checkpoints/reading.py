@@ -15,11 +15,11 @@ from torch import nn
 
 from ..backends import ModelDict
 from ..disk import StrPath
-from ..errors import FileError, UsageError, some_of
+from ..errors import FileError, UsageError
 from ..measure.ranges import ranges_of
 from ..text import Readable, count, scale_text
-from .folders import gather
-from .tensor_files import StandIn, reading
+from .folders import gather, some_keys
+from .tensor_files import Allowance, StandIn, reading, unexpanded
 
 # %% ../../nbs/checkpoints/02_reading.ipynb #places
 _OPTIMIZERS = [
@@ -143,19 +143,26 @@ def schedulers_in(saved: Mapping[Any, Any]) -> list[dict[str, Any]]:
 
 
 # %% ../../nbs/checkpoints/02_reading.ipynb #weights-in
-def _of_module(module: StandIn, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, tensor in {**module["_parameters"], **module["_buffers"]}.items():
-        if tensor is not None and name not in module.get("_non_persistent_buffers_set", ()):
-            yield prefix + name, tensor
-    for name, child in module["_modules"].items():
-        yield from _of_module(child, f"{prefix}{name}.") if child else ()
+def _of_module(root: StandIn, allowance: Allowance) -> Iterator[tuple[str, Any]]:
+    """The state dict of a pickled module. A module may be reached by many paths, so each name is charged."""
+    waiting = [("", root)]
+    while waiting:
+        prefix, module = waiting.pop()
+        tensors = {**module["_parameters"], **module["_buffers"]}
+        children = {**module["_modules"]}
+        for name in (*tensors, *children):
+            allowance.spend(200 + len(prefix) + len(name))
+        for name, tensor in tensors.items():
+            if tensor is not None and name not in module.get("_non_persistent_buffers_set", ()):
+                yield prefix + name, tensor
+        waiting += [(f"{prefix}{name}.", child) for name, child in reversed(children.items()) if child]
 
 
 def _state_dict(value: object) -> dict[str, Any] | None:
     if isinstance(value, torch.nn.Module):
         return dict(value.state_dict())
     if isinstance(value, StandIn) and "_modules" in value:
-        return dict(_of_module(value))
+        return dict(_of_module(value, Allowance()))
     if isinstance(value, Mapping) and any(isinstance(entry, torch.Tensor) for entry in value.values()):
         return {str(name): entry for name, entry in value.items()}
     return None
@@ -216,7 +223,7 @@ class Checkpoint(Readable):
         lines = [f"A checkpoint {when}: {count(len(self.weights), 'tensor')}, {scale}, "]
         lines[0] += "optimizer state." if self._optimizers else "no optimizer state."
         if broken := non_finite_weights(self):
-            lines.append(f"NaN or inf in {some_of(broken)}. Use an earlier checkpoint.")
+            lines.append(f"NaN or inf in {some_keys(broken)}. Use an earlier checkpoint.")
         else:
             lines.append("Its weights are finite. So are those of most dead runs: sweep() shows whether they work.")
         updates = updates_in(self._optimizers[0]) if self._optimizers else None
@@ -228,7 +235,7 @@ class Checkpoint(Readable):
 
 def non_finite_weights(checkpoint: Checkpoint) -> list[str]:
     """The names of the tensors that hold NaN, or an infinity that is not a mask's."""
-    ranges = zip(checkpoint.weights, ranges_of(checkpoint.weights.values()), strict=True)
+    ranges = zip(checkpoint.weights, ranges_of(map(unexpanded, checkpoint.weights.values())), strict=True)
     return [name for name, extent in ranges if not (extent.finite or extent.could_be_mask or is_placeholder(name))]
 
 
@@ -238,7 +245,7 @@ def _checkpoint_in(saved: Mapping[Any, Any], label: str, models: Sequence[str]) 
     if not entries:
         raise FileError(
             f"{label} holds no weights under any of {', '.join(PLACES['weights'])}. "
-            f"Its keys are: {some_of(list(map(str, saved))) or 'none'}. Pass the entry that is the model's state dict."
+            f"Its keys are: {some_keys(saved) or 'none'}. Pass the entry that is the model's state dict."
         )
     weights = {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
     return Checkpoint(
@@ -278,7 +285,5 @@ def read_checkpoint(path: StrPath) -> Checkpoint:
     """
     found = open_checkpoint(path)
     detached = replace(found, weights={name: tensor.detach() for name, tensor in found.weights.items()})
-    try:
+    with reading(path if isinstance(path, str | os.PathLike) else "The checkpoint"):
         return copy.deepcopy(detached)
-    except RecursionError:
-        raise FileError(f"{path} is nested hundreds of levels deep, which no real checkpoint is.") from None

@@ -62,6 +62,8 @@ def _unflattened(state: Mapping[str, Any], weights: Sequence[torch.Tensor]) -> l
 def _paired(
     weights: list[torch.Tensor], keys: list[Any], states: Mapping[str, Any], named: Mapping[str, torch.Tensor]
 ) -> dict[torch.Tensor, Mapping[str, Any]]:
+    if not is_loaded(keys):
+        raise ValueError("its list of weights holds a pickled object")
     saved = [states.get(str(key), {}) for key in keys]
     if all(key in named for key in keys) and {named[key] for key in keys} <= set(weights):
         return dict(zip((named[key] for key in keys), saved, strict=True))

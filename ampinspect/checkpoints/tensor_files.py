@@ -4,15 +4,17 @@
 
 # %% ../../nbs/checkpoints/00_tensor_files.ipynb #imports
 import contextlib
+import errno
 import functools
 import io
+import itertools
 import mmap
 import pickle
 import re
 import struct
 import zipfile
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -20,7 +22,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from ..errors import FileError
+from ..errors import FileError, is_out_of_memory
 
 
 # %% ../../nbs/checkpoints/00_tensor_files.ipynb #stand-in
@@ -38,11 +40,6 @@ class StandIn(dict[Any, Any]):
     def __init__(self, /, *_: Any, **__: Any) -> None:
         pass
 
-    def __setstate__(self, state: object) -> None:
-        for part in state if isinstance(state, tuple) else [state]:  # with `__slots__` there are two dicts
-            if isinstance(part, dict):
-                self.update(part)
-
     def __call__(self, /, *args: Any) -> "StandIn":
         return StandIn(*args)
 
@@ -56,24 +53,77 @@ class StandIn(dict[Any, Any]):
         return f"<{self.name}, not loaded>"
 
 
+_DEEPEST = 100  # levels of nesting
+_MOST_PARTS = 10**6
+
+
 def is_loaded(value: object) -> bool:
-    """Whether a value was fully loaded, with no stand-in anywhere inside."""
-    if isinstance(value, StandIn | type | functools.partial):
-        return False
-    inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return all(map(is_loaded, inside))
+    """Whether a value was fully loaded: it has no stand-in anywhere inside, and it comes to an end."""
+    level = [value]
+    parts = 0
+    for _ in range(_DEEPEST):
+        if any(isinstance(part, StandIn | type | functools.partial) for part in level):
+            return False
+        insides = (part.values() if isinstance(part, Mapping) else part for part in level)
+        containers = [part for part in insides if isinstance(part, list | tuple | ValuesView)]
+        parts += sum(map(len, containers))
+        if not containers or parts > _MOST_PARTS:
+            return not containers
+        level = list(itertools.chain.from_iterable(containers))
+    return False
+
+
+# %% ../../nbs/checkpoints/00_tensor_files.ipynb #allowance-class
+class PastLimit(Exception):
+    """A file does something that no real checkpoint does. The message says what, without the file's name."""
+
+
+class Allowance:
+    """How many more bytes may be made from some files: 256 MB, and four times their size."""
+
+    def __init__(self) -> None:
+        self._left = 2**28
+
+    def add_file(self, size: int) -> None:
+        self._left += 4 * size
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise PastLimit("describes far more data than it holds")
 
 
 # %% ../../nbs/checkpoints/00_tensor_files.ipynb #tensor-builders
-def _tensor(storage: torch.Tensor, offset: int, size: Any, stride: Any, *rest: Any) -> torch.Tensor:
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a tensor without the repeats that `expand` made."""
+    if tensor.layout != torch.strided or tensor.is_nested or 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
+def _tensor(
+    allowance: Allowance, storage: torch.Tensor, offset: int, size: Any, stride: Any, *rest: Any
+) -> torch.Tensor:
     dtype = next((value for value in rest if isinstance(value, torch.dtype)), storage.dtype)
     flags = rest[-1] if rest and isinstance(rest[-1], dict) else {}
+    if storage.stride() != (1,) or len(size) > _DEEPEST:
+        raise ValueError("not a view of a storage")
     tensor = (storage.view(dtype) if storage.numel() else storage.to(dtype)).as_strided(size, stride, offset)
+    allowance.spend(max(0, unexpanded(tensor).numel() * dtype.itemsize - storage.nbytes))
+    if flags.get("conj") or flags.get("neg"):
+        allowance.spend(tensor.numel() * dtype.itemsize)
     tensor = tensor.conj_physical() if flags.get("conj") else tensor
     return -tensor if flags.get("neg") else tensor
 
 
-def _sparse_tensor(layout: StandIn, parts: tuple[Any, ...]) -> torch.Tensor:
+def _sparse_tensor(allowance: Allowance, layout: StandIn, parts: tuple[Any, ...]) -> torch.Tensor:
+    if not isinstance(parts, tuple):
+        raise ValueError("not the parts of a sparse tensor")
+    for part in parts:
+        if isinstance(part, torch.Tensor):
+            allowance.spend(part.numel() * part.itemsize)
+        elif not isinstance(part, torch.Size | bool | None):
+            raise ValueError("not a part of a sparse tensor")
     if layout.args[0] == "torch.sparse_coo":
         with torch.sparse.check_sparse_tensor_invariants():
             tensor = torch.sparse_coo_tensor(*parts[:3])
@@ -82,51 +132,189 @@ def _sparse_tensor(layout: StandIn, parts: tuple[Any, ...]) -> torch.Tensor:
     return torch.sparse_compressed_tensor(*parts, layout=layouts[layout.args[0]], check_invariants=True)
 
 
+def _of_subclass(_: Allowance, build: Any, _subclass: object, args: object, _state: object) -> object:
+    builds_a_value = isinstance(build, functools.partial) and build.func not in _TENSORS.values()
+    if builds_a_value or not isinstance(args, tuple) or len(args) > 20:
+        raise ValueError("not the makings of a tensor")
+    return build(*args)
+
+
 def _numpy_scalar(dtype: StandIn, data: bytes) -> object:
-    is_number = re.fullmatch(r"[biuf]\d", str(dtype.args[0]))
+    is_number = re.fullmatch(r"[biuf]\d", dtype.args[0])
     return np.frombuffer(data, dtype.args[0]).item() if is_number else StandIn(dtype, data)
 
 
+def _container(kind: Callable[[Any], object], items: object = ()) -> object:
+    if not isinstance(items, list | tuple | dict):
+        raise ValueError("not the items of a container")
+    if kind is OrderedDict and not isinstance(items, dict) and not all(isinstance(one, list | tuple) for one in items):
+        raise ValueError("not the pairs of a dict")
+    return kind(items)
+
+
+# These are given the allowance first.
 _TENSORS: dict[str, Callable[..., object]] = {
     **{f"torch._utils._rebuild_tensor{version}": _tensor for version in ("", "_v2", "_v3")},
     **{
-        f"torch._utils._rebuild_{kind}": lambda tensor, *_: tensor
+        f"torch._utils._rebuild_{kind}": lambda _, tensor, *_rest: tensor
         for kind in ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
     },
     "torch._utils._rebuild_sparse_tensor": _sparse_tensor,
-    "torch._tensor._rebuild_from_type_v2": lambda build, _subclass, args, _state: build(*args),
+    "torch._tensor._rebuild_from_type_v2": _of_subclass,
 }
 _VALUES: dict[str, Callable[..., object]] = {
-    "collections.OrderedDict": OrderedDict,
-    "collections.Counter": Counter,
-    "builtins.set": set,
-    "torch.Size": torch.Size,
+    "collections.OrderedDict": functools.partial(_container, OrderedDict),
+    "collections.Counter": functools.partial(_container, Counter),
+    "builtins.set": functools.partial(_container, set),
+    "torch.Size": functools.partial(_container, torch.Size),
     "_codecs.encode": lambda text, _: str.encode(text, "latin-1"),
     **{f"numpy.{core}.multiarray.scalar": _numpy_scalar for core in ("core", "_core")},
 }
 
-
 # %% ../../nbs/checkpoints/00_tensor_files.ipynb #unpickle
-class _Unpickler(pickle._Unpickler):
-    def __init__(self, file: Any, storage: Callable[[Any], object] | None, tensors: bool) -> None:
+_ITEM_SIZE = 100  # bytes, for an item of a dict or a set
+
+
+class _CheckedUnpickler(pickle._Unpickler):
+    """Python's unpickler, whose opcodes work only on plain containers and within an allowance."""
+
+    stack: list[Any]
+    pop_mark: Callable[[], list[Any]]
+    read: Callable[[int], bytes]
+
+    def __init__(self, file: Any, allowance: Allowance) -> None:
         super().__init__(file, encoding="latin-1")
-        self._storage, self._builders = storage, _VALUES | (_TENSORS if tensors else {})
+        self._file = file
+        self._allowance = allowance
+        # By id. Each keeps its object alive, so that the id is not used again.
+        self._copied: dict[int, object] = {}
+        self._tuples: dict[int, tuple[object, int, int]] = {}
+
+    def _will_copy(self, *values: object) -> None:
+        """A first copy is paid for by the bytes that described the value. Further ones of a large value are not."""
+        for value in values:
+            if isinstance(value, dict | list | tuple | set | frozenset | str | bytes) and len(value) > 20:
+                if id(value) in self._copied:
+                    self._allowance.spend(len(value) * (1 if isinstance(value, str | bytes) else _ITEM_SIZE))
+                self._copied[id(value)] = value
+
+    def _called(self, function: Any, args: object) -> object:
+        if not isinstance(args, tuple):
+            raise ValueError("arguments must be a tuple")
+        self._will_copy(args)
+        if isinstance(function, functools.partial):  # one of our builders
+            self._will_copy(*args)
+        return function(*args)
+
+    def _reduce(self) -> None:
+        args = self.stack.pop()
+        self.stack[-1] = self._called(self.stack[-1], args)
+
+    def _reduce_with_keywords(self) -> None:
+        self.stack.pop()  # only stand-ins get any, and they ignore them
+        self._reduce()
+
+    def _instantiate(self, function: Any, args: list[Any]) -> None:
+        self.stack.append(self._called(function, tuple(args)))
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        if isinstance(self.stack[-1], StandIn):  # on anything else, an attribute could replace a method
+            parts = state[:2] if isinstance(state, tuple) else (state,)  # with `__slots__` there are two dicts
+            self._will_copy(*parts)
+            for part in parts:
+                if isinstance(part, dict):
+                    self.stack[-1].update(part)
+
+    def _bytearray(self) -> None:
+        (size,) = struct.unpack("<Q", self.read(8))
+        self.stack.append(bytearray(self.read(size)))  # Python's own allocates that much before it reads
+
+    def get_extension(self, code: int) -> None:
+        raise ValueError("extension codes share a cache that holds real classes")
+
+    def _taken(self, amount: int | None) -> list[Any]:
+        """So many values off the stack, or else all since the last mark."""
+        if amount is None:
+            return self.pop_mark()
+        return [self.stack.pop() for _ in range(amount)][::-1]
+
+    def _set_items(self, amount: int | None = None) -> None:
+        items = self._taken(amount)
+        if not isinstance(self.stack[-1], dict):
+            raise ValueError("only a dict takes items")
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            self.stack[-1][key] = value
+
+    def _tuple(self, amount: int | None = None, kind: type[Any] = tuple) -> None:
+        """Make a tuple, and note its depth and its length when written out. Hashing takes that much stack and time."""
+        made = kind(self._taken(amount))
+        depth = 1
+        length = len(made)
+        for item in made:
+            if isinstance(item, str | bytes | torch.Size):
+                length += len(item)
+            elif id(item) in self._tuples:
+                _, its_depth, its_length = self._tuples[id(item)]
+                depth = max(depth, its_depth + 1)
+                length += its_length
+        if depth > _DEEPEST:
+            raise PastLimit(f"is nested more than {_DEEPEST} levels deep")
+        if length > 2**16 and length > 20 * self._file.tell():
+            raise PastLimit("describes far more data than it holds")
+        self._tuples[id(made)] = made, depth, length
+        self.stack.append(made)
+
+    dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
+        pickle.REDUCE[0]: _reduce,
+        pickle.NEWOBJ[0]: _reduce,
+        pickle.NEWOBJ_EX[0]: _reduce_with_keywords,
+        pickle.BUILD[0]: _build,
+        pickle.BYTEARRAY8[0]: _bytearray,
+        pickle.SETITEM[0]: functools.partial(_set_items, amount=2),
+        pickle.SETITEMS[0]: _set_items,
+        pickle.TUPLE[0]: _tuple,
+        pickle.TUPLE1[0]: functools.partial(_tuple, amount=1),
+        pickle.TUPLE2[0]: functools.partial(_tuple, amount=2),
+        pickle.TUPLE3[0]: functools.partial(_tuple, amount=3),
+        pickle.FROZENSET[0]: functools.partial(_tuple, kind=frozenset),
+    }
+
+
+# %% ../../nbs/checkpoints/00_tensor_files.ipynb #names-class
+def _dtype_named(name: str) -> torch.dtype | None:
+    dtype = vars(torch).get(name)
+    is_quantised = name.startswith("q")  # a plain tensor of such a dtype can crash torch
+    return dtype if isinstance(dtype, torch.dtype) and not is_quantised else None
+
+
+class _Unpickler(_CheckedUnpickler):
+    def __init__(self, file: Any, allowance: Allowance, storage: Callable[[Any], object] | None, tensors: bool) -> None:
+        super().__init__(file, allowance)
+        self._storage = storage
+        self._names: dict[str, Any] = {name: functools.partial(build) for name, build in _VALUES.items()}
+        if tensors:
+            self._names |= {name: functools.partial(build, allowance) for name, build in _TENSORS.items()}
 
     def find_class(self, module: str, name: str) -> Any:
-        path = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        if path in self._builders:
-            return functools.partial(self._builders[path])
-        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+        path = f"{'builtins' if module == '__builtin__' else module[:200]}.{name[:200]}"
+        dtype = _dtype_named(name) if module == "torch" else None
+        if dtype is not None:
             return dtype
-        return type("StandIn", (StandIn,), {"name": path})
+        if path not in self._names:
+            self._allowance.spend(2000)  # the size of a class
+            self._names[path] = type("StandIn", (StandIn,), {"name": path})
+        return self._names[path]
 
     def persistent_load(self, pid: Any) -> object:
         return self._storage(pid) if self._storage and pid[0] == "storage" else pid[1]
 
 
-def unpickle(file: Any, storage: Callable[[Any], object] | None = None, tensors: bool = True) -> Any:
+def unpickle(
+    file: Any, allowance: Allowance, storage: Callable[[Any], object] | None = None, tensors: bool = True
+) -> Any:
     """The next pickle in an open file. `storage` turns torch's reference to a storage into a flat tensor."""
-    return _Unpickler(file, storage, tensors).load()
+    return _Unpickler(file, allowance, storage, tensors).load()
 
 
 # %% ../../nbs/checkpoints/00_tensor_files.ipynb #storages
@@ -140,6 +328,8 @@ _STORAGE_DTYPES = {
 def _described(reference: Any) -> tuple[str, torch.dtype, int]:
     """The key, dtype and size in bytes of the storage that a pickle refers to."""
     _, kind, key, _device, length, *_ = reference
+    if not isinstance(key, str):
+        raise ValueError("not the key of a storage")
     dtype = _STORAGE_DTYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), torch.uint8)
     return key, dtype, int(length) * dtype.itemsize
 
@@ -164,13 +354,17 @@ class _Reader(io.RawIOBase):
         self._at += len(piece)
         return piece
 
+    def readline(self, size: int | None = -1) -> bytes:
+        end = re.match(rb"[^\n]*\n?", self._data[self._at :])
+        return self.read(end.end() if end else 0)
+
     def seek(self, offset: int, whence: int = 0) -> int:
         self._at = max((0, self._at, len(self._data))[whence] + offset, 0)
         return self._at
 
 
 # %% ../../nbs/checkpoints/00_tensor_files.ipynb #load-saved
-def _from_zip(data: memoryview, path: Path) -> Any:
+def _from_zip(data: memoryview, path: Path, allowance: Allowance) -> Any:
     with zipfile.ZipFile(_Reader(data)) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
@@ -179,9 +373,11 @@ def _from_zip(data: memoryview, path: Path) -> Any:
         start += sum(struct.unpack("<HH", data[start - 4 : start]))  # the lengths of its name and of its padding
         return data[start : start + records[name].file_size]
 
-    def storage(reference: Any) -> torch.Tensor:
-        key, dtype, size = _described(reference)
-        return _flat(record(f"data/{key}"), dtype, size)
+    @functools.cache  # so that views of one storage still share it in a copy
+    def storage(key: str, dtype: torch.dtype, size: int) -> torch.Tensor:
+        flat = _flat(record(f"data/{key}"), dtype, size)
+        allowance.spend(size)
+        return flat
 
     if "constants.pkl" in records:
         raise FileError(f"{path} is a TorchScript program, which we do not run. Save its state_dict() instead.")
@@ -189,41 +385,50 @@ def _from_zip(data: memoryview, path: Path) -> Any:
         raise FileError(f"{path} is a zip archive, but not as torch.save writes them. Unpack it first.")
     if "byteorder" in records and bytes(record("byteorder")) == b"big":
         raise FileError(f"{path} was saved on a big-endian machine. Load and save it again with torch.")
-    return unpickle(io.BytesIO(record("data.pkl")), storage)
+    return unpickle(io.BytesIO(record("data.pkl")), allowance, lambda reference: storage(*_described(reference)))
 
 
 _OLD_FORMAT_MARK = 0x1950A86A20F9469CFC6C
 
 
-def _from_old_format(data: memoryview) -> Any:
-    file, references = _Reader(data), list[Any]()
-    if unpickle(file) != _OLD_FORMAT_MARK:
+def _from_old_format(data: memoryview, allowance: Allowance) -> Any:
+    if unpickle(_Reader(data[:64]), allowance) != _OLD_FORMAT_MARK:  # any other file is read no further
         raise ValueError("not written by torch.save")
-    _version, _system, start = unpickle(file), unpickle(file), file.tell()
-    unpickle(file, references.append, tensors=False)
+    file = _Reader(data)
+    _mark, _version, _system = (unpickle(file, allowance) for _ in range(3))
+    start = file.tell()
+    references: list[Any] = []
+    unpickle(file, allowance, references.append, tensors=False)
     described = {key: (dtype, size) for key, dtype, size in map(_described, references)}
-    keys, at, storages = unpickle(file), file.tell(), {}
+    keys, at, storages = unpickle(file, allowance), file.tell(), {}
     for key in keys:
         storages[key] = _flat(data[at + 8 :], *described[key])  # each starts with its length
         at += 8 + described[key][1]
     file.seek(start)
-    return unpickle(file, lambda reference: storages[reference[2]])
+    return unpickle(file, allowance, lambda reference: storages[reference[2]])
 
 
-def load_saved(data: memoryview, path: Path) -> Any:
+def load_saved(data: memoryview, path: Path, allowance: Allowance) -> Any:
     """What `torch.save` wrote into these bytes of `path`. Its tensors share their memory."""
-    return _from_zip(data, path) if bytes(data[:4]) == b"PK\x03\x04" else _from_old_format(data)
+    return _from_zip(data, path, allowance) if bytes(data[:4]) == b"PK\x03\x04" else _from_old_format(data, allowance)
 
 
 # %% ../../nbs/checkpoints/00_tensor_files.ipynb #load-tensor-file
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: object) -> Iterator[None]:
     """Turn whatever goes wrong with this file into a `FileError`."""
     try:
         yield
     except FileError:
         raise
+    except PastLimit as error:
+        raise FileError(f"{path} {error}, so it is damaged or not a checkpoint. Copy or save it again.") from None
+    except RecursionError:
+        raise FileError(f"{path} is nested hundreds of levels deep, which no real checkpoint is.") from None
     except Exception as error:
+        from_torch = isinstance(error, RuntimeError) and is_out_of_memory(error)
+        if from_torch or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            raise FileError(f"{path} does not fit in memory. Check that it is a checkpoint, or free some.") from error
         if isinstance(error, OSError) and error.strerror:
             raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
         raise FileError(f"{path} is cut short, damaged or not a checkpoint. Copy or save it again.") from error
@@ -249,5 +454,7 @@ def mapped(path: Path) -> memoryview:
 def load_tensor_file(path: Path) -> Any:
     """The contents of a `torch.save` or safetensors file, whatever its name."""
     data = mapped(path)
+    allowance = Allowance()
+    allowance.add_file(len(data))
     with reading(path):
-        return load_file(path) if _is_safetensors(data) else load_saved(data, path)
+        return load_file(path) if _is_safetensors(data) else load_saved(data, path, allowance)

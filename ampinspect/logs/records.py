@@ -188,10 +188,10 @@ def line_entries(original: str, earlier: Iterable[str] = ()) -> list[Entry]:
     line, entries, end = original.lower(), [], 0
     if "nan" in line or "diverged" in line or "inf" in line.replace("info", "") or "finite" in line:
         line = _SYMBOL.sub(lambda symbol: _NAN_WORD.sub(lambda word: word[0].upper(), symbol[0]), line)
-    notices = [(m, form) for form in NOTICES if form.word in line for m in re.finditer(form.pattern or form.word, line)]
+    formats = [format for format in NOTICES if format.word in line and _may_follow(format, (*earlier, line))]
+    notices = [(match, format) for format in formats for match in re.finditer(format.pattern or format.word, line)]
     for match, format in sorted(notices, key=lambda notice: notice[0].start()):
-        if _may_follow(format, (*earlier, line)):
-            entries += [_record(line[end : match.start()]), _notice(format, match, original[slice(*match.span())])]
-            end = match.end()
+        entries += [_record(line[end : match.start()]), _notice(format, match, original[slice(*match.span())])]
+        end = match.end()
     entries.append(_record(line[end:]) if entries else _general_entry(line, original, earlier))
     return [entry for entry in entries if entry]

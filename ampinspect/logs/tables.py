@@ -9,6 +9,7 @@ import functools
 import heapq
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -120,6 +121,19 @@ def tables_under(line: str) -> list[Table]:
 
 # %% ../../nbs/logs/04_tables.ipynb #event-files
 _SUBSET = re.compile(rf"train|training|{HELD_OUT}")
+_LONGEST_EVENT = 2**31  # bytes, which is protobuf's own limit
+
+
+def _whole_records(path: Path, records: Iterator[bytes]) -> Iterator[bytes]:
+    """The loader's records, up to one whose length cannot be right. The loader would allocate that much."""
+    with path.open("rb") as file:
+        longest = min(path.stat().st_size, _LONGEST_EVENT)
+        while int.from_bytes(file.read(8), "little") <= longest:
+            record = next(records, None)
+            if record is None:
+                return
+            yield record
+            file.seek(len(record) + 8, os.SEEK_CUR)  # past it and its two checksums
 
 
 class EventFiles:
@@ -143,7 +157,7 @@ class EventFiles:
             raise FileError(f"{path} is an event file. Reading it needs `pip install tensorboard`.") from error
         unread = path.stat().st_size
         try:
-            for record in RawEventFileLoader(str(path.absolute())).Load():
+            for record in _whole_records(path, RawEventFileLoader(str(path.absolute())).Load()):
                 event = Event.FromString(record)
                 for value in event.summary.value:
                     tag = self._prefixes[path] + value.tag[-_LONGEST_NAME:]

@@ -193,6 +193,20 @@ def test_json_records_of_evaluation_only():
     assert paste(*map(json.dumps, records)).kind == "no_failure"
 
 
+def test_a_table_of_evaluation_only():
+    with pytest.raises(ampinspect.Error, match="no training progress"):
+        paste("step,train_loss,val_acc", *(f"{step},,0.9" for step in range(9)))
+
+
+def test_an_accuracy_outlives_the_losses():
+    rows = [f"{epoch},1.5,1.4,0.6" if epoch < 5 else f"{epoch},,,0.1" for epoch in range(9)]
+    assert paste("epoch,loss,val_loss,val_accuracy", *rows).first_nan_step == 5
+
+
+def test_epochs_that_never_had_a_loss():
+    assert paste(*(json.dumps({"epoch": epoch, "train_loss": None}) for epoch in range(9))).kind == "nan_loss"
+
+
 def test_two_runs_of_different_lengths():
     rows = [f"{step},{1.5 if step < 9 else ''},1.5" for step in range(20)]
     assert paste("Step,short - loss,long - loss", *rows).kind == "no_failure"

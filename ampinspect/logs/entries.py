@@ -108,7 +108,7 @@ class Format:
 
 # %% ../../nbs/logs/01_entries.ipynb #name-patterns
 HELD_OUT = r"(?:val|vali|valid|validate|validation|validating|test|testing|eval|evaluation|evaluating|dev|cv)"
-_HELD_OUT_NAME = re.compile(rf"(?<![a-z]){HELD_OUT}(?![a-z])")
+HELD_OUT_NAME = re.compile(rf"(?<![a-z]){HELD_OUT}(?![a-z])")
 _TOTAL = r"(?:.* )?(?:train(?:ing)?[_/])?(?:total_)?loss(?:[_/](?:train|total))?(?:_step)?"
 _NAMES = {
     r"(?:.*[_ ])?(?:best|lowest|prev|previous)[_ ].*|(?:.*[_ ])?(?:min|max|init|initial|lg)[_ ]\S*(?: scale| norm)?"
@@ -141,7 +141,7 @@ def columns_of(names: Sequence[str], held_out: Collection[int] = ()) -> tuple[li
     found = []
     for place, name in enumerate(name[-100:] for name in names):
         rank, field = next(((rank, field) for pattern, rank, field in _PATTERNS if pattern.fullmatch(name)), (0, ""))
-        found.append((rank, place, field, place in held_out or bool(_HELD_OUT_NAME.search(name))))
+        found.append((rank, place, field, place in held_out or bool(HELD_OUT_NAME.search(name))))
     fields = {(field, held) for _, _, field, held in found}
     loss = next((field for field in _LOSSES if (field, False) in fields), None)
     validation = next((field for field in _LOSSES[:-1] if (field, True) in fields), None)

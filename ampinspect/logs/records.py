@@ -15,7 +15,6 @@ from .formats import ENDINGS, ERRORS, NOTICES, SKIP, TRAINERS, WARNING
 # %% ../../nbs/logs/03_records.ipynb #name-function
 _THOUSANDS = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])"
 _VALUE = re.compile(rf"(?=[-+.\d∅]|nan|inf)(?:(?<![\w.])|(?<=step|iter|poch))({_THOUSANDS}|{NUMBER}|∅)", re.ASCII)
-_NOTHING = re.compile(r"""null|none|n/a|""|\'\'""")
 _EMPTY = re.compile(
     r"""((?:loss|norm|gn|grad|nll|cost)[\w/]{0,40}[\\'"]{0,2}[ :=]{1,9}['"]?)"""
     r"""(?:(?:null|none|n/a)\b|(?<=['"])(?=['"]))"""
@@ -107,7 +106,8 @@ _ENDS = 10_000  # characters; of a longer record only so many are read from each
 
 def _record(line: str) -> Entry | None:
     line = f"{line[:_ENDS]}, {line[-_ENDS:]}" if len(line) > 2 * _ENDS else line
-    line = _EMPTY.sub(r"\1∅", line) if _NOTHING.search(line) else line
+    if "null" in line or "none" in line or "n/a" in line or '""' in line or "''" in line:
+        line = _EMPTY.sub(r"\1∅", line)
     parts = _VALUE.split(line.replace("#", " ")) if _WORTH_READING.search(line) else []
     if len(parts) < 2 or not (layout := _layout("#".join(parts[::2]))):
         return None

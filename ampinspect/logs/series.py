@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .entries import Entry, Trust
+from .entries import HELD_OUT_NAME, Entry, Trust
 
 
 # %% ../../nbs/logs/07_series.ipynb #mark-class
@@ -234,7 +234,9 @@ class Gap:
         if self._losses:
             is_training = entry.missing in self._usual and self._usual.issuperset(entry.filled)
         else:
-            is_training = entry.step is not None and entry.format.trust > Trust.UNNAMED
+            is_evaluation = any(HELD_OUT_NAME.search(name) for name in entry.filled)
+            is_counted = entry.step is not None or entry.epoch is not None
+            is_training = is_counted and entry.format.trust > Trust.UNNAMED and not is_evaluation
         is_new_step = entry.step is None or entry.step != self._last_step
         if is_training and is_new_step and entry.validation is None:
             self.length += 1

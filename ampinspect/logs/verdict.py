@@ -151,7 +151,7 @@ def _failure(tally: Tally) -> tuple[Kind, str, str] | None:
         return "nan_loss", f"NaN{' loss' * ('loss' in quote)}{where}: the trainer stopped on it.", load
     gap = tally.gap
     if gap.is_nan:
-        how = f"{gap.name!r} is null or empty in the last {gap.length:,} records, which is how JSON and CSV hold NaN"
+        how = f"{gap.name!r} is null or empty in the last {gap.length:,} records, which is how NaN is often written"
         return "nan_loss", f"NaN loss{_at('from', gap.since)}: {how}.", _load(gap.last_loss)
     kind, dead = _scale_failure(tally), _has_dead_gradients(tally)
     if kind == "slow_decline":

@@ -45,7 +45,9 @@ def positive_count(text: str) -> int:
 
 
 def size_text(size: float) -> str:
-    """Format a number of bytes in MiB or GiB."""
+    """Format a number of bytes in KiB, MiB or GiB."""
+    if size < 2**20:
+        return f"{size / 2**10:.0f} KiB"
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.{1 if size < 2**24 else 0}f} MiB"
 
 

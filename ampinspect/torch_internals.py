@@ -384,12 +384,12 @@ def use_cudnn(enabled: bool) -> None:
     torch._C._set_cudnn_enabled(enabled)
 
 
-def set_gpu_rng_state(state: torch.Tensor, index: int | None) -> None:
-    """Like `torch.cuda.set_rng_state`, which also makes cuDNN start its recurrent dropout afresh. This does not."""
+def gpu_generator(index: int | None) -> torch.Generator:
+    """A GPU's generator. Setting the usual one also makes cuDNN start its recurrent dropout afresh. This does not."""
     generator = torch.cuda.default_generators[torch.cuda.current_device() if index is None else index]
     with contextlib.suppress(NotImplementedError):
         generator = generator.graphsafe_get_state()  # another handle on the same state, of which cuDNN knows nothing
-    generator.set_state(state)
+    return generator
 
 
 def is_capturing_graph() -> bool:

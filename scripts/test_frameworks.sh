@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Test against real fairseq, OpenNMT-py, DeepSpeed, diffusers and TRL. Run it as `make test-frameworks`; arguments go to pytest.
+# Test against real fairseq, OpenNMT-py, DeepSpeed, diffusers, TRL and bitsandbytes. Run it as `make test-frameworks`; arguments go to pytest.
 # Their old dependencies rule out the main environment, so they get their own. It needs a C++ compiler.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -18,6 +18,7 @@ if [ "$(cat $env/.recipe 2>/dev/null)" != "$recipe" ]; then
     install configargparse pyonmttok rapidfuzz pyahocorasick six  # for OpenNMT-py
     install matplotlib ipywidgets torchviz transformers accelerate peft datasets  # for reports, TRL and diffusers
     install einops hjson msgpack ninja py-cpuinfo pydantic importlib_metadata requests  # for DeepSpeed and diffusers
+    install bitsandbytes==0.51.0
     # Their own requirements would replace torch. Keep pip's build isolation: if fairseq's setup.py sees torch,
     # it tries to compile files that its source archive lacks.
     install --no-deps fairseq==0.12.2 OpenNMT-py==3.5.1 deepspeed==0.20.3 diffusers==0.43.0 trl==1.20.0

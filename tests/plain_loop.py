@@ -108,8 +108,8 @@ def _losses(loss_fn, model, batch, autocast):
         yield loss
 
 
-def train(case, precision=None, patch=None, steps=None, around=None, keep_going=False, device="cpu"):
-    """Train `case` until it fails, or with `keep_going` to the end. The exception that it `RAISES` is a failure too.
+def train(case, precision=None, patch=None, steps=None, around=None, keep_going=False, device="cpu", catch=True):
+    """Train `case` until it fails, or with `keep_going` to the end. With `catch`, what it `RAISES` is a failure too.
 
     `patch(model)` runs on the fresh model, before any cast to half.
     `around(model, optimizer, scaler)` gives a context manager that is held open around the loop.
@@ -118,7 +118,7 @@ def train(case, precision=None, patch=None, steps=None, around=None, keep_going=
     try:
         _train(case, outcome, precision, patch, steps, around, keep_going, device)
     except Exception as error:
-        if type(error).__name__ != getattr(case, "RAISES", None):
+        if not catch or type(error).__name__ != getattr(case, "RAISES", None):
             raise
         outcome.failure, outcome.failed_step = f"raised {case.RAISES}", len(outcome.losses)
     return outcome

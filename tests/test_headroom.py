@@ -98,6 +98,29 @@ def test_underflow_is_measured_against_fp32():
     assert scaled.warnings == []
 
 
+class Saturated(nn.Linear):
+    """fp32 gives its weight the residue of a cancellation as a gradient, and half precision gives it zero."""
+
+    def __init__(self, residue):
+        super().__init__(3, 3)
+        self.residue = residue
+
+    def forward(self, x):
+        y = super().forward(x)
+        return x + y * (self.residue if y.dtype == torch.float32 else 0)
+
+
+@pytest.mark.parametrize("precision", ["fp16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize(("residue", "warns"), [(1e-6, False), (1e-14, False), (0.5, True)])
+def test_a_gradient_that_is_zero_for_another_reason_is_no_underflow(precision, residue, warns):
+    job = healthy_job(precision=precision, init_scale=2.0**14)
+    job["model"].append(Saturated(residue))
+    inspector = Inspector(**job)
+    inspector.step()
+    assert [warning.module for warning in inspector.warnings] == (["5"] if warns else [])
+    assert "underflow" not in "".join(map(str, inspector.warnings))
+
+
 @pytest.mark.parametrize("first_scale", [256, 2.0**30])
 def test_the_window_is_where_replays_say_it_is(first_scale):
     def stepped(scale):

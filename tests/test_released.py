@@ -221,7 +221,7 @@ def test_the_capture():
     assert (found.step, found.module, found.cause, found.samples) == (2, "0", "overflow", (4,))
 
 
-@pytest.mark.parametrize("name", ["capture_v2_767ed03"])
+@pytest.mark.parametrize("name", ["capture_v2_767ed03", "capture_v3"])
 def test_a_capture_with_every_kind_of_part(name):
     model = plain_loop.load(RELEASED / "tagger.py").Tagger()
     inspector = Inspector.from_capture(RELEASED / f"{name}.safetensors", model)

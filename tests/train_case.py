@@ -5,5 +5,6 @@ import sys
 import plain_loop
 
 if __name__ == "__main__":
-    outcome = plain_loop.train(plain_loop.load(sys.argv[1]), device=sys.argv[2] if len(sys.argv) > 2 else "cpu")
+    device = sys.argv[2] if len(sys.argv) > 2 else "cpu"
+    outcome = plain_loop.train(plain_loop.load(sys.argv[1]), device=device, catch=False)
     print(outcome.losses, outcome.failure)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..interrupts import Restoring
-from ..torch_internals import set_gpu_rng_state
+from ..torch_internals import gpu_generator
 
 
 # %% ../../nbs/replay/00_rng.ipynb #rng-state
@@ -88,7 +88,7 @@ def _from_bytes(state: bytes) -> torch.Tensor:
 
 def _set_state(state: bytes, device: torch.device) -> None:
     if device.type == "cuda":
-        set_gpu_rng_state(_from_bytes(state), device.index)
+        gpu_generator(device.index).set_state(_from_bytes(state))
     else:
         torch.get_device_module(device).set_rng_state(_from_bytes(state), device)
 
@@ -97,7 +97,12 @@ def seed_everything(seed: int) -> None:
     """Seed the generators that `RngState` covers."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    if not torch.cuda.is_initialized():
+        torch.manual_seed(seed)
+        return
+    torch.default_generator.manual_seed(seed)
+    for index in range(torch.cuda.device_count()):
+        gpu_generator(index).manual_seed(seed)
 
 
 # %% ../../nbs/replay/00_rng.ipynb #saved-generator

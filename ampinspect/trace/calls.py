@@ -16,6 +16,7 @@ from torch._ops import OpOverload
 from ..nested import map_tensors, op_tensors
 from ..replay.rng import borrowing_generators
 from ..torch_internals import is_dense, is_freed, op_signature
+from .attention import is_half_only, wide_attention
 
 # %% ../../nbs/trace/01_calls.ipynb #call-class
 _OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"}
@@ -126,6 +127,8 @@ class Call:
         if self.dropout_mask is not None:
             scale = 1 / (1 - arguments["p"]) if arguments["p"] < 1 and arguments["train"] is not False else 1
             return [arguments["input"] * self.dropout_mask * scale, self.dropout_mask]
+        if dtype and is_half_only(self.name):
+            return wide_attention(self.name, arguments)
         return Call(self.op, arguments).outputs(self.op(**arguments))
 
 

@@ -28,6 +28,7 @@ from ..measure.ranges import is_half
 from ..nested import op_tensors
 from ..numerics.formats import HALF_DTYPES
 from ..replay.casting import original_of, own_tensors
+from .attention import is_half_only, wide_attention
 from .calls import Call, computes_nothing, laid_out_like, op_name
 from .ops import Locator, Place
 
@@ -71,6 +72,8 @@ def _can_run_twice(call: Call) -> bool:
 
 
 def _results(call: Call, result: Any) -> list[torch.Tensor]:
+    if is_half_only(call.name):
+        return call.outputs(result)  # without what it passes on to its backward
     return list(dict.fromkeys(op_tensors([result]) + call.written))
 
 
@@ -90,6 +93,8 @@ def _in_fp32(call: Call, read: Callable[[torch.Tensor], torch.Tensor]) -> list[t
     arguments = {name: widened(value) for name, value in call.arguments.items()}
     arguments |= {"half_to_float": False} if "half_to_float" in arguments else {}
     try:
+        if is_half_only(call.name):
+            return wide_attention(call.name, arguments)
         return _results(Call(call.op, arguments), call.op(**arguments))
     except (RuntimeError, TypeError) as error:
         if is_out_of_memory(error):

@@ -68,7 +68,7 @@ def launch(monkeypatch):
 def test_under_the_launcher(name, launch, monkeypatch):
     job, written = JOBS[name], Path("ampinspect-out/diagnosis.json")
     monkeypatch.setitem(sys.modules, job.__name__, job)  # the script loads it again
-    assert launch(TESTS / "train_case.py", job.__file__, "cuda") == 0
+    assert launch(TESTS / "train_case.py", job.__file__, "cuda") == int(hasattr(job, "RAISES"))
     assert written.exists() == bool(fails(job))
     if fails(job) and name not in CAUSE_UNKNOWN:
         found = json.loads(written.read_text())
@@ -85,6 +85,7 @@ def test_the_commands_in_processes_of_their_own():
 
 
 @pytest.mark.parametrize("name", SILENT)
+@pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")  # torch 2.11, of RMSNorm
 def test_in_an_audit(name):
     def findings(device, **options):
         torch.manual_seed(0)

@@ -53,6 +53,19 @@ def test_an_audit_sees_through_fused_attention(backend):
     assert findings(Apply(lambda x: x + 200), Apply(lambda x: x - 200), attention(backend)) == ["1"]
 
 
+@pytest.mark.parametrize("backend", BACKENDS[:3])
+def test_an_overflow_in_fused_attentions_backward_has_its_true_value(backend):
+    def diagnosis(backend):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 192), attention(backend))
+        job = model, [torch.randn(2, 2, 37, 64)], lambda model, x: 3e4 * model(x).float().sum()
+        return Inspector(*job, scaler="deepspeed", init_scale=1).run(1)
+
+    found = diagnosis(backend)
+    assert (found.phase, found.cause) == ("backward", "overflow") and "attention" in found.op
+    assert found.magnitude == pytest.approx(diagnosis("MATH").magnitude, rel=0.02)
+
+
 def test_a_padded_llama_is_sound_in_bf16():
     import transformers
 
@@ -66,7 +79,7 @@ def test_a_padded_llama_is_sound_in_bf16():
     inspector = Inspector(model, [batch], optimizer=torch.optim.AdamW(model.parameters(), 1e-4), precision="bf16-mixed")
     assert inspector.run(3) is None and inspector.warnings == []
     audit = inspector.audit(4)
-    assert audit.complete and audit.findings == []
+    assert audit.complete and audit.findings == [] and "Not checked" not in str(audit)
 
 
 def test_cudnns_convolution_and_batch_norm():

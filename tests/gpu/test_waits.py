@@ -73,11 +73,11 @@ def test_a_watched_backward_pass_waits_once():
 
 def test_nothing_waits_while_a_cuda_graph_is_captured():
     job = job_on_the_gpu()
-    model, other = job["model"].cuda(), nn.LSTM(3, 3).cuda()
+    model, other = job["model"].cuda(), nn.Linear(3, 2**19).cuda()  # too large for the tape
     with ampinspect.watch() as watcher:
         train(job, watch=False)
-        with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True), counting() as counted:
-            loss = other(model(job["batches"][0][0]))[0].sum()
+        with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True), counting() as counted:
+            loss = other(model(job["batches"][0][0])).sum()
             loss.backward(torch.ones_like(loss))
             job["optimizer"].step()
     assert counted.syncs == 0

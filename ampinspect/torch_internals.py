@@ -361,10 +361,32 @@ def uncompiled_where_unsafe(function: Function) -> Function:
     return function if COMPILES_FP32_REGIONS else torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
 def compile_backward_as_eager_does() -> None:
-    """By default the compiler runs backward under forward's autocast, which narrows an fp32 region's gradients."""
-    if COMPILES_FP32_REGIONS and compiler_config.backward_pass_autocast == "same_as_forward":
-        compiler_config.backward_pass_autocast = "off"
+    """Turn autocast off for the backward pass of the graph that is being traced, and of no other.
+
+    By default the compiler runs backward under forward's autocast, which narrows an fp32 region's gradients.
+    """
+    if not (COMPILES_FP32_REGIONS and compiler_config.backward_pass_autocast == "same_as_forward"):
+        return
+    graph = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
+    backend = graph.compiler_fn
+    if backend is None or hasattr(backend, "keeps_fp32_gradients"):
+        return
+
+    @functools.wraps(backend)
+    def without_autocast(*args: Any, **kwargs: Any) -> Any:
+        with compiler_config.patch(backward_pass_autocast="off"):
+            return backend(*args, **kwargs)
+
+    vars(without_autocast)["keeps_fp32_gradients"] = True
+    graph.compiler_fn = without_autocast
 
 
 def eager() -> contextlib.AbstractContextManager[object]:
@@ -383,12 +405,6 @@ def eager() -> contextlib.AbstractContextManager[object]:
 
 
 # %% ../nbs/05_torch_internals.ipynb #compiled-hook
-def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 def never_compiled(function: Function) -> Function:
     """Tell the compiler to skip this function's own frame."""
     importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
@@ -446,6 +462,21 @@ def forward_hooks_of(modules: Iterable[torch.nn.Module]) -> list[Any]:
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
     """What calling the module does when `CALL_SLOT` is empty."""
     return module._call_impl
+
+
+def is_module_call(frame: FrameType) -> bool:
+    """Whether this is the frame of `Module.__call__`, which reads `CALL_SLOT`."""
+    return frame.f_code is torch.nn.Module._wrapped_call_impl.__code__
+
+
+def idle_table(module: torch.nn.Module) -> dict[int, Any]:
+    """A table that lives as long as the module does, and that neither a call nor the compiler looks at."""
+    return module._state_dict_pre_hooks
+
+
+def step_hook_tables(optimizer: torch.optim.Optimizer) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The optimizer's live tables of hooks for before a step, and for after it."""
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -49,7 +49,7 @@ def global_state():
         autocast=[torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"), softmax_dtype],
         nesting=[torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()],
         functions=[torch.is_autocast_enabled, torch.autocast.__init__, torch.autograd.backward],
-        call_slot=nn.Module._compiled_call_impl,
+        call_slot=vars(nn.Module)["_compiled_call_impl"],
         grad=torch.is_grad_enabled(),
     )
 

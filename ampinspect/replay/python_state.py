@@ -66,8 +66,7 @@ def is_plain_data(thing: object, packages: Collection[str]) -> bool:
 
 
 # %% ../../nbs/replay/04_python_state.ipynb #python-state-class
-WATCHER_SLOT = "_ampinspect_watcher"  # where a watched model holds its watcher
-MODULE_SETTINGS = frozenset([*vars(nn.Module()), *PATCH_ATTRIBUTES, CALL_SLOT, WATCHER_SLOT]) - {"training"}
+MODULE_SETTINGS = frozenset([*vars(nn.Module()), *PATCH_ATTRIBUTES, CALL_SLOT]) - {"training"}
 MAX_OBJECTS = 100_000
 
 

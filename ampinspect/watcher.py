@@ -41,11 +41,11 @@ from .errors import TrainingFailure, UsageError, log, whole_number
 from .health.monitor import Monitor, NumericWarning
 from .interrupts import Restoring
 from .measure.hooks import StepRecords
-from .replay.python_state import WATCHER_SLOT
 from .replay.rng import RngState
 from .replay.step import stepping
 from .text import Readable, count
-from .torch_internals import CALL_SLOT, UnsavedHook
+from .torch_internals import CALL_SLOT, UnsavedHook, idle_table, step_hook_tables
+from .watching.guests import lodge
 from .watching.healing import FixFinder
 from .watching.isolation import IsolatedCopy
 from .watching.loop import Owner, StepTracker
@@ -58,13 +58,6 @@ from .watching.snapshots import Snapshot
 # %% ../nbs/14_watcher.ipynb #attaching
 if TYPE_CHECKING:
     from ampinspect.inspector import Inspector
-
-
-class _Holder(list["Watcher"]):
-    """Holds a model's watchers. A copy or a pickle of the model gets `None` in its place."""
-
-    def __reduce_ex__(self, _: object) -> Any:
-        return type(None), ()
 
 
 def _untaped(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -99,18 +92,18 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
     for module in backend.modules.values():
         if vars(module).get(CALL_SLOT):  # compiled in place, which goes round the slot of the class
             around = functools.partial(outermost_call, module)
-            undo.callback(intercept(module, CALL_SLOT, around, (type(None), ())))
+            undo.callback(intercept(module, CALL_SLOT, around))
     if scaler := backend.scaler:
-        undo.callback(intercept(scaler, "step", scaler_step, (functools.partial, (type(scaler).step, scaler))))
+        undo.callback(intercept(scaler, "step", scaler_step))
     for guard in backend.guards:
         step = functools.partial(guard_step, guard)
-        undo.callback(intercept(guard, "step", step, (functools.partial, (type(guard).step, guard))))
+        undo.callback(intercept(guard, "step", step))
     for parameter in (one for one in backend.model.parameters() if one.requires_grad and backend.guards):
         undo.enter_context(parameter.register_hook(UnsavedHook(Recorder.saw_gradient, tracker.reporter.recorder)))
     for optimizer in backend.optimizers:  # with a scaler too, since a loop may go round it
-        undo.callback(
-            intercept(optimizer, "zero_grad", _untaped, (functools.partial, (type(optimizer).zero_grad, optimizer)))
-        )
+        undo.callback(intercept(optimizer, "zero_grad", _untaped))
+        for table, hook in zip(step_hook_tables(optimizer), (before_step, after_step), strict=True):
+            undo.callback(lodge(table, hook))  # an optimizer may pickle all its attributes
         undo.enter_context(optimizer.register_step_pre_hook(before_step))
         undo.enter_context(optimizer.register_step_post_hook(after_step))
     undo.callback(tracker.writes.close)
@@ -297,7 +290,7 @@ class Watcher(Readable):
         if earlier:
             reporter.latest, self._tracker.warnings = earlier.reporter.latest, earlier.warnings
         for root in backend.roots:
-            vars(root)[WATCHER_SLOT] = _Holder([*(vars(root).get(WATCHER_SLOT) or ()), self])
+            self._hooks.callback(lodge(idle_table(root), self))
         _attach(self._tracker, self._hooks)
 
     def _before_update(self, optimizer: Optimizer) -> None:
@@ -323,9 +316,6 @@ class Watcher(Readable):
         self._hooks.close()
         if self._tracker and (ranks := self._tracker.reporter.ranks):
             ranks.leave()
-        for attributes in map(vars, self._tracker.backend.roots if self._tracker else ()):
-            if others := [other for other in attributes.pop(WATCHER_SLOT, None) or () if other is not self]:
-                attributes[WATCHER_SLOT] = _Holder(others)
 
 
 @atexit.register

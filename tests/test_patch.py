@@ -123,8 +123,6 @@ def test_compile(graph_break, reentrant, half, config):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("form", ["config", "snippet"])
 def test_compiled_backward_keeps_large_activations_in_fp32(form, config):
-    if COMPILES_FP32_REGIONS:
-        torch._functorch.config.backward_pass_autocast = "same_as_forward"  # torch's default
     config.write_text(json.dumps({"version": 1, "modules": ["0", "1"]}))
     model = nn.Sequential(nn.Linear(1, 2), nn.Linear(2, 4), nn.LayerNorm(4))
     nn.init.constant_(model[0].weight, 1000)
@@ -134,6 +132,28 @@ def test_compiled_backward_keeps_large_activations_in_fp32(form, config):
         loss = compiled(torch.tensor([[1000.0]]))[0, 0]
     loss.backward()
     assert model[1].weight.grad.isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["config", "snippet"])
+def test_other_compiled_code_keeps_its_gradients(form, config):
+    def gradient():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        weight = torch.randn(16, 16, requires_grad=True)
+
+        def function(x):
+            with torch.autocast("cpu", enabled=False):
+                return (x @ weight).sin().sum()
+
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.compile(function, backend="aot_eager")(torch.randn(8, 16)).backward()
+        return weight.grad
+
+    before = gradient()
+    patched = ampinspect.apply(Net(), config) if form == "config" else keep_by_snippet(Net(), KEPT)
+    run(torch.compile(patched, backend="aot_eager"), half=False)
+    assert gradient().equal(before)
 
 
 @pytest.mark.skipif(not CPU_FSDP2, reason="this torch's FSDP2 needs CUDA")

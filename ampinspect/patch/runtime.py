@@ -154,6 +154,8 @@ class PatchedForward:
         run = self._in_fp32 if self.in_fp32 else self.__wrapped__
         if self.retired:
             return run(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            compile_backward_as_eager_does()
         in_zero_3 = isinstance(self.module, nn.Linear) and hasattr(own_parameters(self.module).get("weight"), "ds_id")
         if (in_zero_3 or isinstance(self.module, nn.RNNBase)) and not (self.in_fp32 or autocast_device()):
             # An RNN checks dtypes before it calls any op, and ZeRO 3's linear has a backward of its own.
@@ -255,5 +257,3 @@ def apply_patch(model: Models, reasons: Mapping[str, str]) -> None:
             raise UsageError(f"The model has no module {name!r}, so nothing was patched.")
         found[module] = reason
     keep_in_fp32(root, found)
-    if found:
-        compile_backward_as_eager_does()

@@ -6,10 +6,11 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from ampinspect.torch_internals import (
     FAST_PATH,
     backward_pass_id,
     inside_transform,
+    is_module_call,
     is_tracing,
     never_compiled,
     notice_compiled_code,
@@ -35,6 +37,7 @@ from ..interrupts import WeakTable
 from ..nested import op_tensors
 from ..replay.step import stepping
 from .calls import ModuleCall, begin_call, finish_call
+from .guests import ABSENT, lodge
 from .tape import Tape, TapeListener
 
 
@@ -108,15 +111,23 @@ _MOST_TAPED_MODULES, _MOST_TAPED_WEIGHTS = 100, 2**20
 _IS_TAPED = WeakTable[bool]()
 
 
+class _CallSlot:
+    """Stands in the call slot of the class. It reads as `None`, except when torch makes a call of the loop's."""
+
+    def __get__(self, module: nn.Module | None, _: object = None) -> Callable[..., Any] | None:
+        if torch.compiler.is_compiling():  # first, so that no more of our code is traced
+            return None
+        if THREAD.inside:
+            if THREAD.looking and (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+                THREAD.looking = False
+                THREAD.autocast = torch.get_autocast_dtype("cuda" if torch.is_autocast_enabled("cuda") else "cpu")
+            return None
+        if module is None or not is_module_call(sys._getframe(1)):
+            return None
+        return functools.partial(_module_call, module)
+
+
 def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Replaces every module's call. Under `torch.compile` it calls straight through, so none of our code is traced."""
-    if torch.compiler.is_compiling():
-        return module._call_impl(*args, **kwargs)
-    if THREAD.inside:
-        if THREAD.looking and (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
-            THREAD.looking = False
-            THREAD.autocast = torch.get_autocast_dtype("cuda" if torch.is_autocast_enabled("cuda") else "cpu")
-        return module._call_impl(*args, **kwargs)
     return outermost_call(module, plain_call(module), args, kwargs)
 
 
@@ -212,8 +223,12 @@ def _compiler_switched(compiler: Any, frame: FrameType) -> Any:
 
 # %% ../../nbs/watching/12_intercept.ipynb #interceptor-class
 class _Interceptor:
-    def __init__(self, around: Callable[..., Any], proceed: Callable[..., Any], in_copies: Any) -> None:
-        self.around, self.proceed, self.in_copies, self.open = around, proceed, in_copies, True
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self.around = around
+        self.proceed = getattr(owner, name)
+        self.displaced = vars(owner).get(name, ABSENT)
+        self.global_name = name if isinstance(owner, ModuleType) else None
+        self.open = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.open:
@@ -221,21 +236,31 @@ class _Interceptor:
         return self.around(self.proceed, args, kwargs)
 
     def __reduce__(self) -> Any:
-        return self.in_copies
+        """For the pickle of an object that has kept a reference to the attribute."""
+        return self.global_name or (functools.partial, (self.proceed,))
 
 
-def intercept(owner: object, name: str, around: Callable[..., Any], in_copies: Any) -> Callable[[], None]:
+def intercept(owner: object, name: str, around: Callable[..., Any]) -> Callable[[], None]:
     """Send `owner.name(...)` through `around(proceed, args, kwargs)`. Returns what ends that."""
-    attributes, absent = vars(owner), object()
-    before, interceptor = attributes.get(name, absent), _Interceptor(around, getattr(owner, name), in_copies)
+    attributes = vars(owner)
+    interceptor = _Interceptor(owner, name, around)
     attributes[name] = functools.update_wrapper(interceptor, interceptor.proceed, updated=())
+    is_copied = not (isinstance(owner, ModuleType) or name == CALL_SLOT)  # torch leaves that slot out by itself
+    leave = lodge(owner, interceptor, interceptor.displaced) if is_copied else None
 
     def undo() -> None:
-        earlier, interceptor.open = before, False  # if someone has wrapped it since, it has to stay
+        interceptor.open = False
+        if leave:
+            leave()
+        if attributes.get(name) is not interceptor:  # someone has wrapped it since, so it has to stay
+            return
+        earlier = interceptor.displaced
         while isinstance(earlier, _Interceptor) and not earlier.open:
-            earlier = earlier.proceed
-        if attributes.get(name) is interceptor:
-            attributes.pop(name) if earlier is absent else attributes.update({name: earlier})
+            earlier = earlier.displaced
+        if earlier is ABSENT:
+            del attributes[name]
+        else:
+            attributes[name] = earlier
 
     return undo
 
@@ -257,8 +282,9 @@ def is_taping_thread() -> bool:
 def install() -> None:
     """Intercept module calls and backward passes, until nobody follows or scouts."""
     if not _INSTALLED:
-        setattr(nn.Module, CALL_SLOT, never_compiled(_module_call))
-        undos = [intercept(torch.autograd, "backward", _backward, "backward"), notice_compiled_code(_compiler_switched)]
+        never_compiled(_CallSlot.__get__)
+        setattr(nn.Module, CALL_SLOT, _CallSlot())
+        undos = [intercept(torch.autograd, "backward", _backward), notice_compiled_code(_compiler_switched)]
         _INSTALLED.append(_Installed(_NOBODY, [*undos, lambda: setattr(nn.Module, CALL_SLOT, None)]))
 
 

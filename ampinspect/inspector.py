@@ -334,16 +334,13 @@ class Inspector:
         """Write the kept modules to a `.json` or a `.py` file, or the kept lines to a `.diff`.
 
         The first is a config for `ampinspect.apply`, the second a snippet that needs only torch, and the third an edit
-        for `git apply`. An edited notebook cell is printed.
+        for `git apply`. An edited notebook cell is printed. If nothing is kept, the suggested fix is written.
 
         A different file at `path` is first copied to `NAME.bak`. An empty set never replaces one that keeps modules:
         that gives a warning, and the file stays.
         """
-        session = self._session
-        if session.fix and session.fix.modules and not session.patch:
-            warnings.warn("No module is kept in fp32 yet. Call keep_fp32(*fix.modules) first.", stacklevel=2)
         try:
-            written = session.export(path)
+            written = self._session.export(path)
         except WouldLosePatch as refusal:
             warnings.warn(str(refusal), stacklevel=2)
             return Path(path).expanduser()

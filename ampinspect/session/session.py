@@ -37,7 +37,7 @@ from ..replay.rng import RngState
 from ..replay.state import copy_sizes, what_a_search_needs
 from ..text import count, module_label
 from ..torch_internals import saved_global_state
-from .exporting import Export, export_patch
+from .exporting import Export, export_patch, to_export
 from .run import Run
 
 # %% ../../nbs/session/02_session.ipynb #action-decorator
@@ -171,7 +171,7 @@ class Session:
         return found.window
 
     def export(self, path: StrPath, strict: bool = False) -> Export:
-        return export_patch(self.job, self.patch, path, strict)
+        return export_patch(self.job, to_export(self.patch, self.fix), path, strict)
 
     @_action
     def step(self) -> StepRecord:

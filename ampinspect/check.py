@@ -12,10 +12,14 @@ from types import ModuleType
 from typing import Any
 
 from .errors import FileError, OutOfBatches, did_you_mean
-from .fix.suggest import without_next_call
+from .fix.suggest import Fix, without_next_call
 from .inspector import Inspector
+from .patch.config import CONFIG_NAME
+from .patch.edits import DIFF_NAME
 from .replay.rng import seed_everything
-from .session.exporting import export_names
+from .results import REPORT_NAME, Results, is_in_force
+from .session.exporting import add_patch
+from .session.view import measured_view
 
 
 # %% ../nbs/12_check.ipynb #loaded-job
@@ -52,12 +56,30 @@ def build_job(module: ModuleType) -> dict[str, Any]:
 
 # %% ../nbs/12_check.ipynb #check-function
 MOST_VERIFIED_STEPS = 200
+_SILENT_DAMAGE = ("swallowed_overflow", "lost_update")  # no NaN shows, but the run is not healthy
+
+
+def _write(inspector: Inspector, fix: Fix | None, out: Path, failed: bool) -> None:
+    from ampinspect.ui.report import report_page
+
+    session, results = inspector._session, Results(out)
+    report = results.add(REPORT_NAME, report_page(measured_view(session, any_size=True), writer="check"))
+    keep = [] if failed else [CONFIG_NAME, DIFF_NAME]  # a healthy job may well owe that to them
+    if is_in_force(out / CONFIG_NAME, session.job.model):
+        keep.append(CONFIG_NAME)
+    try:
+        exports = add_patch(results, session.job, fix._patch) if fix else []
+    finally:
+        results.publish(keep)
+    print(f"\nWrote {report}")
+    for written in exports:
+        print(written.wrote, written.use)
 
 
 def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: int, audit: bool = False) -> bool:
     """Step the job in a file, and write `report.html` and, where there is a fix, `precision.json` or `fix.diff`.
 
-    Returns whether a step failed, or the audit of the first steps has a finding.
+    Returns whether a step failed or did silent damage, or the audit of the first steps has a finding.
     """
     seed_everything(seed)
     with loaded_job(path) as module:
@@ -83,10 +105,7 @@ def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: in
                 fix = inspector.suggest_fix(min(steps, MOST_VERIFIED_STEPS))
             if fix:
                 print(f"\n{without_next_call(fix)}")
-            print(f"\nWrote {inspector.report(out / 'report.html')}")
-            if fix:
-                inspector.keep_fp32(*fix.modules, *fix.lines)
-                for name in export_names(inspector._session.patch):
-                    written = inspector._session.export(out / name)
-                    print(written.wrote, written.use)
-    return bool(diagnosis or (audited and audited.findings))
+            failed = bool(diagnosis or (audited and audited.findings))
+            failed |= any(warning.kind in _SILENT_DAMAGE for warning in warnings)
+            _write(inspector, fix, out.expanduser(), failed)
+    return failed

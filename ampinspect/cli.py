@@ -14,13 +14,12 @@ from typing import cast
 
 import ampinspect
 
-from .disk import replacing
+from .disk import sealed, write_atomically
 from .errors import Error
-from .launcher import Launch, report_capture
+from .launcher import COULD_NOT_RUN, FAILURE_FOUND, HEALTHY, Launch, report_capture
 from .text import positive_count
 
 # %% ../nbs/16_cli.ipynb #statuses
-HEALTHY, FAILURE_FOUND, COULD_NOT_RUN = 0, 1, 2
 DEFAULT_STEPS = 100
 
 
@@ -32,8 +31,7 @@ def log_command(path: str, plot: Path | None) -> int:
     result = read_stream(cast(io.BufferedReader, sys.stdin.buffer), "standard input") if path == "-" else read_log(path)
     print(result, flush=True)
     if plot:
-        with replacing(plot) as file:
-            file.write(result.plot()._repr_png_())
+        write_atomically(plot, sealed(result.plot()._repr_png_(), "log"))
         print(f"Wrote {plot}")
     fine = result.kind in ("normal_backoff", "no_failure", "inconclusive") and not result.reached_minimum
     return HEALTHY if fine else FAILURE_FOUND
@@ -70,7 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.epilog = "The script's output and exit status stay its own. Also: torchrun ... -m ampinspect run SCRIPT.py"
     run.add_argument("--out", type=Path, default="ampinspect-out", metavar="DIR", help="default: %(default)s")
-    run.add_argument("--patch", type=Path, metavar="CONFIG", help="a precision.json, applied when training begins")
+    run.add_argument(
+        "--patch", type=Path, metavar="CONFIG", help="a precision.json, applied before the model's first call"
+    )
     run.add_argument("--on-failure", choices=["warn", "raise", "heal"], default="warn", help="default: %(default)s")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file or command, and its arguments")
@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="run the built-in example; it downloads nothing")
     demo.add_argument("--out", type=Path, default="ampinspect-out", metavar="DIR", help="default: %(default)s")
     job = commands.add_parser("check", help="step a job and diagnose its first failure")
-    job.epilog = "Exit status: 0 healthy, 1 failure or audit finding, 2 could not run."
+    job.epilog = "Exit status: 0 healthy, 1 failure, silent damage or audit finding, 2 could not run."
     job.add_argument("job", type=Path, metavar="JOB.py", help="its build() returns Inspector's arguments as a dict")
     job.add_argument("--steps", type=positive_count, metavar="N", help=f"default: its STEPS, else {DEFAULT_STEPS}")
     job.add_argument("--out", type=Path, default=".", metavar="DIR", help="for the report and the fix; default: here")

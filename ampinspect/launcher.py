@@ -20,12 +20,11 @@ from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .disk import write_atomically
-from .errors import Error, FileError, log
+from .errors import Error, FileError, TrainingFailure, log
 
 # %% ../nbs/15_launcher.ipynb #after-import
 if TYPE_CHECKING:
-    from torch import nn
-
+    from ampinspect.patcher import Patcher
     from ampinspect.watcher import Watcher
 
 
@@ -90,8 +89,41 @@ def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
     return trace
 
 
+# %% ../nbs/15_launcher.ipynb #last-line
+def _fix_status(watcher: "Watcher") -> str:
+    """What this run did about its failures."""
+    from ampinspect.patch.config import CONFIG_NAME
+    from ampinspect.patch.edits import DIFF_NAME
+
+    if healed := watcher._findings.healed:
+        last, failed = max(healed.values()), [record.step for record in watcher.history if record.failed]
+        if failed and failed[-1] > last:
+            return f"Step {last:,} was healed, but step {failed[-1]:,} failed after that."
+        return "It was healed." if watcher.failures[0].step in healed.values() else f"Step {last:,} was healed."
+    paths = [watcher._results.path_of(name) for name in (CONFIG_NAME, DIFF_NAME)]
+    if any(paths):
+        return f"A fix, verified on one step, is in {' and '.join(str(path) for path in paths if path)}."
+    patch = watcher._settings.patch
+    return f"That was with {patch}, which does not cure it." if patch and watcher._uses(patch) else ""
+
+
+def _last_line(watcher: "Watcher | None") -> str:
+    if not (watcher and (watcher._tracker or watcher._unsupported or watcher._lost_the_job)):
+        return "No training was seen in this process. Child processes are not watched."
+    if not watcher.diagnosis:
+        return str(watcher)
+    from ampinspect.diagnose.diagnosis import headline
+    from ampinspect.results import REPORT_NAME
+
+    report = watcher._results.path_of(REPORT_NAME)
+    if report is None and watcher.diagnosis.rank != watcher._rank:
+        report = watcher._results.folder / REPORT_NAME  # that rank has written it
+    sentences = [f"{headline(watcher.diagnosis)}.", _fix_status(watcher), f"The report is {report}" if report else ""]
+    return " ".join(filter(None, sentences))
+
+
 # %% ../nbs/15_launcher.ipynb #launch-class
-DIAGNOSIS_NAME, REPORT_NAME = "diagnosis.json", "report.html"
+HEALTHY, FAILURE_FOUND, COULD_NOT_RUN = 0, 1, 2
 
 
 class _Prefixed(logging.Formatter):
@@ -103,18 +135,20 @@ class Launch:
     """One run of a script."""
 
     def __init__(self, out: Path, patch: Path | None, on_failure: str) -> None:
-        self._out, self._patch, self._on_failure = out.expanduser().absolute(), patch, on_failure
+        self._out = out.expanduser().absolute()
+        self._on_failure = on_failure
+        self._patch = patch.expanduser().resolve() if patch else None
+        if self._patch and not self._patch.is_file():
+            raise FileError(f"There is no config {patch}. A run that has found a fix leaves it as precision.json.")
         self._watcher: Watcher | None = None
-        self._written: object = None  # what the files show
-        self._patch_error, self._process = f"No model was trained, so {patch} was not applied.", os.getpid()
-        if patch:
-            with contextlib.suppress(OSError):
-                self._patch = patch.expanduser().resolve(strict=True)
-            if not (self._patch and self._patch.is_file()):
-                raise FileError(f"There is no config {patch}. A run that has found a fix leaves it as precision.json.")
+        self._patcher: Patcher | None = None
+        self._patching = contextlib.ExitStack()
+        self._reported: object = None  # what the report shows
+        self._could_not_start = False
+        self._process = os.getpid()
 
     def run(self, command: Sequence[str], as_module: bool) -> int:
-        """Run the script or the module `command[0]`, and return its exit status. `SystemExit` passes through."""
+        """Run the script or the module `command[0]`, and return the exit status. `SystemExit` may pass through."""
         script = None if as_module else _script_named(command[0])
         log.addHandler(handler := logging.StreamHandler(sys.stderr))  # the script's own handlers may write to stdout
         handler.setFormatter(_Prefixed())
@@ -124,99 +158,85 @@ class Launch:
         try:
             _run(script, command)
         except (SystemExit, KeyboardInterrupt) as ending:
-            self._finish(ending)
+            status = self._finish(ending)
+            if status and isinstance(ending, SystemExit) and ending.code in (None, 0):
+                return status
             raise
         except BaseException as error:
             trace = _from_the_script(error.__traceback__)
             sys.excepthook(type(error), error.with_traceback(trace), trace)
             self._finish(error)
             return 1
-        self._finish(None)
-        return 0
+        return self._finish(None)
 
     def _start(self) -> None:
+        if self._patch:
+            self._start_patching(self._patch)
         try:
-            self._watch()
+            from ampinspect.watcher import Settings, Watcher
+
+            own: dict[str, Any] = dict(launched=True, after_failure=self._add_report, patch=self._patch)
+            self._watcher = Watcher(None, Settings(self._out, self._on_failure, **own))
         except Exception:
             log.exception("ampinspect could not start, because of a fault of its own. The script goes on unwatched.")
+            self._could_not_start = True
 
-    def _watch(self) -> None:
-        from ampinspect.patch.config import read_config
-        from ampinspect.watcher import Settings, Watcher
+    def _start_patching(self, path: Path) -> None:
+        from ampinspect.patcher import Patcher
 
         try:
-            self._config = read_config(self._patch) if self._patch else None
+            self._patcher = Patcher(path, exit_status=COULD_NOT_RUN)
         except Error as error:
             log.error("%s", error)
-            raise SystemExit(2) from None
-        hooks: dict[str, Any] = dict(after_finding=self._apply, after_failure=self._write)
-        self._watcher = Watcher(None, Settings(self._out, self._on_failure, finds_fix=True, **hooks))
+            raise SystemExit(COULD_NOT_RUN) from None
+        self._patching.enter_context(self._patcher.patching())
 
-    def _apply(self, model: "nn.Module") -> None:
-        from ampinspect.patch.config import apply_config
-
-        log.disabled = False  # `logging.config` switches off every logger that exists
-        if self._config:
-            try:
-                apply_config(model, self._config, self._patch)
-            except Error as error:
-                self._patch_error = self._patch_error and str(error)
-                log.error("%s", error)
-            else:
-                if self._patch_error:
-                    log.warning("Applied %s: %s in fp32.", self._patch, self._config.patch)
-                self._patch_error = ""
-
-    def _write(self, watcher: "Watcher") -> None:
-        from ampinspect.backends import own_rank
+    def _add_report(self, watcher: "Watcher") -> None:
+        from ampinspect.results import DIAGNOSIS_NAME, REPORT_NAME
         from ampinspect.ui.report import failure_page
 
-        failures, fix, tracker = (
-            list(watcher._findings.failures),
-            watcher._finder.fix if watcher._finder else None,
-            watcher._tracker,
-        )
-        if not (failures and tracker) or failures[0].rank != own_rank() or self._written == (failures, fix):
+        failures, finder, results = list(watcher._findings.failures), watcher._finder, watcher._results
+        if not (failures and finder):
             return
-        self._written = failures, fix
-        try:
-            write_atomically(self._out / DIAGNOSIS_NAME, json.dumps(failures[0].to_dict(), indent=2) + "\n")
-            write_atomically(self._out / REPORT_NAME, failure_page(failures, tracker.reporter.monitor.history, fix))
-        except Exception as error:
-            log.error("Could not write the report: %s", error)
+        first = failures[0]
+        is_own = first.rank == watcher._rank or (first.rank, first.step) in finder.examined
+        if is_own or results.has_news:  # with the diagnosis, a later fix of this rank's joins the other rank's files
+            results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
+        if is_own and watcher._tracker and self._reported != (failures, finder.fix):
+            self._reported = failures, finder.fix
+            history = watcher._tracker.reporter.monitor.history
+            try:
+                results.add(REPORT_NAME, failure_page(failures, history, finder.fix, writer="run"))
+            except Exception as error:
+                log.error("Could not write the report: %s", error)
 
-    def _fix_status(self, watcher: "Watcher") -> str:
-        """What this run did about its failures. The folder may also hold the fixes of earlier runs."""
-        from ampinspect.session.exporting import export_names
-
-        if healed := watcher._findings.healed:
-            last, failed = max(healed.values()), [record.step for record in watcher.history if record.failed]
-            if failed and failed[-1] > last:
-                return f" Step {last:,} was healed, but step {failed[-1]:,} failed after that."
-            return " It was healed." if watcher.failures[0].step in healed.values() else f" Step {last:,} was healed."
-        fix = watcher._finder.fix if watcher._finder else None
-        files = [str(self._out / name) for name in export_names(fix._patch)] if fix else []
-        return f" A fix, verified on one step, is in {' and '.join(files)}." * bool(files)
-
-    def _finish(self, error: BaseException | None) -> None:
+    def _finish(self, error: BaseException | None) -> int:
+        """Say the last words. Returns the exit status for a script whose own is 0."""
         if os.getpid() != self._process:  # a forked child of the script's
-            return
-        log.disabled, is_first = False, os.environ.get("RANK", "0") == "0"
-        if watcher := self._watcher:
-            watcher.__exit__(type(error), error)
-            self._write(watcher)
-        if self._patch and self._patch_error:
-            log.error("%s", self._patch_error)
-        if watcher and watcher.diagnosis and is_first:
-            from ampinspect.diagnose.diagnosis import headline
+            return HEALTHY
+        log.disabled = False
+        watcher = self._watcher
+        if watcher:
+            watcher._close(error or getattr(sys, "last_value", None), leaving=True)
+        self._patching.close()
+        stops = watcher is not None and watcher.diagnosis is not None and self._on_failure == "raise"
+        if watcher and stops and (error is None or isinstance(error, SystemExit)):
+            sys.excepthook(TrainingFailure, TrainingFailure(watcher.diagnosis, watcher.capture), None)
+        problem = self._patch_problem()
+        if problem:
+            log.error("%s", problem)
+        if self._could_not_start:
+            log.error("ampinspect did not watch this run, because of a fault of its own.")
+        elif os.environ.get("RANK", "0") == "0" and not (self._patcher and self._patcher.has_stopped):
+            log.warning("%s", _last_line(watcher))
+        if problem:
+            return COULD_NOT_RUN
+        return FAILURE_FOUND if stops else HEALTHY
 
-            outcome, report = self._fix_status(watcher), self._out / REPORT_NAME
-            log.warning("%s.%s The report is %s", headline(watcher.diagnosis), outcome, report)
-        elif is_first:
-            seen = watcher and (watcher._tracker or watcher._unsupported)
-            log.warning(
-                "%s", watcher if seen else "No training was seen in this process. Child processes are not watched."
-            )
+    def _patch_problem(self) -> str | None:
+        if self._patch and self._patcher is None:
+            return f"{self._patch} was not applied."
+        return self._patcher.problem if self._patcher else None
 
 
 # %% ../nbs/15_launcher.ipynb #report-function
@@ -225,6 +245,7 @@ def report_capture(path: Path, out: Path) -> None:
     import torch
 
     from ampinspect.capture.files import read_capture
+    from ampinspect.results import REPORT_NAME
     from ampinspect.ui.report import failure_page
 
     capture = read_capture(path, torch.device("cpu"))

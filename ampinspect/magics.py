@@ -211,10 +211,19 @@ class AmpMagics(Magics):
     @argument("path", metavar="PATH", help="for modules, a config (.json) or a snippet (.py); for lines, a .diff")
     @line_magic
     def amp_export(self, line: str) -> None:
-        """Write the fp32 set."""
+        """Write the fp32 set or, if that is empty, the fix that %amp_fix has found."""
+        from ampinspect.session.exporting import to_export
+
         path = _parsed(self.amp_export, line).path
         with self._current() as inspector:
-            written = inspector._session.export(path)
+            session = inspector._session
+            if not to_export(session.patch, session.fix):
+                raise Error(f"Nothing is kept in fp32 and no fix was found, so {path} is left as it is. See %amp_fp32.")
+            written = session.export(path)
+            if not session.patch:
+                print("Nothing is kept in fp32 here, so this is the suggested fix.")
+            elif session.fix and session.fix._patch.without(dict(session.patch.rules)):
+                print("This leaves out some of the suggested fix. %amp_fix --apply keeps all of it.")
             print(" ".join(filter(None, [written.wrote, written.left_out, written.use])), *written.cells, sep="\n\n")
 
     @cell_magic

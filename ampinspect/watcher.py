@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -21,28 +21,29 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ampinspect.watching.intercept import (
-    SCOUTS,
     TAPE,
     THREAD,
     follow,
-    install,
     intercept,
     outermost_call,
     resume_tape,
+    scouting,
     suspend_tape,
     unfollow,
     unseen,
 )
 
-from .backends import Backend, Models, root_of
+from .backends import Backend, Models, own_rank, root_of
 from .diagnose.diagnosis import Diagnosis
 from .disk import StrPath
-from .errors import TrainingFailure, UsageError, log, whole_number
+from .errors import Error, TrainingFailure, UsageError, log, whole_number
 from .health.monitor import Monitor, NumericWarning
 from .interrupts import Restoring
 from .measure.hooks import StepRecords
+from .patch.config import CONFIG_NAME
 from .replay.rng import RngState
 from .replay.step import stepping
+from .results import Results, is_in_force
 from .text import Readable, count
 from .torch_internals import CALL_SLOT, UnsavedHook, idle_table, step_hook_tables
 from .watching.guests import lodge
@@ -64,7 +65,7 @@ def _untaped(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return unseen(lambda: proceed(*args, **kwargs))
 
 
-def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
+def _attach(tracker: StepTracker, undo: contextlib.ExitStack, turn: int) -> None:
     backend, alive = tracker.backend, weakref.ref(tracker)
 
     def tell(news: Callable[[StepTracker], object]) -> None:
@@ -108,7 +109,7 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack) -> None:
         undo.enter_context(optimizer.register_step_post_hook(after_step))
     undo.callback(tracker.writes.close)
     undo.callback(unfollow, tracker)
-    follow(tracker)
+    follow(tracker, turn)
 
 
 # %% ../nbs/14_watcher.ipynb #watcher-class
@@ -128,9 +129,20 @@ class Settings:
     max_captures: int = 5
     first_step: int = 0
     replay: bool = True
-    finds_fix: bool = False  # also where it does not heal
-    after_finding: Callable[[nn.Module], None] = lambda _: None  # each model, before its first watched call
-    after_failure: Callable[["Watcher"], None] = lambda _: None
+    launched: bool = False  # the launcher's also finds a fix where it does not heal, and no other watcher replaces it
+    after_failure: Callable[["Watcher"], None] = lambda _: None  # may add to the results
+    patch: Path | None = None  # the config that the run was started with
+
+    @property
+    def turn(self) -> int:
+        """Of the watchers of one model, those that only look go first, while the failed step can still be replayed."""
+        if self.on_failure == "warn":
+            return 0
+        return 1 if self.launched else 2
+
+
+def _is_clean_exit(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0)
 
 
 class Watcher(Readable):
@@ -138,16 +150,21 @@ class Watcher(Readable):
 
     def __init__(self, backend: Backend | None, settings: Settings) -> None:
         self._settings, self._findings, self._thread = settings, Findings(), threading.current_thread()
-        heals = settings.on_failure == "heal"
-        self._finder = FixFinder(settings.out, heals) if heals or settings.finds_fix else None
         self._hooks, self._scouting = contextlib.ExitStack(), contextlib.ExitStack()
+        self._results = Results(settings.out)
+        self._rank = 0  # kept, because torch forgets it when the script destroys its process group
+        for launcher in [other for other in _OPEN.values() if other._settings.launched]:
+            self._join(launcher)
+        heals = settings.on_failure == "heal"
+        self._finder = FixFinder(self._results, heals) if heals or settings.launched else None
         self._tracker: StepTracker | None = None
-        self._key = frozenset(map(id, backend.roots if backend else ()))
+        self._key = frozenset([id(self)] if settings.launched else map(id, backend.roots if backend else ()))
         if earlier := _OPEN.get(self._key):  # a cell that is run again replaces its watcher
             with contextlib.suppress(TrainingFailure):
                 earlier.close()
         _OPEN[self._key] = self
         self._unsupported: str | None = None
+        self._lost_the_job = False  # through a fault of ours, while looking for it
         self._follow(backend) if backend else self._scout()
 
     @property
@@ -215,11 +232,14 @@ class Watcher(Readable):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None = None, *_: object) -> None:
-        self._close(error or _latest_error(), leaving=kind is not None)  # the loop's own error wins over ours
+        leaving = kind is not None and not _is_clean_exit(error)  # the loop's own error wins over ours
+        self._close(error or _latest_error(), leaving)
 
     def __str__(self) -> str:
         if failures := self.failures:
             return "\n".join([*map(str, map(TrainingFailure, failures, self._findings.captures)), *self._healed()])
+        if self._lost_the_job:
+            return "ampinspect stopped watching, because of a fault of its own. The rest of the run was not checked."
         if self._unsupported:
             return f"This job is not watched. {self._unsupported}"
         if self._tracker is None:
@@ -242,6 +262,9 @@ class Watcher(Readable):
             notes += [f"Step {failure.step:,} is saved in {capture}"] * bool(capture)
         return notes + self._healed()
 
+    def _uses(self, config: Path) -> bool:
+        return self._tracker is not None and is_in_force(config, self._tracker.backend.model)
+
     def _watches(self, model: nn.Module) -> bool:
         watched = self._tracker.backend.model.parameters() if self._tracker else ()
         return not set(model.parameters()).isdisjoint(watched)
@@ -258,17 +281,38 @@ class Watcher(Readable):
                 scout(module)
             except Exception:
                 log.exception("ampinspect has stopped watching, because of a fault of its own. Training goes on.")
+                self._lost_the_job = True
                 self._detach()
 
-        SCOUTS.append(look)
-        self._scouting.callback(unfollow, None)
-        self._scouting.callback(lambda: SCOUTS.remove(look) if look in SCOUTS else None)
+        self._scouting.enter_context(scouting(look))
         self._scouting.enter_context(register_optimizer_step_pre_hook(scout.saw_step))
-        install()
 
     def _found(self, parts: Parts) -> None:
-        self._settings.after_finding((backend := Backend(parts.model, parts.optimizers, parts.scaler)).model)
-        self._follow(backend)
+        self._follow(Backend(parts.model, parts.optimizers, parts.scaler))
+
+    def _join(self, launcher: "Watcher") -> None:
+        """A launched script has opened this watcher. The two are one run, and the script's choices hold."""
+        if self._settings.out.resolve() == launcher._settings.out.resolve():
+            self._results = launcher._results
+        if self._settings.on_failure == "heal" and (finder := launcher._finder) and finder.heals:
+            finder.heals = False  # for as long as this one heals
+            self._scouting.callback(setattr, finder, "heals", True)
+        if not self._settings.replay:
+            launcher._settings = replace(launcher._settings, replay=False)
+            if launcher._tracker:
+                launcher._tracker.reporter.replay = False
+
+    def _after_failure(self) -> None:
+        """Write the results at once, since a dying job is often killed."""
+        self._settings.after_failure(self)
+        if not self._results.has_news:
+            return
+        config = self._results.folder / CONFIG_NAME
+        is_used = config.resolve() == self._settings.patch or self._uses(config)
+        try:
+            self._results.publish(keep=[CONFIG_NAME] if is_used else [])
+        except Error as error:
+            log.error("ampinspect could not write its results: %s", error)
 
     def _follow(self, backend: Backend) -> None:
         """Watch this job from now on, in place of any earlier one."""
@@ -281,17 +325,18 @@ class Watcher(Readable):
             log.warning("ampinspect does not watch this job, which goes on as it is. %s", self._unsupported)
             self._detach()
             return
+        self._rank = own_rank()
         monitor.history.records = list(self.history)
         parts = Recorder(backend, TAPE.provenance), monitor, ranks_watching(backend.modules), settings.out
         reporter = Reporter(backend, *parts, settings.max_captures, settings.replay, self._findings, self._finder)
-        owner = Owner(self._detach, self._follow, functools.partial(settings.after_failure, self))
+        owner = Owner(self._detach, self._follow, self._after_failure)
         step = earlier.step if earlier else settings.first_step
         self._tracker = StepTracker(reporter, step, settings.on_failure == "raise", owner)
         if earlier:
             reporter.latest, self._tracker.warnings = earlier.reporter.latest, earlier.warnings
         for root in backend.roots:
             self._hooks.callback(lodge(idle_table(root), self))
-        _attach(self._tracker, self._hooks)
+        _attach(self._tracker, self._hooks, settings.turn)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         """For a trainer that runs backward inside `optimizer.step`, where no hook comes between the two."""

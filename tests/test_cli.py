@@ -17,7 +17,7 @@ from ampinspect.cli import main
         ("dice_sum_overflow", 1, {"report.html", "fix.diff"}, "+    with ampinspect.fp32():"),
         ("../wild/box_order_assert", 1, {"report.html", "precision.json"}, "It ends in an exception"),
         ("silent_clip_in_batch", 1, {"report.html"}, "No precision setting will help"),
-        ("healthy_clamped_overflow", 0, {"report.html"}, "swallows the infinity"),
+        ("healthy_clamped_overflow", 1, {"report.html"}, "swallows the infinity"),
     ],
 )
 def test_check(name, status, written, printed, tmp_path, capsys):
@@ -25,6 +25,10 @@ def test_check(name, status, written, printed, tmp_path, capsys):
     assert {path.name for path in (tmp_path / "out").iterdir()} == written
     assert printed in capsys.readouterr().out
     assert printed in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_check_fails_a_job_whose_updates_are_lost(tmp_path):
+    assert main(["check", str(TESTS / "silent/norm_gains_never_move.py"), "--steps", "20", "--out", str(tmp_path)]) == 1
 
 
 def test_steps_limits_the_run_and_the_report_lands_here(tmp_path, monkeypatch, capsys):

@@ -280,6 +280,14 @@ def test_the_next_button_is_highlighted_and_named():
     assert path == ["Run", "Find fix", "Keep these in fp32", "Export"]
 
 
+def test_export_after_find_fix_writes_the_fix(tmp_path):
+    page, path = Page(Inspector(**overflowing_job())), tmp_path / "precision.json"
+    page.all(widgets.Text)[0].value = str(path)
+    for label in ("Run", "Find fix", "Export"):
+        page.press(label)
+    assert "the suggested fix" in page.html and '"0":' in path.read_text()
+
+
 def test_export_does_not_replace_a_config_with_an_empty_one(tmp_path):
     page, path = Page(Inspector(**overflowing_job())), tmp_path / "precision.json"
     path.write_text("mine")

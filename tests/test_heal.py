@@ -103,3 +103,19 @@ def test_it_gives_up_after_a_bounded_number_of_searches(monkeypatch, caplog):
 def test_healing_needs_replays():
     with pytest.raises(ampinspect.Error, match="replay=False"):
         ampinspect.watch(nn.Linear(1, 1), on_failure="heal", replay=False)
+
+
+def test_a_run_heals_although_a_kernel_refuses_fp32():
+    def attention(x):
+        if x.dtype == torch.float32:
+            raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
+        return x
+
+    job = overflowing_job()
+    job["model"].append(Apply(attention))
+    with healer(job["model"]) as watcher:
+        for batch in job["batches"][:3]:
+            with torch.autocast("cpu", torch.float16):
+                loss = job["loss_fn"](job["model"], batch)
+            loss.backward()
+    assert watcher.diagnosis.fp32_fixes is None and "Healed: 0" in str(watcher)

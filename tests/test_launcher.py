@@ -112,6 +112,7 @@ def test_a_patch_for_another_model_is_never_silent():
     Path("p.json").write_text('{"version": 1, "modules": ["gate"]}')
     done = python(*LAUNCHER, "--patch", "p.json", "train.py", "on")
     assert "went on" in done.stdout and "No module matches 'gate'" in done.stderr.splitlines()[-2]
+    assert done.returncode == 2
 
 
 ON_RANKS = """
@@ -124,7 +125,7 @@ optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradSca
 for step in range(8):
     optimizer.zero_grad()
     with torch.autocast("cpu", torch.float16):
-        loss = model(torch.randn(8, 4) * (1000 if rank and step > 3 else 1)).float().square().mean()
+        loss = model(torch.randn(8, 4) * (1000 if rank == int(sys.argv[1]) and step > 3 else 1)).float().square().mean()
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
@@ -134,15 +135,19 @@ torch.distributed.destroy_process_group()
 """
 
 
-def test_under_torchrun_the_guilty_rank_writes_and_all_heal():
+@pytest.mark.parametrize("guilty", [0, 1])
+def test_under_torchrun_the_guilty_rank_writes_and_all_heal(guilty):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     Path("train.py").write_text(ON_RANKS)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = python(*torchrun, *LAUNCHER, "--on-failure", "heal", "train.py", env=environment, timeout=300)
-    assert (done.returncode, sorted(done.stdout.split())) == (0, ["0:0", "1:1"]), done.stderr
-    assert json.loads((OUT / "diagnosis.json").read_text())["rank"] == 1 and done.stderr.count("has healed") == 1
+    done = python(*torchrun, *LAUNCHER, "--on-failure", "heal", "train.py", guilty, env=environment, timeout=300)
+    assert (done.returncode, sorted(done.stdout.split())) == (0, [f"{rank}:{rank == guilty:d}" for rank in (0, 1)]), (
+        done.stderr
+    )
+    assert json.loads((OUT / "diagnosis.json").read_text())["rank"] == guilty and done.stderr.count("has healed") == 1
+    assert "Verified fix" in (OUT / "report.html").read_text(encoding="utf-8") and not list(OUT.glob("*.bak*"))
 
 
 FAILS_TWICE = """

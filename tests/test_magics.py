@@ -190,3 +190,18 @@ def test_a_watched_cell_with_no_inspector_leaves_none_of_another_model(shell, ce
     with pytest.raises(UsageError, match=f"left no inspector.*{reason}"):
         shell.run_line_magic("amp_step", "")
     assert other.history == []
+
+
+def test_an_export_after_a_search_writes_its_fix(shell, capsys, tmp_path):
+    shell.run_cell("inspector = %amp_inspect model batches loss_fn\n%amp_step 5").raise_error()
+    with pytest.raises(UsageError, match="Nothing is kept"):
+        shell.run_line_magic("amp_export", "p.json")
+    assert not (tmp_path / "p.json").exists()
+
+    shell.run_cell("%amp_fix 2\n%amp_export p.json\ninspector.export('q.json')").raise_error()
+    assert "this is the suggested fix" in capsys.readouterr().out
+    for name in ("p.json", "q.json"):
+        assert list(json.loads((tmp_path / name).read_text())["modules"]) == ["0"]
+
+    shell.run_cell("%amp_fp32 3\n%amp_export p.json").raise_error()
+    assert "leaves out some of the suggested fix" in capsys.readouterr().out

@@ -13,6 +13,10 @@ from ..errors import Error
 from ..inspector import Inspector
 from ..patch.config import apply
 from ..replay.rng import seed_everything
+from ..results import REPORT_NAME, Results
+from ..session.exporting import add_patch
+from ..session.view import measured_view
+from ..ui.report import report_page
 from . import job as demo_job
 
 
@@ -41,6 +45,7 @@ def run_demo(out: Path) -> None:
     with loaded_job(source) as module:
         seed_everything(0)
         with Inspector(**build_job(module)) as inspector:
+            session, results = inspector._session, Results(source.parent)
             diagnosis = inspector.run(module.STEPS)
             if diagnosis is None:
                 raise Error(f"The demo's model did not overflow in {module.STEPS} steps. Please report this.")
@@ -50,12 +55,13 @@ def run_demo(out: Path) -> None:
 
             fix = inspector.suggest_fix(module.STEPS)
             _show("3. Search for a patch: inspector.suggest_fix()", fix)
-            report = inspector.report(out / "report.html")
+            report = results.add(REPORT_NAME, report_page(measured_view(session, any_size=True), writer="demo"))
 
             inspector.keep_fp32(*fix.modules)
             replayed, trained = inspector.replay(), _train_on(inspector, module.STEPS)
             _show("4. Patch it live and train on: inspector.keep_fp32(...)", replayed, trained)
-            config = inspector.export(out / "precision.json")
+            config = add_patch(results, session.job, session.patch)[0].path
+            results.publish()
 
         seed_everything(0)
         fresh = build_job(module)

@@ -10,11 +10,13 @@ from pathlib import Path
 from ..backends import plain_names
 from ..disk import StrPath
 from ..errors import UsageError
+from ..fix.suggest import Fix
 from ..patch.config import CONFIG_NAME, PrecisionConfig, export_config
-from ..patch.edits import DIFF_NAME, edited_cells, export_diff
+from ..patch.edits import DIFF_NAME, diff_of, edited_cells, export_diff
 from ..patch.rules import Patch
 from ..patch.statements import is_cell
 from ..replay.job import Job
+from ..results import Results
 from ..text import count
 
 
@@ -45,6 +47,8 @@ class Export:
         if self.is_edit:
             in_files = any(not is_cell(statement.file) for statement in self.patch.lines)
             return f"To edit your code, run: git apply {shlex.quote(str(self.path))}" * in_files
+        if not self.patch:
+            return "It changes nothing in training."
         call = (
             f"ampinspect.apply(model, {str(self.path)!r})"
             if self.path.suffix.lower() == ".json"
@@ -64,6 +68,10 @@ class Export:
         return [f"# Replace the notebook cell with this, and run it again.\n{cell}" for cell in cells]
 
 
+def _config(job: Job, patch: Patch) -> PrecisionConfig:
+    return PrecisionConfig(patch.renamed(plain_names(job.model)), job.recipe.name)
+
+
 def export_patch(job: Job, patch: Patch, path: StrPath, strict: bool = False) -> Export:
     """Write the kept lines or the kept modules, as the suffix says. `strict` is as for `export_config`."""
     export = Export(Path(path).expanduser(), patch)
@@ -72,5 +80,20 @@ def export_patch(job: Job, patch: Patch, path: StrPath, strict: bool = False) ->
     elif patch.lines and not patch.modules:
         raise UsageError(f"Only lines are kept in fp32, and {path} cannot hold those. Export to {DIFF_NAME}.")
     else:
-        export_config(PrecisionConfig(patch.renamed(plain_names(job.model)), job.recipe.name), path, strict)
+        export_config(_config(job, patch), path, strict)
     return export
+
+
+def add_patch(results: Results, job: Job, patch: Patch) -> list[Export]:
+    """Add the files that this patch needs to a run's results."""
+    paths = []
+    if patch.modules:
+        paths.append(results.add(CONFIG_NAME, _config(job, patch).to_json()))
+    if patch.lines:
+        paths.append(results.add(DIFF_NAME, diff_of(patch.lines)))
+    return [Export(path, patch) for path in paths]
+
+
+def to_export(kept: Patch, fix: Fix | None) -> Patch:
+    """What is kept or, if nothing is, the suggested fix. Whoever exports just after a search means its result."""
+    return fix._patch if fix and not kept else kept

@@ -169,7 +169,9 @@ def export(session: Session, path: str) -> str:
     written = session.export(path.strip(), strict=True)
     verdict = written.use
     view = view_of(session)
-    if (failed := view.failed_step_with(view.patch)) is not None:
+    if not view.patch:
+        verdict = f"Nothing is ticked, so that is the suggested fix. {verdict}"
+    elif (failed := view.failed_step_with(view.patch)) is not None:
         verdict = f"But {what_failed(failed)} still fails with this set."
     elif view.diagnosis and not view.stale:  # a watcher's, which does not repeat here
         verdict = f"But this set has not been seen to cure step {view.diagnosis.step:,}."

@@ -15,6 +15,7 @@ import ampinspect
 
 from ..diagnose.diagnosis import Diagnosis, headline
 from ..diagnose.wording import offering
+from ..disk import sealed
 from ..fix.suggest import Fix, without_next_call
 from ..measure.hooks import History
 from ..numerics.scalers import LOWEST_USABLE_SCALE
@@ -60,12 +61,14 @@ def static_view(view: View) -> str:
     return f'{panels.style_sheet()}<div class="amp">{_body(view, portable=True)}</div>'
 
 
-def report_page(view: View) -> str:
-    """The dashboard as a whole HTML document."""
-    return _page(verdict(view), _body(view, portable=False))
+def report_page(view: View, writer: str = "inspector") -> str:
+    """The dashboard as a whole HTML document, with the writer's seal."""
+    return _page(verdict(view), _body(view, portable=False), writer)
 
 
-def failure_page(failures: Sequence[Diagnosis], history: History, fix: Fix | None = None) -> str:
+def failure_page(
+    failures: Sequence[Diagnosis], history: History, fix: Fix | None = None, writer: str = "report"
+) -> str:
     """What a watcher has found, as a whole HTML document. It takes no model."""
     from ampinspect.ui.pictures import picture
     from ampinspect.ui.plots import drift_figure, loss_scale_figure
@@ -84,11 +87,11 @@ def failure_page(failures: Sequence[Diagnosis], history: History, fix: Fix | Non
             drift = picture(drift_figure(history, history.modules), "Headroom of the tightest modules by step", False)
             plots += f'<div class="amp-wide"><h3>Drift <small>of the tightest modules</small></h3>{drift}</div>'
         body += f'<div class="amp-columns">{plots}</div>'
-    return _page(headline(failures[0]), body)
+    return _page(headline(failures[0]), body, writer)
 
 
-def _page(title: str, body: str) -> str:
-    return f"""<!DOCTYPE html>
+def _page(title: str, body: str, writer: str) -> str:
+    page = f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <meta name="color-scheme" content="light dark"><title>ampinspect: {escape(title)}</title>
@@ -96,6 +99,7 @@ def _page(title: str, body: str) -> str:
 <body class="amp" style="font-family:system-ui,sans-serif;margin:16px auto;padding:0 16px;max-width:1000px">{body}
 <p class="amp-quiet">ampinspect {ampinspect.__version__}, torch {escape(torch.__version__)}</p></body></html>
 """
+    return sealed(page.encode(errors="backslashreplace"), writer).decode()
 
 
 # %% ../../nbs/ui/06_report.ipynb #saved-view-class

@@ -5,19 +5,18 @@
 # %% ../../nbs/watching/10_healing.ipynb #imports
 import shlex
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ..diagnose.diagnosis import Diagnosis
-from ..disk import write_atomically
 from ..errors import Error, error_text, log
 from ..fix.suggest import Fix, suggest_fix, without_next_call
-from ..patch.config import CONFIG_NAME, PrecisionConfig, export_config
-from ..patch.edits import DIFF_NAME, export_diff
+from ..patch.config import CONFIG_NAME, PrecisionConfig
+from ..patch.edits import DIFF_NAME, diff_of
 from ..patch.rules import Patch
 from ..replay.casting import patch_of
 from ..replay.replays import Trials
 from ..replay.rng import GENERATORS
 from ..replay.state import preserved
+from ..results import Results
 from .replaying import Examined, playing
 
 # %% ../../nbs/watching/10_healing.ipynb #healer-class
@@ -26,21 +25,24 @@ MOST_SEARCHES = 8
 
 @dataclass
 class FixFinder:
-    """Searches for the fixes of one run, and writes them to `out`. Unless it `heals`, it stops at the first."""
+    """Searches for the fixes of one run, and adds them to its results. Unless it `heals`, it stops at the first."""
 
-    out: Path
+    results: Results
     heals: bool
     fix: Fix | None = None  # the latest that was verified
     searches: int = 0
+    examined: set[tuple[int, int]] = field(default_factory=set)  # the rank and step of each new failure seen here
     notes: list[str] = field(default_factory=list)  # to be logged after the diagnosis
 
     def patch_for(self, examined: Examined, diagnosis: Diagnosis, is_new: bool) -> dict[str, str]:
         """The modules that the live model should keep in fp32 from now on, with their reasons. Empty if none."""
+        if is_new:
+            self.examined.add((diagnosis.rank, diagnosis.step))
         if not (self.heals or (is_new and self.fix is None)):
             return {}
         try:
             fix, why_not = self._search(examined, diagnosis)
-            files = self._write(fix, examined) if fix else ""
+            files = self._add_files(fix, examined) if fix else ""
         except Exception as error:  # whatever the user's code does in a trial, their run goes on
             log.debug("A search for a fix raised.", exc_info=True)
             fix, why_not = None, f"The search raised {error_text(error)}."
@@ -60,7 +62,9 @@ class FixFinder:
 
     def _search(self, examined: Examined, diagnosis: Diagnosis) -> tuple[Fix | None, str]:
         state, recording = examined.state, examined.recording
-        if not (diagnosis.fp32_fixes and state and recording) or recording.partial:
+        # A kernel may refuse fp32. A patch of other modules can still help, and the search verifies it by itself.
+        fp32_did_not_run = diagnosis.fp32_fixes is None and examined.failure and examined.failure.replay_error
+        if not ((diagnosis.fp32_fixes or fp32_did_not_run) and state and recording) or recording.partial:
             hopeless = diagnosis.fp32_fixes is False
             return None, "No patch helps, since fp32 fails too." if hopeless else "No replay could show what fp32 does."
         self.searches += 1
@@ -73,18 +77,18 @@ class FixFinder:
             return None, fix.advice if not fix.verified_steps else "The failure does not repeat."
         return fix, ""
 
-    def _write(self, fix: Fix, examined: Examined) -> str:
+    def _add_files(self, fix: Fix, examined: Examined) -> str:
         assert examined.recording
-        earlier, self.fix, said = self.fix, fix, []
-        config = PrecisionConfig(Patch.of(fix._patch.reasons), examined.recording.recipe.name)
-        try:
-            if fix.modules:
-                path = self.out / CONFIG_NAME
-                write_atomically(path, config.to_json()) if earlier and earlier.modules else export_config(config, path)
-                said.append(f"Wrote {path}. Give it to `ampinspect run --patch`, or to ampinspect.apply(model, path).")
-            if fix.lines:
-                export_diff(fix._patch.lines, path := self.out / DIFF_NAME)
+        self.fix = fix
+        said = []
+        if fix.modules:  # they include those that the model already keeps
+            config = PrecisionConfig(Patch.of(fix._patch.reasons), examined.recording.recipe.name)
+            path = self.results.add(CONFIG_NAME, config.to_json())
+            said.append(f"Wrote {path}. Give it to `ampinspect run --patch`, or to ampinspect.apply(model, path).")
+        if fix.lines:
+            try:
+                path = self.results.add(DIFF_NAME, diff_of(fix._patch.lines))
                 said.append(f"Wrote {path}. To edit your code, run: git apply {shlex.quote(str(path))}")
-        except Error as error:
-            log.error("ampinspect could not write the fix: %s", error)
+            except Error as error:
+                log.error("ampinspect could not write the fix: %s", error)
         return " ".join(said)

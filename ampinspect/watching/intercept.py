@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -64,9 +64,15 @@ class _Thread(threading.local):
 
 THREAD = _Thread()
 _FOLLOWERS: list["weakref.ref[Follower]"] = []
+_TURNS = WeakTable[int]()
 
 
-SCOUTS: list[Callable[[nn.Module], None]] = []  # each is shown every call of the loop's, and may then start to follow
+class _Scouting(NamedTuple):
+    saw_module: Callable[[nn.Module], None]
+    saw_compiler: Callable[[Any], None]
+
+
+SCOUTS: list[_Scouting] = []  # each is shown every call of the loop's, and may then start to follow
 
 
 def _followers() -> list[Follower]:
@@ -135,16 +141,22 @@ def _is_symbolic() -> bool:
     return inside_transform() or is_tracing()
 
 
+def is_loop_code() -> bool:
+    """Whether the user's own loop is running, on real tensors, and not a model, a backward pass or work of ours."""
+    return not (THREAD.inside or stepping() or backward_pass_id() is not None or _is_symbolic())
+
+
 def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Make a call of the loop's, and tell whoever watches that module."""
     shards = is_fsdp1(module) or is_engine(module)
-    for tell in [*SCOUTS, *(one.saw_wrapper for one in _followers() if shards)]:
-        if not (THREAD.inside or stepping() or backward_pass_id() is not None or _is_symbolic()):
+    scouts = [one.saw_module for one in SCOUTS]
+    for tell in [*scouts, *(one.saw_wrapper for one in _followers() if shards)]:
+        if is_loop_code():
             tell(module)
     work, followers = functools.partial(proceed, *args, **kwargs), _followers()
     if not followers:
         _uninstall()
-    if THREAD.inside or not followers or stepping() or backward_pass_id() is not None or _is_symbolic():
+    if not (followers and is_loop_code()):
         return unseen(work) if followers else work()
     resume_tape()
     names = [] if Backend.redirects_call(module) else [(one, one.backend.name_of(module)) for one in followers]
@@ -216,6 +228,8 @@ def _compiler_switched(compiler: Any, frame: FrameType) -> Any:
         if THREAD.taping_before_compiled:
             place_function_mode(TAPE, True)
     elif compiler is not None and not THREAD.inside and frame.f_code.co_name not in ("__enter__", "__exit__"):
+        for scout in SCOUTS:
+            scout.saw_compiler(compiler)
         THREAD.inside, THREAD.compiled_frame = True, frame
         THREAD.taping_before_compiled = place_function_mode(TAPE, False)
     return compiler
@@ -288,12 +302,28 @@ def install() -> None:
         _INSTALLED.append(_Installed(_NOBODY, [*undos, lambda: setattr(nn.Module, CALL_SLOT, None)]))
 
 
-def follow(follower: Follower) -> None:
-    """Tell this follower about the loop from now on."""
+@contextlib.contextmanager
+def scouting(look: Callable[[nn.Module], None], compiled: Callable[[Any], None] = lambda _: None) -> Iterator[None]:
+    """Show `look` each module that the loop is about to call, and `compiled` the compiler of each compiled function."""
+    scout = _Scouting(look, compiled)
+    SCOUTS.append(scout)
+    install()
+    try:
+        yield
+    finally:
+        if scout in SCOUTS:  # a fork has cleared them
+            SCOUTS.remove(scout)
+        unfollow(None)
+
+
+def follow(follower: Follower, turn: int = 0) -> None:
+    """Tell this follower about the loop from now on. Those with a lower `turn` see each result first."""
     install()
     if _INSTALLED[0].thread is _NOBODY:
         _INSTALLED[0] = _INSTALLED[0]._replace(thread=threading.current_thread())
-    _FOLLOWERS[:] = [*map(weakref.ref, _followers()), weakref.ref(follower)]
+    _TURNS[follower] = turn
+    in_turn = sorted([*_followers(), follower], key=lambda one: _TURNS.get(one) or 0)
+    _FOLLOWERS[:] = map(weakref.ref, in_turn)
     _IS_TAPED.clear()
     if is_taping_thread() and not THREAD.inside:
         THREAD.suspended = False

@@ -121,9 +121,11 @@ class Patcher:
             self._scout(module)
         if self.has_stopped:  # at every call, in case the script catches it
             raise SystemExit(self._exit_status)
-        if module not in self._seen:
-            for part in module.modules():
-                self._seen[part] = True
+        if module in self._seen:
+            return
+        for part in module.modules():
+            self._seen[part] = True
+        if self.problem or next(module.parameters(), None) is not None:  # a loop may make a new criterion each step
             unseen(lambda: self._look(module))
 
     def _saw_compiled_code(self, compiler: Any) -> None:

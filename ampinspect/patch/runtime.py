@@ -188,6 +188,8 @@ class PatchedForward:
         return any(map(_is_half, [*inputs, next(self.module.parameters(), None)]))
 
     def _in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # after a graph break, a graph may begin here
+            compile_backward_as_eager_does()
         self.widen_buffers()
         device, swapped = autocast_device(), _half_parameters(self.module)
         with torch.autocast(device, enabled=False) if device else contextlib.nullcontext():

@@ -39,7 +39,7 @@ from ..replay.state import copy_sizes, what_a_search_needs
 from ..text import count, module_label
 from ..torch_internals import saved_global_state
 from .borrowing import Loan
-from .exporting import Export, export_patch
+from .exporting import Export, export_patch, to_export
 from .run import Run
 
 # %% ../../nbs/session/02_session.ipynb #action-decorator
@@ -182,7 +182,7 @@ class Session:
         return found.window
 
     def export(self, path: StrPath, strict: bool = False) -> Export:
-        return export_patch(self.job, self.patch, path, strict)
+        return export_patch(self.job, to_export(self.patch, self.fix), path, strict)
 
     @_action
     def step(self) -> StepRecord:

@@ -6,10 +6,11 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from ampinspect.torch_internals import (
     FAST_PATH,
     backward_pass_id,
     inside_transform,
+    is_module_call,
     is_tracing,
     never_compiled,
     notice_compiled_code,
@@ -35,6 +37,7 @@ from ..interrupts import WeakTable
 from ..nested import op_tensors
 from ..replay.step import stepping
 from .calls import ModuleCall, begin_call, finish_call
+from .guests import ABSENT, lodge
 from .tape import Tape, TapeListener
 
 
@@ -61,9 +64,15 @@ class _Thread(threading.local):
 
 THREAD = _Thread()
 _FOLLOWERS: list["weakref.ref[Follower]"] = []
+_TURNS = WeakTable[int]()
 
 
-SCOUTS: list[Callable[[nn.Module], None]] = []  # each is shown every call of the loop's, and may then start to follow
+class _Scouting(NamedTuple):
+    saw_module: Callable[[nn.Module], None]
+    saw_compiler: Callable[[Any], None]
+
+
+SCOUTS: list[_Scouting] = []  # each is shown every call of the loop's, and may then start to follow
 
 
 def _followers() -> list[Follower]:
@@ -108,15 +117,23 @@ _MOST_TAPED_MODULES, _MOST_TAPED_WEIGHTS = 100, 2**20
 _IS_TAPED = WeakTable[bool]()
 
 
+class _CallSlot:
+    """Stands in the call slot of the class. It reads as `None`, except when torch makes a call of the loop's."""
+
+    def __get__(self, module: nn.Module | None, _: object = None) -> Callable[..., Any] | None:
+        if torch.compiler.is_compiling():  # first, so that no more of our code is traced
+            return None
+        if THREAD.inside:
+            if THREAD.looking and (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+                THREAD.looking = False
+                THREAD.autocast = torch.get_autocast_dtype("cuda" if torch.is_autocast_enabled("cuda") else "cpu")
+            return None
+        if module is None or not is_module_call(sys._getframe(1)):
+            return None
+        return functools.partial(_module_call, module)
+
+
 def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Replaces every module's call. Under `torch.compile` it calls straight through, so none of our code is traced."""
-    if torch.compiler.is_compiling():
-        return module._call_impl(*args, **kwargs)
-    if THREAD.inside:
-        if THREAD.looking and (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
-            THREAD.looking = False
-            THREAD.autocast = torch.get_autocast_dtype("cuda" if torch.is_autocast_enabled("cuda") else "cpu")
-        return module._call_impl(*args, **kwargs)
     return outermost_call(module, plain_call(module), args, kwargs)
 
 
@@ -124,16 +141,22 @@ def _is_symbolic() -> bool:
     return inside_transform() or is_tracing()
 
 
+def is_loop_code() -> bool:
+    """Whether the user's own loop is running, on real tensors, and not a model, a backward pass or work of ours."""
+    return not (THREAD.inside or stepping() or backward_pass_id() is not None or _is_symbolic())
+
+
 def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Make a call of the loop's, and tell whoever watches that module."""
     shards = is_fsdp1(module) or is_engine(module)
-    for tell in [*SCOUTS, *(one.saw_wrapper for one in _followers() if shards)]:
-        if not (THREAD.inside or stepping() or backward_pass_id() is not None or _is_symbolic()):
+    scouts = [one.saw_module for one in SCOUTS]
+    for tell in [*scouts, *(one.saw_wrapper for one in _followers() if shards)]:
+        if is_loop_code():
             tell(module)
     work, followers = functools.partial(proceed, *args, **kwargs), _followers()
     if not followers:
         _uninstall()
-    if THREAD.inside or not followers or stepping() or backward_pass_id() is not None or _is_symbolic():
+    if not (followers and is_loop_code()):
         return unseen(work) if followers else work()
     resume_tape()
     names = [] if Backend.redirects_call(module) else [(one, one.backend.name_of(module)) for one in followers]
@@ -205,6 +228,8 @@ def _compiler_switched(compiler: Any, frame: FrameType) -> Any:
         if THREAD.taping_before_compiled:
             place_function_mode(TAPE, True)
     elif compiler is not None and not THREAD.inside and frame.f_code.co_name not in ("__enter__", "__exit__"):
+        for scout in SCOUTS:
+            scout.saw_compiler(compiler)
         THREAD.inside, THREAD.compiled_frame = True, frame
         THREAD.taping_before_compiled = place_function_mode(TAPE, False)
     return compiler
@@ -212,8 +237,12 @@ def _compiler_switched(compiler: Any, frame: FrameType) -> Any:
 
 # %% ../../nbs/watching/12_intercept.ipynb #interceptor-class
 class _Interceptor:
-    def __init__(self, around: Callable[..., Any], proceed: Callable[..., Any], in_copies: Any) -> None:
-        self.around, self.proceed, self.in_copies, self.open = around, proceed, in_copies, True
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self.around = around
+        self.proceed = getattr(owner, name)
+        self.displaced = vars(owner).get(name, ABSENT)
+        self.global_name = name if isinstance(owner, ModuleType) else None
+        self.open = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.open:
@@ -221,21 +250,31 @@ class _Interceptor:
         return self.around(self.proceed, args, kwargs)
 
     def __reduce__(self) -> Any:
-        return self.in_copies
+        """For the pickle of an object that has kept a reference to the attribute."""
+        return self.global_name or (functools.partial, (self.proceed,))
 
 
-def intercept(owner: object, name: str, around: Callable[..., Any], in_copies: Any) -> Callable[[], None]:
+def intercept(owner: object, name: str, around: Callable[..., Any]) -> Callable[[], None]:
     """Send `owner.name(...)` through `around(proceed, args, kwargs)`. Returns what ends that."""
-    attributes, absent = vars(owner), object()
-    before, interceptor = attributes.get(name, absent), _Interceptor(around, getattr(owner, name), in_copies)
+    attributes = vars(owner)
+    interceptor = _Interceptor(owner, name, around)
     attributes[name] = functools.update_wrapper(interceptor, interceptor.proceed, updated=())
+    is_copied = not (isinstance(owner, ModuleType) or name == CALL_SLOT)  # torch leaves that slot out by itself
+    leave = lodge(owner, interceptor, interceptor.displaced) if is_copied else None
 
     def undo() -> None:
-        earlier, interceptor.open = before, False  # if someone has wrapped it since, it has to stay
+        interceptor.open = False
+        if leave:
+            leave()
+        if attributes.get(name) is not interceptor:  # someone has wrapped it since, so it has to stay
+            return
+        earlier = interceptor.displaced
         while isinstance(earlier, _Interceptor) and not earlier.open:
-            earlier = earlier.proceed
-        if attributes.get(name) is interceptor:
-            attributes.pop(name) if earlier is absent else attributes.update({name: earlier})
+            earlier = earlier.displaced
+        if earlier is ABSENT:
+            del attributes[name]
+        else:
+            attributes[name] = earlier
 
     return undo
 
@@ -257,17 +296,34 @@ def is_taping_thread() -> bool:
 def install() -> None:
     """Intercept module calls and backward passes, until nobody follows or scouts."""
     if not _INSTALLED:
-        setattr(nn.Module, CALL_SLOT, never_compiled(_module_call))
-        undos = [intercept(torch.autograd, "backward", _backward, "backward"), notice_compiled_code(_compiler_switched)]
+        never_compiled(_CallSlot.__get__)
+        setattr(nn.Module, CALL_SLOT, _CallSlot())
+        undos = [intercept(torch.autograd, "backward", _backward), notice_compiled_code(_compiler_switched)]
         _INSTALLED.append(_Installed(_NOBODY, [*undos, lambda: setattr(nn.Module, CALL_SLOT, None)]))
 
 
-def follow(follower: Follower) -> None:
-    """Tell this follower about the loop from now on."""
+@contextlib.contextmanager
+def scouting(look: Callable[[nn.Module], None], compiled: Callable[[Any], None] = lambda _: None) -> Iterator[None]:
+    """Show `look` each module that the loop is about to call, and `compiled` the compiler of each compiled function."""
+    scout = _Scouting(look, compiled)
+    SCOUTS.append(scout)
+    install()
+    try:
+        yield
+    finally:
+        if scout in SCOUTS:  # a fork has cleared them
+            SCOUTS.remove(scout)
+        unfollow(None)
+
+
+def follow(follower: Follower, turn: int = 0) -> None:
+    """Tell this follower about the loop from now on. Those with a lower `turn` see each result first."""
     install()
     if _INSTALLED[0].thread is _NOBODY:
         _INSTALLED[0] = _INSTALLED[0]._replace(thread=threading.current_thread())
-    _FOLLOWERS[:] = [*map(weakref.ref, _followers()), weakref.ref(follower)]
+    _TURNS[follower] = turn
+    in_turn = sorted([*_followers(), follower], key=lambda one: _TURNS.get(one) or 0)
+    _FOLLOWERS[:] = map(weakref.ref, in_turn)
     _IS_TAPED.clear()
     if is_taping_thread() and not THREAD.inside:
         THREAD.suspended = False

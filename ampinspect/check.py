@@ -101,7 +101,7 @@ def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: in
             print(diagnosis or inspector, *(f"Warning: {warning}" for warning in warnings), sep="\n", flush=True)
             if audited:
                 print(f"\n{audited}", flush=True)
-            if diagnosis and diagnosis.fp32_fixes:
+            if diagnosis and diagnosis.cause and diagnosis.fp32_fixes is not False:  # a kernel may have refused fp32
                 fix = inspector.suggest_fix(min(steps, MOST_VERIFIED_STEPS))
             if fix:
                 print(f"\n{without_next_call(fix)}")

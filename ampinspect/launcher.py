@@ -242,13 +242,11 @@ class Launch:
 # %% ../nbs/15_launcher.ipynb #report-function
 def report_capture(path: Path, out: Path) -> None:
     """Print the stored diagnosis, and write the report."""
-    import torch
-
     from ampinspect.capture.files import read_capture
     from ampinspect.results import REPORT_NAME
     from ampinspect.ui.report import failure_page
 
-    capture = read_capture(path, torch.device("cpu"))
+    capture = read_capture(path)
     print(capture.diagnosis, flush=True)
     out = out / REPORT_NAME if (out := out.expanduser()).is_dir() else out
     if out.exists() and out.samefile(path.expanduser()):

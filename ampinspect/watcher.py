@@ -248,7 +248,10 @@ class Watcher(Readable):
         steps = records[-1].step - records[0].step + 1 if records else 0
         assumed = "counted as ordinary back-off of the loss scale. No replay checked that."
         untested = [f"{count(skips, 'skipped step')} {assumed}"] * bool(skips)
-        return "\n  ".join([f"Watched {count(steps, 'step')} without a failure.", *untested, *map(str, self.warnings)])
+        verdict = f"Watched {count(steps, 'step')} without a failure."
+        if blind_spot := self._tracker.blind_spot:
+            verdict = f"There is no verdict on this run. {blind_spot}"
+        return "\n  ".join([verdict, *untested, *map(str, self.warnings)])
 
     def _healed(self) -> list[str]:
         return [f"Healed: {name} runs in fp32 since step {at:,}." for name, at in self._findings.healed.items()]
@@ -334,6 +337,7 @@ class Watcher(Readable):
         self._tracker = StepTracker(reporter, step, settings.on_failure == "raise", owner)
         if earlier:
             reporter.latest, self._tracker.warnings = earlier.reporter.latest, earlier.warnings
+            self._tracker.blind_spot = earlier.blind_spot
         for root in backend.roots:
             self._hooks.callback(lodge(idle_table(root), self))
         _attach(self._tracker, self._hooks, settings.turn)
@@ -405,7 +409,7 @@ def watch(
         out: The folder for captures. It is made at the first failure.
         on_failure: `warn` logs the diagnosis and lets training go on. `raise` also raises `TrainingFailure`. `heal`
             searches for modules to keep in fp32, patches the live model, and writes `precision.json` to `out`.
-        max_captures: How many captures `out` may hold. The oldest make way. With 0, none is written.
+        max_captures: How many captures this run may keep: its first and its newest. With 0, none is written.
         first_step: The number of the next step, for a run that has been resumed.
         replay: With `False` your code is never run again. A failure only gets a capture, diagnosed when it is opened.
     """

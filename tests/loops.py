@@ -32,10 +32,3 @@ def update(loss, optimizer, scaler):
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
-
-
-def in_fp16(accelerator, init_scale=65536.0):
-    """What Accelerate does by itself on a GPU, and refuses to do on a CPU."""
-    accelerator.state._mixed_precision, accelerator.native_amp = "fp16", True
-    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=init_scale)
-    return accelerator

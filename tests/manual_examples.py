@@ -40,7 +40,7 @@ def loud_gpt2(names):
 
 
 def trainers(names):
-    from test_trainers import Task, gpt2, trainer_of
+    from trainer_jobs import Task, gpt2, trainer_of
 
     trainer = trainer_of(gpt2(), max_steps=1, save_strategy="no")
     parts = dict(model=trainer.model, args=trainer.args, dataset=trainer.train_dataset)

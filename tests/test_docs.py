@@ -1,26 +1,22 @@
 """The tutorials and the docs' code run, quoted output is what is printed, commands parse, and links lead somewhere."""
 
-import json
 import linecache
-import logging
 import re
 import shlex
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import unquote
 
 import nbformat
 import pytest
 from helpers import ROOT
+from manual_blocks import FENCED, HEADING, PAGES, anchor_of, blocks_of, markdown_of
 from manual_examples import SETUPS, Names, begins_with
 from tutorials import TUTORIALS, executed
 
 from ampinspect import Inspector, cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 NEEDS_DOWNLOAD = pytest.mark.download("google/flan-t5-small")
 
@@ -45,22 +41,6 @@ def test_the_readmes_code_runs(tmp_path):
     result = subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "fp16 overflow in" in result.stdout and (tmp_path / "precision.json").is_file()
-
-
-FENCED = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
-HEADING = re.compile(r"(?m)^#{1,6} +(.+?) *$")
-
-
-def markdown_of(path):
-    text = path.read_text(encoding="utf-8")
-    if path.suffix != ".ipynb":
-        return text
-    return "\n\n".join("".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "markdown")
-
-
-def anchor_of(heading):
-    """As GitHub makes it."""
-    return re.sub(r"[^\w -]", "", re.sub(r"\]\([^)]*\)", "", heading).lower()).replace(" ", "-")
 
 
 def anchors_in(path):
@@ -88,33 +68,6 @@ def test_links(paths):
 def test_a_broken_link_is_noticed(tmp_path):
     (page := tmp_path / "a.md").write_text("# It's `x`\n```sh\n# b\n```\n[1](#its-x) [2](a.md#b) [3](c.md) `f[0](x)`")
     assert list(broken_links(page)) == ["a.md: a.md#b", "a.md: c.md"]
-
-
-class Block(NamedTuple):
-    """A fenced block. `output` is the `text` block right after it, if there is one."""
-
-    page: Path
-    heading: str
-    line: int
-    source: str
-    output: str
-
-    def __str__(self):
-        return f"{self.page.name}:{self.line}"
-
-    def compiled(self):
-        return compile("\n" * self.line + self.source, str(self.page), "exec")
-
-
-def blocks_of(language, pages):
-    for page in pages:
-        text = markdown_of(page)
-        for found in FENCED.finditer(text):
-            if found[1] == language:
-                before, after = text[: found.start()], FENCED.match(text, found.end() + 2)
-                heading = HEADING.findall("# Top\n" + FENCED.sub("", before))[-1]
-                output = after[2] if after and after[1] == "text" else ""
-                yield Block(page, heading, before.count("\n") + 1, found[2], output)
 
 
 SNIPPETS = list(blocks_of("python", PAGES[1:]))
@@ -152,20 +105,6 @@ def test_the_snippets_that_need_a_framework_are_those_that_its_tests_run():
     tests = "".join(path.read_text() for path in (ROOT / "tests/frameworks").glob("*.py"))
     assert sorted(block.heading for block in IN_FRAMEWORKS) == sorted(set(re.findall(r'manual\.run\("(.*?)"', tests)))
     assert all(block.compiled() for block in IN_FRAMEWORKS)
-
-
-@pytest.fixture
-def launcher_leaves_no_trace(monkeypatch):
-    """It expects a process of its own."""
-    logger = logging.getLogger("ampinspect")
-    level = logger.level
-    monkeypatch.setattr(logger, "handlers", list(logger.handlers))
-    monkeypatch.setattr(logger, "propagate", logger.propagate)
-    monkeypatch.setattr(sys, "argv", sys.argv)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    yield
-    logger.setLevel(level)
 
 
 @pytest.mark.usefixtures("in_a_new_folder", "launcher_leaves_no_trace")

@@ -98,15 +98,15 @@ def test_underflow_is_measured_against_fp32():
     assert scaled.warnings == []
 
 
-class Saturated(nn.Linear):
-    """fp32 gives its weight the residue of a cancellation as a gradient, and half precision gives it zero."""
+class Saturated(nn.Module):
+    """fp32 gives its layer the residue of a cancellation as a gradient, and half precision gives it zero."""
 
     def __init__(self, residue):
-        super().__init__(3, 3)
-        self.residue = residue
+        super().__init__()
+        self.layer, self.residue = nn.Linear(3, 3), residue
 
     def forward(self, x):
-        y = super().forward(x)
+        y = self.layer(x)
         return x + y * (self.residue if y.dtype == torch.float32 else 0)
 
 
@@ -117,7 +117,7 @@ def test_a_gradient_that_is_zero_for_another_reason_is_no_underflow(precision, r
     job["model"].append(Saturated(residue))
     inspector = Inspector(**job)
     inspector.step()
-    assert [warning.module for warning in inspector.warnings] == (["5"] if warns else [])
+    assert [warning.module for warning in inspector.warnings] == (["5.layer"] if warns else [])
     assert "underflow" not in "".join(map(str, inspector.warnings))
 
 

@@ -4,11 +4,9 @@ import plain_loop
 import pytest
 import torch
 from helpers import TESTS, losses
-from loops import in_fp16
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.numerics.autocast import cuda_numerics
 
 FLAN, T5 = "google/flan-t5-small", "google-t5/t5-small"
 pytestmark = pytest.mark.filterwarnings("ignore:::(huggingface_hub|transformers)")
@@ -81,30 +79,3 @@ def test_t5_small_raises_no_alarm(case, precision):
     case.NAME = T5
     inspector = without_dropout(case, precision)
     assert inspector.run(2) is None and inspector.warnings == []
-
-
-@pytest.mark.download(FLAN)
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("lora", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_the_trainer_at_its_default_scale_names_flan_t5_smalls_overflow(case, lora, tmp_path, fresh_accelerate):
-    import peft
-    import transformers
-
-    from ampinspect.integrations.transformers import WatchCallback
-
-    def with_adapters(model):
-        config = peft.LoraConfig(r=4, target_modules=["q", "v"], task_type="SEQ_2_SEQ_LM")
-        return peft.get_peft_model(model.bfloat16(), config) if lora else model
-
-    job, callback = case.build(), WatchCallback()
-    data = [{key: values[row] for key, values in job["batches"][0].items()} for row in range(3)]
-    arguments = transformers.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, report_to=[], save_strategy="no")
-    trainer = transformers.Trainer(with_adapters(job["model"]), arguments, train_dataset=data, callbacks=[callback])
-    in_fp16(trainer.accelerator)
-    with cuda_numerics(torch.device("cpu")):
-        trainer.train()
-    again = Inspector.from_capture(callback.watcher.capture, with_adapters(case.build()["model"])).diagnosis
-    assert len(callback.watcher.failures) <= 2 and callback.watcher.history[0].scale == 65536
-    for found in (callback.watcher.diagnosis, again):
-        assert (found.step, found.cause, found.fp32_fixes) == (0, "overflow", True)
-        assert found.module.removeprefix("base_model.model.") in case.EXPECT["module"]

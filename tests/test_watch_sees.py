@@ -11,14 +11,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from accelerate import Accelerator
 from helpers import Apply, assert_same
-from loops import batch, half, in_fp16, loud_model, square_loss, tools, update
+from loops import batch, half, loud_model, square_loss, tools, update
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampinspect
-from ampinspect.integrations.transformers import WatchCallback
 
 pytestmark = [pytest.mark.usefixtures("in_a_new_folder", "fresh_accelerate"), pytest.mark.filterwarnings("ignore")]
 
@@ -30,42 +28,6 @@ def named(diagnosis):
 def tiny_gpt2():
     config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=64, bos_token_id=0, eos_token_id=0)
     return transformers.GPT2LMHeadModel(config)
-
-
-@pytest.mark.parametrize("bad_step", [0, 1])
-def test_accelerate_in_its_first_steps(bad_step):
-    accelerator, model = in_fp16(Accelerator(cpu=True), 128.0), loud_model()
-    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
-    with ampinspect.watch(model, optimizer) as watcher:
-        for step in range(bad_step + 1):
-            accelerator.backward(square_loss(model, batch(loud=step == bad_step)))
-            optimizer.step()
-            optimizer.zero_grad()
-    assert named(watcher.diagnosis) == (bad_step, "overflow", "1")
-
-
-@pytest.mark.parametrize("frozen", [None, torch.bfloat16])
-def test_the_trainer_at_its_default_loss_scale(frozen):
-    """Back-off at step 0 is normal. With `frozen`, fp32 weights train beside bf16 ones, as in LoRA."""
-
-    class Spoil(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, model=None, **_):
-            if state.global_step == 10:
-                model.transformer.h[0].mlp.c_fc.weight.data *= 1e3
-                model.transformer.h[0].mlp.c_proj.weight.data *= 1e5
-
-    model, callback = tiny_gpt2(), WatchCallback()
-    model.transformer.ln_f.weight.data *= 8
-    if frozen:
-        model.transformer.h[0].mlp.requires_grad_(False).to(frozen)
-    arguments = transformers.TrainingArguments(
-        "out", max_steps=13, per_device_train_batch_size=2, use_cpu=True, report_to=[], save_strategy="no"
-    )
-    data = [dict(input_ids=x, labels=x) for x in torch.randint(64, (32, 4))]
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback, Spoil()])
-    in_fp16(trainer.accelerator)
-    trainer.train()
-    assert named(callback.watcher.diagnosis) == (10, "overflow", "transformer.h.0.mlp.c_proj")
 
 
 def test_one_bad_batch_does_not_use_the_watcher_up():

@@ -21,6 +21,7 @@ from ampinspect.torch_internals import (
     FAST_PATH,
     backward_pass_id,
     inside_transform,
+    is_capturing_graph,
     is_module_call,
     is_tracing,
     never_compiled,
@@ -164,7 +165,7 @@ def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kw
         for follower, name in watching:
             work = functools.partial(follower.call, name, module, work, args, kwargs)
         return unseen(work)
-    if not is_taping_thread():
+    if not is_taping_thread() or is_capturing_graph():
         return work()
     if module not in _IS_TAPED:
         _IS_TAPED[module] = unseen(lambda: _is_taped(module, followers))
@@ -207,7 +208,8 @@ def _backward(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     work = functools.partial(proceed, *args, **kwargs)
     if not (THREAD.inside or stepping() or backward_pass_id() is not None):
         roots = args[0] if args else kwargs.get("tensors")
-        loss = unseen(lambda: _loss(roots, args[1] if len(args) > 1 else kwargs.get("grad_tensors")))
+        seeds = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
+        loss = None if is_capturing_graph() else unseen(lambda: _loss(roots, seeds))
         for follower in _followers():
             work = functools.partial(follower.backward, work, loss)
         TAPE.in_forward = False

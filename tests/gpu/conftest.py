@@ -1,10 +1,15 @@
 """These tests need CUDA, and a process of their own: `pytest tests/gpu`. Without a GPU they run on pretend ones."""
 
+import importlib.util
 import os
 
 import pretend_gpu
 import pytest
 import torch
+
+# A machine with a GPU may have little installed.
+NEEDS = {"test_trainers_in_fp16.py": ["accelerate", "lightning", "peft"], "test_manual.py": ["ipywidgets", "nbclient"]}
+collect_ignore = [name for name, packages in NEEDS.items() if not all(map(importlib.util.find_spec, packages))]
 
 
 def pytest_configure(config):
@@ -23,6 +28,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the pretend GPUs")
     if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
+
+
+@pytest.fixture
+def one_gpu(monkeypatch):
+    """A trainer would spread the job over all that there are."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Each small job gets the same answer on CUDA as on the CPU, through each driver."""
 
 import json
-import logging
 import sys
 from pathlib import Path
 
@@ -51,24 +50,11 @@ def test_under_watch(name):
         assert_expected(Inspector.from_capture(watchers[0].capture, job.build()["model"]).diagnosis, job)
 
 
-@pytest.fixture
-def launch(monkeypatch):
-    """The launcher takes over its process. A new one for each job would take minutes, so we undo that."""
-    log = logging.getLogger("ampinspect")
-    for owner, name in [(sys, "argv"), (sys, "path"), (log, "handlers")]:
-        monkeypatch.setattr(owner, name, list(getattr(owner, name)))
-    monkeypatch.setattr(log, "propagate", log.propagate)
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    level = log.level
-    yield lambda *words: main(["run", *map(str, words)])
-    log.setLevel(level)
-
-
 @pytest.mark.parametrize("name", JOBS)
-def test_under_the_launcher(name, launch, monkeypatch):
+def test_under_the_launcher(name, launcher_leaves_no_trace, monkeypatch):
     job, written = JOBS[name], Path("ampinspect-out/diagnosis.json")
     monkeypatch.setitem(sys.modules, job.__name__, job)  # the script loads it again
-    assert launch(TESTS / "train_case.py", job.__file__, "cuda") == int(hasattr(job, "RAISES"))
+    assert main(["run", str(TESTS / "train_case.py"), job.__file__, "cuda"]) == int(hasattr(job, "RAISES"))
     assert written.exists() == bool(fails(job))
     if fails(job) and name not in CAUSE_UNKNOWN:
         found = json.loads(written.read_text())

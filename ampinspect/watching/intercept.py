@@ -152,7 +152,7 @@ def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kw
     shards = is_fsdp1(module) or is_engine(module)
     scouts = [one.saw_module for one in SCOUTS]
     for tell in [*scouts, *(one.saw_wrapper for one in _followers() if shards)]:
-        if is_loop_code():
+        if is_loop_code() and not is_capturing_graph():
             tell(module)
     work, followers = functools.partial(proceed, *args, **kwargs), _followers()
     if not followers:

@@ -82,13 +82,15 @@ def computing_device(weight: torch.Tensor) -> torch.device:
     return torch.empty(0, device=mesh.device_type).device
 
 
-def collective_timeout(device: torch.device) -> float:
-    """The seconds after which the default process group gives up on a collective."""
-    try:
-        backend: Any = torch.distributed.distributed_c10d._get_default_group()._get_backend(device)
-        return float(backend.options._timeout.total_seconds())
-    except (RuntimeError, AttributeError):  # this backend does not tell
-        return 600.0  # NCCL's default, which is the shortest
+def collective_timeout() -> float:
+    """The seconds after which the least patient of this rank's process groups gives up on a collective."""
+    seconds = []
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        for device in group._device_types:
+            backend: Any = group._get_backend(device)
+            if options := getattr(backend, "options", None):
+                seconds.append(options._timeout.total_seconds())
+    return float(min(seconds, default=600))  # NCCL's default
 
 
 def process_store() -> Any:

@@ -193,7 +193,6 @@ class Launch:
 
     def _add_report(self, watcher: "Watcher") -> None:
         from ampinspect.results import DIAGNOSIS_NAME, REPORT_NAME
-        from ampinspect.ui.report import failure_page
 
         failures, finder, results = list(watcher._findings.failures), watcher._finder, watcher._results
         if not (failures and finder):
@@ -205,7 +204,9 @@ class Launch:
         if is_own and watcher._tracker and self._reported != (failures, finder.fix):
             self._reported = failures, finder.fix
             history = watcher._tracker.reporter.monitor.history
-            try:
+            try:  # a cluster's image may lack the packages that draw it
+                from ampinspect.ui.report import failure_page
+
                 results.add(REPORT_NAME, failure_page(failures, history, finder.fix, writer="run"))
             except Exception as error:
                 log.error("Could not write the report: %s", error)

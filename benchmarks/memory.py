@@ -1,6 +1,6 @@
-"""The host memory of a diagnosis and a fix search, above that of plain training, for each parameter.
+"""The memory of a diagnosis and a fix search, above that of plain training, for each parameter.
 
-Each run has a process of its own, and reports the most that was ever resident in it.
+Each run has a process of its own, and reports the most that was ever resident in it, or allocated on its GPU.
 """
 
 import argparse
@@ -39,6 +39,8 @@ def peak_bytes(layers, frozen, searching):
         with cuda_numerics(DEVICE):
             for _ in range(4):
                 bare_step(job, torch.float16)
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

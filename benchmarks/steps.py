@@ -23,6 +23,8 @@ from ampinspect.health.monitor import SURVEY_EVERY
 from ampinspect.patch.rules import Patch
 
 SIZES = {"deep": (24, 64, (2, 32), 300), "wide": (4, 384, (8, 128), 100)}  # layers, width, batch, steps timed
+if torch.version.cuda and DEVICE.type == "cuda":
+    SIZES["large"] = (12, 1024, (4, 1024), 50)  # the other two leave a GPU waiting for Python
 WARM_UP = 3
 
 
@@ -35,13 +37,13 @@ def gpt2(layers, width, shape):
     return dict(model=model, batches=[tokens], loss_fn=lambda model, x: model(x, labels=x).loss, optimizer=optimizer)
 
 
-def bare(job):
-    return functools.partial(bare_step, job)
+def bare(job, dtype=None):
+    return functools.partial(bare_step, job, dtype)
 
 
-def watched(job):
+def watched(job, dtype=None):
     ampinspect.watch(job["model"], job["optimizer"], max_captures=0)
-    return bare(job)
+    return bare(job, dtype)
 
 
 def inspected(job, precision="fp32"):
@@ -88,6 +90,9 @@ OURS = {
     "Inspector.step": inspected,
     "Inspector.step in fp16": functools.partial(inspected, precision="fp16-mixed"),
 }
+if DEVICE.type == "cuda":  # a CPU's own fp16 kernels would take all the time
+    OURS["bare in fp16"] = functools.partial(bare, dtype=torch.float16)
+    OURS["watch in fp16"] = functools.partial(watched, dtype=torch.float16)
 OTHERS = {
     "one module kept in fp32": patched,
     "DebugUnderflowOverflow": debugged,
@@ -128,6 +133,10 @@ def race(names, size, steps):
     """Each contender's mean seconds for a step, and its peak bytes."""
     with contextlib.ExitStack() as stack:
         pools = {name: stack.enter_context(multiprocessing.get_context("spawn").Pool(1)) for name in names}
+
+        starting = [pools[name].apply_async(measured, (seconds, name, size)) for name in names if name in OURS]
+        for started in starting:  # side by side, since each takes seconds to import
+            started.get()
 
         def ask(measure, name):
             if name.startswith("torchlens"):  # it refuses a child process, so it gets this one

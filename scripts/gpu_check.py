@@ -1,13 +1,13 @@
-"""Check ampinspect on this machine's GPU: the `gpu` tests, the cases and the benchmarks, in one table.
+"""Check ampinspect on this machine's GPU: the tests in tests/gpu, the cases and the benchmarks, in one table.
 
     python scripts/gpu_check.py
 
-It needs torch, transformers and pytest, no network and no install. With `--device cpu`, stand-ins take the place of
-CUDA's kernels. That checks this script, and says nothing about a GPU.
+It needs torch, transformers, pytest and hypothesis, no network and no install. With `--pretend` it runs on the tests'
+pretend GPUs. That checks this script, and says nothing about a GPU.
 """
 
 import argparse
-import contextlib
+import importlib.util
 import logging
 import os
 import subprocess
@@ -23,10 +23,10 @@ FIELDS = ("cause", "phase", "module", "line", "fp32_fixes")
 NOT_RUN = "not run: out of time"
 
 
-def run(arguments, device, deadline):
+def run(arguments, deadline):
     """Whether a Python command passed, and what it printed."""
     path = os.pathsep.join([*SEARCHED, *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | dict(PYTHONPATH=path, BENCH_DEVICE=str(device), HF_HUB_OFFLINE="1")
+    environment = os.environ | dict(PYTHONPATH=path, BENCH_DEVICE="cuda", HF_HUB_OFFLINE="1")
     try:
         done = subprocess.run(
             [sys.executable, *arguments], cwd=ROOT, env=environment, timeout=max(deadline - time.monotonic(), 0),
@@ -37,68 +37,76 @@ def run(arguments, device, deadline):
     return done.returncode == 0, done.stdout + done.stderr[-3000:] * bool(done.returncode)
 
 
-def answer(name, device, around=contextlib.nullcontext):
+def answer(name, device):
     """A case's diagnosis in short."""
     from helpers import JOBS, inspect_case
 
-    inspector = inspect_case(name, device=device)
-    with inspector, around():
+    with inspect_case(name, device=device) as inspector:
         found = inspector.run(JOBS[name].STEPS)
     return " ".join(str(getattr(found, field)) for field in FIELDS) if found else "healthy"
 
 
-def answer_on(name, device):
-    from cuda_stand_ins import cuda_kernels
-
-    if device.type == "cpu":
-        return answer(name, device, cuda_kernels)
-    return answer(name, device)
-
-
-def compare_cases(device, most, deadline):
+def compare_cases(most, deadline):
     """Print a row for each case. Returns whether all agree."""
     from helpers import JOBS
 
     names, agreed = list(JOBS)[:most], 0
     print(f"{'case':32} {'agrees':7} {', '.join(FIELDS)}")
     for name in names:
+        on_cpu, here = "", NOT_RUN
         try:
-            on_cpu, here = (
-                (answer(name, "cpu"), answer_on(name, device)) if time.monotonic() < deadline else ("", NOT_RUN)
-            )
+            if time.monotonic() < deadline:
+                on_cpu, here = answer(name, "cpu"), answer(name, "cuda")
         except Exception as error:
-            on_cpu, here = "", f"raised {error!r:.200}"
+            here = f"raised {error!r:.200}"
         agreed += here == on_cpu
-        detail = f"; on the CPU: {on_cpu}" * (on_cpu not in ("", here))
+        detail = "" if on_cpu in ("", here) else f"; on the CPU: {on_cpu}"
         print(f"{name:32} {'yes' if here == on_cpu else 'NO':7} {here}{detail}", flush=True)
     print(f"{agreed} of {len(names)} agree with the CPU.")
     return agreed == len(names)
 
 
+def pytest_command(short):
+    command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-W", "default", "--disable-warnings"]
+    command += ["-p", "no:benchmark"]  # if it is installed, it complains in each worker
+    if importlib.util.find_spec("xdist") and not short:
+        command += ["--numprocesses", str(min(os.cpu_count(), 8))]
+    return [*command, "-m", "not slow and not download", "tests/gpu/test_basics.py" if short else "tests/gpu"]
+
+
+def benchmarks(short):
+    """The arguments of each. Times mean nothing on a pretend GPU, so there they only have to run."""
+    if short or not torch.version.cuda:
+        return {"steps": ["--tools", "ours", "--steps", "2", "--sizes", "deep"], "memory": ["--layers", "2"]}
+    return {"steps": ["--tools", "ours", "--steps", "50"], "memory": []}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--short", action="store_true", help="a few cases, and a few steps of a benchmark")
+    parser.add_argument("--pretend", action="store_true", help="use pretend GPUs, in a CPU build of torch")
+    parser.add_argument("--short", action="store_true", help="a few tests and cases, and a few steps of a benchmark")
     parser.add_argument("--minutes", type=float, default=9.5, help="whatever does not fit in this time is left out")
     options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.exit(2, "torch finds no CUDA GPU here. To try the script without one, pass --device cpu.\n")
-    device, deadline = torch.device(options.device), time.monotonic() + 60 * options.minutes
-    on_gpu, passed = device.type == "cuda", {}
-    machine = torch.cuda.get_device_name() if on_gpu else "a CPU with stand-ins for CUDA's kernels. This is no GPU run"
-    print(f"torch {torch.__version__} on {machine}.", flush=True)
     sys.path[:0] = SEARCHED
+    if options.pretend:
+        import pretend_gpu
+
+        if obstacle := pretend_gpu.obstacle():
+            parser.exit(2, f"{obstacle}.\n")
+        pretend_gpu.install()
+        os.environ.update(pretend_gpu.environment())
+    if not torch.cuda.is_available():
+        parser.exit(2, "torch finds no CUDA GPU here. To try the script without one, pass --pretend.\n")
+    deadline, passed = time.monotonic() + 60 * options.minutes, {}
+    caveat = "" if torch.version.cuda else " This is no GPU run."
+    print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}.{caveat}", flush=True)
     logging.getLogger("ampinspect").setLevel(logging.ERROR)
 
-    chosen = "gpu" if on_gpu else "not gpu"
-    tests = ["-m", "pytest", "-q", "--tb=short", "--noconftest", "-p", "no:cacheprovider", "-m", chosen]
-    passed["tests"], output = run([*tests, "-W", "default", "tests/test_gpu.py"], device, deadline)
+    passed["tests"], output = run(pytest_command(options.short), deadline)
     print(f"\n{output.strip()}\n", flush=True)
-    passed["cases"] = compare_cases(device, 6 if options.short else None, deadline)
-    speed = ["--steps", "2", "--sizes", "deep"] if options.short else ["--steps", "50"]
-    benchmarks = {"steps": ["--tools", "ours", *speed], "memory": ["--layers", "2" if options.short else "128"]}
-    for name, arguments in benchmarks.items():
-        passed[f"{name} benchmark"], output = run([f"benchmarks/{name}.py", *arguments], device, deadline)
+    passed["cases"] = compare_cases(6 if options.short else None, deadline)
+    for name, arguments in benchmarks(options.short).items():
+        passed[f"{name} benchmark"], output = run([f"benchmarks/{name}.py", *arguments], deadline)
         print(f"\n{output.strip()}", flush=True)
     print("", *(f"{part:18} {'passed' if ok else 'FAILED'}" for part, ok in passed.items()), sep="\n")
     return 0 if all(passed.values()) else 1

@@ -160,7 +160,8 @@ def test_a_full_disk_is_said_and_loses_nothing():
 def test_without_room_for_its_copy_a_run_goes_on(monkeypatch, caplog):
     def copies():
         sets = [thing for thing in gc.get_objects() if type(thing) is SavedTensors]
-        return any(copy.nbytes > 2**14 for one in sets if job["model"][2].weight in one._saved for copy in one._copies)
+        saved = [one._saved.get(job["model"][2].weight) for one in sets]
+        return any(one and isinstance(one.values, torch.Tensor) for one in saved)
 
     def loss_fn(model, x):
         if len(inspector.history) == 1 and copies():

@@ -1,5 +1,7 @@
 """suggest_fix and compare, beyond the jobs in cases/."""
 
+import json
+
 import pytest
 import torch
 from helpers import Apply, assert_same, classify, healthy_job, inspect_case, overflowing_job, state_of
@@ -161,9 +163,8 @@ def test_a_swallowed_overflow_does_not_pass_for_nothing_to_fix():
     assert "Try keep_fp32('1')" in inspector.suggest_fix(2).advice
 
 
-def test_exporting_before_keeping_the_fix_warns(tmp_path):
+def test_exporting_before_keeping_the_fix_writes_the_fix(tmp_path):
     inspector = Inspector(**overflowing_job())
     inspector.run(4)
     inspector.suggest_fix(2)
-    with pytest.warns(UserWarning, match="No module is kept"):
-        inspector.export(tmp_path / "precision.json")
+    assert list(json.loads(inspector.export(tmp_path / "precision.json").read_text())["modules"]) == ["0"]

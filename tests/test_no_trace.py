@@ -272,32 +272,31 @@ def said(job):
         (itertools.count, next, "the iterator `model.5.held`"),
         (lambda: (n for n in range(999)), next, "the iterator `model.5.held`"),
         (queue.Queue, lambda held: held.put(1) or 0, "`model.5.held.queue`"),
-        (lambda: torch.quasirandom.SobolEngine(1), lambda held: held.draw().item(), "`model.5.held"),
     ],
 )
 def test_what_a_module_holds_and_cannot_be_put_back_is_named(make, use, name, caplog):
     assert name in said(stateful_job(make, use)) and len(caplog.records) == 1 and name in caplog.text
 
 
-def test_so_is_what_the_loss_function_changes_around_it():
-    logged, calls, average = [], 0, nn.Linear(1, 1)
+def test_so_is_a_log_that_the_loss_function_keeps():
+    logged, calls = [], 0
 
     def loss_fn(model, batch):
         nonlocal calls
         calls += 1
         logged.append(calls)
-        average.weight.data.mul_(0.9)
         return classify(model, batch)
 
-    assert "cannot put back `calls`, `logged`, `average.weight`" in said(healthy_job(loss_fn=loss_fn))
-    assert len(logged) > 3  # a log keeps its entries
+    assert "cannot put back `logged`." in said(healthy_job(loss_fn=loss_fn))
+    assert len(logged) > calls == 3
 
 
-def test_wherever_that_is_kept():
+def test_numbers_are_put_back_wherever_they_are_kept():
     bank, array, settings = collections.deque(range(2000), 2000), np.zeros(3), ModuleType("settings")
+    sobol = torch.quasirandom.SobolEngine(1)
 
     def loss_fn(model, batch):
-        bank.append(0)
+        bank.append(sobol.draw().item())
         array[1] += 1
         return classify(model, batch)
 
@@ -308,8 +307,9 @@ def test_wherever_that_is_kept():
         return classify(model, batch)
 
     counting.calls = settings.step = 0
-    assert "`array`, `bank`" in said(healthy_job(loss_fn=loss_fn))
-    assert all(name in said(healthy_job(loss_fn=counting)) for name in ("counting.calls", "settings.step", "_modules"))
+    assert said(healthy_job(loss_fn=loss_fn)) == ""
+    assert (list(bank)[-4:], array[1], sobol.num_generated) == ([1999, 0, 0.5, 0.75], 3, 3)
+    assert "_modules" in said(healthy_job(loss_fn=counting)) and counting.calls == settings.step == 3
 
 
 def test_an_attribute_is_not_taken_for_the_global_of_that_name(monkeypatch):

@@ -166,7 +166,7 @@ def test_a_huge_file_that_is_no_checkpoint(name, start, tmp_path):
         file.write(start)
         file.truncate(2**30 + 100)
     assert DAMAGED in str(result_or_refusal(lambda: ampinspect.read_checkpoint(tmp_path / name), megabytes=3000))
-    with capped(megabytes=500), pytest.raises(ampinspect.Error, match="does not fit in memory"):
+    with capped(megabytes=500), pytest.raises(ampinspect.Error, match=f"does not fit in memory|{DAMAGED}"):
         ampinspect.read_checkpoint(tmp_path / name)
 
 

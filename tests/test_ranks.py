@@ -84,6 +84,10 @@ def test_a_rank_that_fails_alone_examines_alone_and_the_other_hears_of_it(ranks,
     assert of("found", ranks[name]) == [[GATE[1:]]] * 2
 
 
+def test_its_replays_end_before_the_others_time_out(ranks):
+    assert ranks["short timeout"][1] == dict(failures=1, capture=True)
+
+
 def test_a_rank_that_dies_while_it_examines_is_not_waited_for(monkeypatch):
     monkeypatch.setattr("ampinspect.watching.ranks.SILENCE", 0.2)
     store = torch.distributed.HashStore()

@@ -146,7 +146,7 @@ def test_result_attributes(tmp_path):
     tight = Inspector(nn.Linear(1, 1, bias=False), [torch.tensor([2.0])], lambda m, x: m(x), checkpoint=growing[-1])
     tight.step()
     sweep = tight.sweep(growing[:4])
-    audit = inspect_silent("rope_angles_autocast").audit(3)
+    audit = inspect_silent("count_stops_at_256").audit(3)
     results = {
         "audit": audit,
         "finding": audit.findings[0],

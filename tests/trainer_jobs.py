@@ -46,6 +46,7 @@ def trainer_of(model, kind=transformers.Trainer, data=None, callbacks=None, **op
     labels = TOKENS.where(torch.arange(4) <= torch.arange(16)[:, None] % 3, -100)  # of unequal lengths
     data = data or [dict(input_ids=x, labels=y) for x, y in zip(TOKENS, labels, strict=True)]
     options = dict(per_device_train_batch_size=2, gradient_accumulation_steps=2, report_to=[]) | options
+    options["use_cpu"] = not torch.cuda.is_available()
     return kind(model, transformers.TrainingArguments("out", **options), train_dataset=data, callbacks=callbacks)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import sys
+import time
 
 import torch
 from helpers import CASES, CPU_FSDP2
@@ -107,6 +108,18 @@ def on_one_rank(kind, out):
     return dict(found=[[found.rank, found.module, found.op] for found in watcher.failures])
 
 
+def with_a_short_timeout(out):
+    """Rank 1 fails in validation, and each replay is slow. Rank 0 waits in a collective that would give up."""
+    rank, model = torch.distributed.get_rank(), build()
+    group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=6))
+    model.register_forward_pre_hook(lambda *_: time.sleep(0.7))
+    with ampinspect.watch(model, out=out, on_failure="heal") as watcher:
+        with torch.no_grad(), torch.autocast("cpu", torch.float16):
+            model.eval()(torch.arange(8) + 4 * rank)
+        torch.distributed.barrier(group)
+    return dict(failures=len(watcher.failures), capture=bool(watcher.capture))
+
+
 SCENARIOS = {
     "ddp unwatched": dict(kind="ddp", watching=()),
     "ddp": dict(kind="ddp"),
@@ -135,6 +148,7 @@ if __name__ == "__main__":
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     results = {name: train(out=f"{sys.argv[1]}/{name}", **options) for name, options in SCENARIOS.items()}
     results |= {kind: on_one_rank(kind, f"{sys.argv[1]}/{kind}") for kind in ("validation", "joined")}
+    results["short timeout"] = with_a_short_timeout(f"{sys.argv[1]}/short timeout")
     with open(f"{sys.argv[1]}/rank{torch.distributed.get_rank()}.json", "w") as file:
         json.dump(results, file)
     torch.distributed.barrier()

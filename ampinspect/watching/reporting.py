@@ -180,7 +180,7 @@ class Reporter:
         """While one rank works alone, the others wait in a collective, which ends the job if it takes too long."""
         if is_alone():
             return math.inf
-        return time.monotonic() + collective_timeout(self.backend.device()) / 3
+        return time.monotonic() + collective_timeout() / 3
 
     def _examined(
         self, done: Pass, step: int, applied: bool, whole: Whole | None, deadline: float = math.inf

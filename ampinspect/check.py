@@ -17,7 +17,7 @@ from .inspector import Inspector
 from .patch.config import CONFIG_NAME
 from .patch.edits import DIFF_NAME
 from .replay.rng import seed_everything
-from .results import REPORT_NAME, Results, is_in_force
+from .results import REPORT_NAME, Results
 from .session.exporting import add_patch
 from .session.view import measured_view
 
@@ -64,16 +64,16 @@ def _write(inspector: Inspector, fix: Fix | None, out: Path, failed: bool) -> No
 
     session, results = inspector._session, Results(out)
     report = results.add(REPORT_NAME, report_page(measured_view(session, any_size=True), writer="check"))
-    keep = [] if failed else [CONFIG_NAME, DIFF_NAME]  # a healthy job may well owe that to them
-    if is_in_force(out / CONFIG_NAME, session.job.model):
-        keep.append(CONFIG_NAME)
     try:
         exports = add_patch(results, session.job, fix._patch) if fix else []
     finally:
-        results.publish(keep)
+        results.publish(keep=[CONFIG_NAME, DIFF_NAME])  # this is often the project's own folder, whose code reads them
     print(f"\nWrote {report}")
     for written in exports:
         print(written.wrote, written.use)
+    earlier = [out / name for name in (CONFIG_NAME, DIFF_NAME) if (out / name).exists() and not results.path_of(name)]
+    for path in earlier if failed else ():
+        print(f"{path} was there before, and is no fix for what this check found.")
 
 
 def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: int, audit: bool = False) -> bool:

@@ -14,6 +14,7 @@ import os
 import runpy
 import shutil
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -146,6 +147,7 @@ class Launch:
         self._reported: object = None  # what the report shows
         self._could_not_start = False
         self._process = os.getpid()
+        self._threads = set(threading.enumerate())  # those that are not the script's
 
     def run(self, command: Sequence[str], as_module: bool) -> int:
         """Run the script or the module `command[0]`, and return the exit status. `SystemExit` may pass through."""
@@ -216,6 +218,8 @@ class Launch:
         if os.getpid() != self._process:  # a forked child of the script's
             return HEALTHY
         log.disabled = False
+        if any(not thread.daemon for thread in set(threading.enumerate()) - self._threads):
+            threading._shutdown()  # type: ignore[attr-defined]  # as Python waits for them, since they may still train
         watcher = self._watcher
         if watcher:
             watcher._close(error or getattr(sys, "last_value", None), leaving=True)

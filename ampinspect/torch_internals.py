@@ -647,6 +647,20 @@ def override_kernel(library: torch.library.Library, name: str, kernel: Any, key:
     library.impl(name, kernel, key, **options)
 
 
+def _register(library: torch.library.Library, key: str, waiting: dict[str, Any], with_keyset: bool) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        while waiting:
+            override_kernel(library, *waiting.popitem(), key, with_keyset=with_keyset)
+
+
+def lasting_kernels(key: str, kernels: Mapping[str, Callable[..., Any]]) -> Callable[[], None]:
+    """Replace aten kernels, each of which takes the dispatch keys first. Returns what restores torch's own."""
+    library = torch.library.Library("aten", "IMPL")
+    _register(library, key, dict(kernels), with_keyset=True)
+    return library._destroy
+
+
 @contextlib.contextmanager
 def replaced_kernels(
     key: str, kernels: Mapping[str, Callable[..., Any]], with_keyset: bool = False, now: bool = True
@@ -658,12 +672,8 @@ def replaced_kernels(
     waiting = dict(kernels)
 
     def replace() -> None:
-        if not waiting:
-            return
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-            while waiting:
-                override_kernel(library, *waiting.popitem(), key, with_keyset=with_keyset)
+        if waiting:
+            _register(library, key, waiting, with_keyset)
 
     with Restoring((library := torch.library.Library("aten", "IMPL"))._destroy):
         if now:

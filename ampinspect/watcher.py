@@ -40,6 +40,7 @@ from .errors import Error, TrainingFailure, UsageError, log, whole_number
 from .health.monitor import Monitor, NumericWarning
 from .interrupts import Restoring
 from .measure.hooks import StepRecords
+from .numerics.cuda_kernels import check_probabilities
 from .patch.config import CONFIG_NAME
 from .replay.rng import RngState
 from .replay.step import stepping
@@ -107,6 +108,8 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack, turn: int) -> None
             undo.callback(lodge(table, hook))  # an optimizer may pickle all its attributes
         undo.enter_context(optimizer.register_step_pre_hook(before_step))
         undo.enter_context(optimizer.register_step_post_hook(after_step))
+    if torch.cuda.is_available():  # inside a model we cannot look before the assert, so an exception takes its place
+        undo.callback(check_probabilities(lambda: THREAD.inside))
     undo.callback(tracker.writes.close)
     undo.callback(unfollow, tracker)
     follow(tracker, turn)

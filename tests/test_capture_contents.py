@@ -40,7 +40,7 @@ def test_only_its_owner_may_read_it_and_the_log_says_what_it_holds(caplog):
     finally:
         os.umask(before)
     assert capture.stat().st_mode & 0o077 == 0
-    assert "That file holds the weights, the step's tensors and source paths" in caplog.text
+    assert "That file holds the weights, the step's tensors and a few lines of your source" in caplog.text
 
 
 @dataclasses.dataclass
@@ -76,6 +76,23 @@ def test_it_holds_nothing_that_the_step_did_not_read(replay, caplog):
     assert not any(data[-1].numpy().tobytes() in content for data in (model.train_set, model.test_set))
     assert "the values of gain" in caplog.text
     assert Inspector.from_capture(capture, Reader()).suggest_fix().modules == ("body.1",)
+
+
+@pytest.mark.parametrize(
+    "pick", [lambda table, rows: table.float()[rows], lambda table, rows: table.to(rows.device).index_select(0, rows)]
+)
+def test_nor_the_unread_parts_of_a_batch_or_of_a_table(pick):
+    model, table, everything = Reader(), torch.randn(100, 1), torch.randn(100)
+    sample = dict(x=batch(loud=True).data, everything=everything, ids=[987654321], seen={"/secret/a.png": 1})
+    with ampinspect.watch(model) as watcher, half():
+        (model(sample, "quiet") - pick(table, torch.tensor([3, 7, 9, 11]))).square().mean().backward()
+    content = watcher.capture.read_bytes()
+    assert table[7].numpy().tobytes() in content and b"987654321" not in content and b"secret" not in content
+    assert not any(data[50:54].numpy().tobytes() in content for data in (table, everything))
+    assert (
+        Inspector.from_capture(watcher.capture, Reader()).suggest_fix().fp32_loss
+        == watcher.inspect().suggest_fix().fp32_loss
+    )
 
 
 class Tokenising(nn.Module):

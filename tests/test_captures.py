@@ -61,7 +61,7 @@ def test_every_dtype_that_is_written_is_read_back(tmp_path):
 
     dtypes = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.float64, torch.float8_e5m2]
     others = [*(torch.arange(3).to(dtype) for dtype in dtypes), torch.ones(0, 2), torch.eye(3)[:, 0], torch.tensor(2)]
-    with ampinspect.watch(model := Model(1, 1), out=tmp_path) as watcher:
+    with ampinspect.watch(model := Model(1, 1), out=tmp_path, replay=False) as watcher:
         model(torch.tensor([torch.nan]), others).backward()
     assert_same(read_capture(watcher.capture).recording.calls[0].args[1], others)
 

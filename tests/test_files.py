@@ -91,18 +91,12 @@ def test_the_demo_keeps_an_edited_job_and_a_runs_results():
     assert not (OUT / "diagnosis.json").exists()
 
 
-@pytest.mark.parametrize(
-    ("case", "content", "left"),
-    [
-        ("silent_clip_in_batch", '{"version": 1, "modules": ["gate"]}', "precision.json.bak"),
-        ("silent_clip_in_batch", '{"cat": 0.9}', "precision.json"),
-        ("healthy_causal_mask", '{"version": 1, "modules": ["gate"]}', "precision.json"),
-    ],
-)
-def test_check_moves_only_a_fix_that_would_pass_for_its_own(case, content, left):
-    Path("precision.json").write_text(content)
+@pytest.mark.parametrize(("case", "disowned"), [("silent_clip_in_batch", True), ("healthy_causal_mask", False)])
+def test_check_leaves_the_projects_fix_and_does_not_pass_it_off_as_its_own(case, disowned, capsys):
+    Path("precision.json").write_text(content := '{"version": 1, "modules": ["gate"]}')
     main(["check", str(TESTS / f"cases/{case}.py")])
-    assert names_in(".") == [left, "report.html"] and Path(left).read_text() == content
+    assert names_in(".") == ["precision.json", "report.html"] and Path("precision.json").read_text() == content
+    assert ("precision.json was there before" in capsys.readouterr().out) == disowned
 
 
 @pytest.mark.parametrize("edited", [False, True])

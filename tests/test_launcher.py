@@ -39,6 +39,27 @@ def test_from_a_failure_to_a_patched_run_and_a_report(capsys):
     assert main(["report", str(capture), "--out", str(capture)]) == main(["report", "sent.html"]) == 2
 
 
+IN_A_THREAD = """
+import concurrent.futures, sys, threading, time
+sys.path.append(sys.argv[1])
+import plain_loop
+
+def train():
+    time.sleep(1)
+    plain_loop.train(plain_loop.load(sys.argv[1] + "/cases/t5_ffn_overflow.py"))
+
+idle = concurrent.futures.ThreadPoolExecutor(1)
+idle.submit(int)
+threading.Thread(target=train).start()
+"""
+
+
+def test_it_waits_for_the_scripts_threads_as_python_does():
+    Path("train.py").write_text(IN_A_THREAD)
+    done = python(*LAUNCHER, "--on-failure", "raise", "train.py", TESTS, timeout=200)
+    assert done.returncode == 1 and "fp16 overflow in blocks.2.ffn.down" in done.stderr
+
+
 SHOWS_ITSELF = """
 import atexit, pickle, sys, sibling
 class Own: pass

@@ -49,6 +49,13 @@ class Lion(torch.optim.Optimizer):
                 weight -= group["lr"] * average.lerp_(weight.grad, 0.1).sign()
 
 
+class Wrapping(Lion):
+    """It cannot be built from weights alone."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups[0]["params"], lr=1e-3)
+
+
 OPTIMIZERS = {
     "Adam": functools.partial(torch.optim.Adam, eps=1e-4),
     "SGD": functools.partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
@@ -56,6 +63,7 @@ OPTIMIZERS = {
     "fp32 state": OwnDtype,
     "bf16 state": functools.partial(OwnDtype, dtype=torch.bfloat16),
     "Lion": functools.partial(Lion, lr=1e-3),
+    "wrapper": lambda weights: Wrapping(torch.optim.SGD(weights)),
 }
 
 
@@ -114,8 +122,22 @@ def test_state_follows_the_weights_only_where_the_optimizer_means_it_to(name):
         own = dtypes()
         inspector.precision = "fp16-true"
         assert inspector.run(1) is None
-        assert dtypes() == ({torch.float16} if name in ("Adam", "SGD", "Lion") else own)
+        assert dtypes() == ({torch.float16} if name in ("Adam", "SGD", "Lion", "wrapper") else own)
     assert dtypes() == own
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_state_that_is_quantised_in_a_tensor_subclass():
+    optim = pytest.importorskip("torchao.optim")
+    model = nn.Linear(64, 64)
+    optimizer = optim.AdamW8bit(model.parameters())
+    with Inspector(
+        model, [torch.randn(4, 64)], lambda model, x: model(x).square().mean(), optimizer, precision="bf16"
+    ) as inspector:
+        inspector.run(2)
+        before = optimizer.state[model.weight]["exp_avg"].dequantize()
+        inspector.audit(2)
+    assert_same(optimizer.state[model.weight]["exp_avg"].dequantize(), before)
 
 
 def by_module(model):
@@ -131,6 +153,14 @@ def by_tensors(model):
             shadow.data.lerp_(weight.data.float(), 0.1)
 
     return update, lambda: shadows
+
+
+def on_the_weights(model):
+    def update():
+        for weight in model.parameters():
+            weight.average = getattr(weight, "average", torch.zeros(weight.shape)).lerp_(weight.data.float(), 0.1)
+
+    return update, lambda: [weight.average for weight in model.parameters()]
 
 
 class Shadows:
@@ -163,7 +193,7 @@ def by_variables(model):
 
 
 @pytest.mark.parametrize("where", ["loss_fn", "the optimizer's hook"])
-@pytest.mark.parametrize("make", [by_module, by_tensors, by_object, by_variables])
+@pytest.mark.parametrize("make", [by_module, by_tensors, on_the_weights, by_object, by_variables])
 def test_an_average_moves_only_with_training(make, where):
     def average_after(look):
         job = healthy_job()
@@ -250,13 +280,19 @@ class Counting(nn.Sequential):
 def test_a_capture_only_borrows_the_model():
     job = overflowing_job()
     model = job["model"] = Counting(*job["model"])
-    model.seen = []
+    model.seen, around = [], dict(calls=0, total=torch.zeros(()))
+
+    def count(*_):
+        around["calls"] += 1
+        around["total"] += 1
+
+    model.register_forward_pre_hook(count)
     capture = train(job, ampinspect.watch)[0].capture
     model.eval()[3].requires_grad_(False)
 
     def held():
         flags = [(weight.requires_grad, weight.grad, weight.data_ptr()) for weight in model.parameters()]
-        return copy.deepcopy([state_of(job), flags, model.training, model.seen, sorted(vars(model[0]))])
+        return copy.deepcopy([state_of(job), flags, model.training, model.seen, around, sorted(vars(model[0]))])
 
     before, inspector = held(), Inspector.from_capture(capture, model)
     assert_same(held(), before)

@@ -278,6 +278,7 @@ def _history(stored: StoredCapture, tensors: Tensors) -> History:
     for step, loss, scale, skipped, norm, failed in stored["records"]:
         history.records.append(StepRecord(step, float(loss), float(scale), skipped, float(norm), failed))
     steps, bits = decode(stored["headroom"], tensors)
+    steps = np.array(steps, np.int64).tolist()
     if not (isinstance(bits, np.ndarray) and bits.shape == (len(steps), len(history.modules))):
         raise ValueError("its headroom does not fit its modules")
     history.headroom = list(zip(map(int, steps), bits.astype(np.float32), strict=True))

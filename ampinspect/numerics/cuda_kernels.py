@@ -11,9 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from ampinspect.torch_internals import (
+    PACK_SEQUENCES,
+    aten_op,
+    is_capturing_graph,
+    lasting_kernels,
+    own_kernel,
+    replaced_kernels,
+    use_cudnn,
+)
+
 from ..interrupts import Restoring
 from ..nested import op_tensors
-from ..torch_internals import PACK_SEQUENCES, aten_op, own_kernel, replaced_kernels, use_cudnn
 from .autocast import Override, override_autocast
 
 
@@ -49,16 +58,24 @@ def refusal(name: str, tensors: Sequence[torch.Tensor]) -> RuntimeError | None:
 
 
 # %% ../../nbs/numerics/03_cuda_kernels.ipynb #checked-kernels
-def _checked(name: str, overload: str, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+def _checked(
+    name: str, overload: str, applies: Callable[[], bool], keys: torch.DispatchKeySet, *args: Any, **kwargs: Any
+) -> Any:
     tensors = op_tensors(args)
-    error = refusal(name, tensors) if tensors[0].is_cuda else None
+    error = refusal(name, tensors) if tensors[0].is_cuda and applies() and not is_capturing_graph() else None
     if error is None:
         return own_kernel(aten_op(overload), keys, *args, **kwargs)
     raise RuntimeError(args[1]) if overload == "_assert_async.msg" else error
 
 
 _OVERLOADS = {name: name for name in ASSERTS} | {"bernoulli_.Tensor": "bernoulli", "_assert_async.msg": "_assert_async"}
-_CHECKED = {overload: partial(_checked, name, overload) for overload, name in _OVERLOADS.items()}
+_CHECKED = {overload: partial(_checked, name, overload, lambda: True) for overload, name in _OVERLOADS.items()}
+
+
+def check_probabilities(applies: Callable[[], bool]) -> Callable[[], None]:
+    """Check the two ops that models use for a loss and for sampling, while it `applies`. Returns what ends that."""
+    names = ("multinomial", "binary_cross_entropy")
+    return lasting_kernels("BackendSelect", {name: partial(_checked, name, name, applies) for name in names})
 
 
 # %% ../../nbs/numerics/03_cuda_kernels.ipynb #lengths-override

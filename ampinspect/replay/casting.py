@@ -18,7 +18,7 @@ from ..numerics.formats import FP8_DTYPES, HALF_DTYPES, Recipe
 from ..patch.rules import Patch, runs_in_fp32
 from ..torch_internals import own_buffers, own_parameters
 from .job import Job, is_spread
-from .optimizer_state import cast_state, move_state
+from .optimizer_state import cast_state, move_state, note_state
 
 
 # %% ../../nbs/replay/03_casting.ipynb #convert
@@ -113,6 +113,7 @@ def use_recipe(job: Job, recipe: Recipe) -> None:
     uncast_model(job.model)
     moves = job.moves_batches and not is_spread(job.model)
     devices = _devices_of(job.model)
+    note_state([*job.optimizers, *job.outside.values()])
     for module in job.model.modules():
         for name, tensor in own_tensors(module):
             needs_fp32 = tensor.requires_grad and (recipe.scales_loss or recipe.master_weights)

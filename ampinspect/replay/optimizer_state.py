@@ -20,7 +20,8 @@ from .job import with_inner
 from .rng import RngState
 
 # %% ../../nbs/replay/12_optimizer_state.ipynb #following
-_FOLLOWING = WeakTable[dict[tuple[int, int], frozenset[str]]]()  # by optimizer, then by group and dimensions
+_FOLLOWING = WeakTable[dict[tuple[int, int], frozenset[str] | None]]()  # by optimizer, then by group and dimensions
+_MATCHED_AT_FIRST = WeakTable[dict[str, bool]]()  # by optimizer, then by the state's name
 
 
 def _sample_state(optimizer: Optimizer, group: Mapping[str, Any], like: torch.Tensor) -> Mapping[str, Any]:
@@ -45,20 +46,35 @@ def following_keys(optimizer: Optimizer, group: int, weight: torch.Tensor) -> fr
     if (known := _FOLLOWING.get(optimizer)) is None:
         known = _FOLLOWING[optimizer] = {}
     if (group, weight.ndim) not in known:
-        state: Mapping[str, Any] = {}
+        known[group, weight.ndim] = None
         quiet = warnings.catch_warnings(action="ignore")
         with Restoring(RngState.now(weight.device).restore), untraced(), quiet, contextlib.suppress(Exception):
             state = _sample_state(optimizer, optimizer.param_groups[group], weight)
-        in_fp16 = (key for key, value in state.items() if getattr(value, "dtype", None) == torch.float16)
-        known[group, weight.ndim] = frozenset(in_fp16)
-    return known[group, weight.ndim]
+            in_fp16 = (key for key, value in state.items() if getattr(value, "dtype", None) == torch.float16)
+            known[group, weight.ndim] = frozenset(in_fp16) if state else None
+    if (tried := known[group, weight.ndim]) is not None:
+        return tried
+    return frozenset(key for key, matched in (_MATCHED_AT_FIRST.get(optimizer) or {}).items() if matched)
 
 
-# %% ../../nbs/replay/12_optimizer_state.ipynb #cast-state
+def note_state(among: Iterable[object]) -> None:
+    """Call this while the weights have the dtype in which they were last updated."""
+    for optimizer in _optimizers(among):
+        if type(optimizer).__module__.startswith("torch."):  # those can always be tried
+            continue
+        matched = _MATCHED_AT_FIRST.get(optimizer) or {}
+        for weight, state in optimizer.state.items():
+            for key, value in state.items() if isinstance(weight, torch.Tensor) and isinstance(state, dict) else ():
+                if key not in matched and isinstance(value, torch.Tensor) and value.shape == weight.shape:
+                    matched[key] = value.dtype == weight.dtype
+        _MATCHED_AT_FIRST[optimizer] = matched
+
+
 def _optimizers(among: Iterable[object]) -> list[Optimizer]:
     return [one for one in with_inner(among) if isinstance(one, Optimizer)]
 
 
+# %% ../../nbs/replay/12_optimizer_state.ipynb #cast-state
 def _differs(value: object, weight: torch.Tensor) -> bool:
     if not isinstance(value, torch.Tensor) or value.dtype == weight.dtype:
         return False

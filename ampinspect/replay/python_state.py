@@ -106,7 +106,14 @@ class PythonState:
             entered.append((thing, _state_in(thing)))
             return entered[-1][1]
 
-        found = [at.value for at in itertools.islice(walk([("", root) for root in roots], inside), MAX_OBJECTS)]
+        found: list[Any] = []
+        starts = list(roots)
+        while starts:  # a tensor may have attributes too. A quantised one keeps all its values there.
+            new = [at.value for at in itertools.islice(walk([("", one) for one in starts], inside), MAX_OBJECTS)]
+            found += new
+            tables = (vars(one) for one in new if isinstance(one, torch.Tensor) and not isinstance(one, nn.Parameter))
+            starts = [table for table in tables if table and id(table) not in ids]
+            ids.update(map(id, starts))
         others = [thing for thing in found if not isinstance(thing, (torch.Tensor, dict, nn.Module))]
         self._saved = [(thing, parts) for thing, parts in entered if not isinstance(thing, tuple)]
         self._generators = [thing for thing in others if isinstance(thing, Generators)]

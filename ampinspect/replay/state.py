@@ -55,8 +55,9 @@ class TrainingState:
         self._packages = packages_of(modules + others)
         self._trainable = [parameter.requires_grad for parameter in listed.parameters]
         self._other_buffers = [(own_buffers(m), dict(own_buffers(m).items())) for m in others]
+        on_weights = map(vars, listed.parameters)  # such as an average of each
         known = earlier._python if earlier else None
-        self._python: PythonState = PythonState.of([*modules, *outside], self._packages, known)
+        self._python: PythonState = PythonState.of([*modules, *outside, *on_weights], self._packages, known)
 
         # The loss function's own optimizers step in mid-forward, and may accumulate gradients from step to step.
         stepped = parameters_of(*_of_class(Optimizer, outside))
@@ -171,7 +172,7 @@ def _the_rest(job: Job, saved: Collection[int]) -> Surroundings:
 @contextlib.contextmanager
 def preserved(job: Job, similar: TrainingState | None = None, light: bool = False) -> Iterator[TrainingState]:
     """Undo whatever the block does to the job, its gradients and its patch included."""
-    outermost, depth = job not in _PRESERVED and not job.recorded, len(_PRESERVED)
+    outermost, depth = job not in _PRESERVED and not job.isolation, len(_PRESERVED)
     references = find_references(job) if outermost else []
     state, patch = TrainingState(job, similar, light=light), patch_of(job)
     rest = _the_rest(job, state.tensor_ids()) if outermost else Surroundings(job, ())

@@ -20,7 +20,7 @@ from ..numerics.formats import HALF_DTYPES
 from ..torch_internals import norm_each, scale_each, untraced
 from .casting import cast_model, uncast_model
 from .job import Job, Loss, parameters_of
-from .optimizer_state import cast_state
+from .optimizer_state import cast_state, note_state
 
 
 # %% ../../nbs/replay/08_update.ipynb #norm
@@ -190,6 +190,7 @@ class Updates:
                 for update in stepping:
                     update.applied = True
                     update.optimizer.step()  # type: ignore[union-attr]
+            note_state(update.optimizer for update in stepping)
             probe.saw_state()  # the master weights
         if job.recipe.master_weights:
             cast_model(job.model, job.recipe.model_dtype)

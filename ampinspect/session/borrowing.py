@@ -13,8 +13,10 @@ from torch import nn
 from ..interrupts import Restoring, uninterrupted
 from ..patch.rules import Patch
 from ..replay.casting import own_tensors, replace_values, uncast_model
-from ..replay.python_state import MODULE_SETTINGS, Copier, packages_of
+from ..replay.job import Job
+from ..replay.python_state import MODULE_SETTINGS, Copier, PythonState, find_references, packages_of
 from ..replay.rng import RngState
+from ..replay.surroundings import Surroundings
 from ..torch_internals import own_buffers
 
 
@@ -106,3 +108,17 @@ class Loan:
             self._contents[holder].put_back()
 
         uninterrupted(swap)
+
+
+# %% ../../nbs/session/08_borrowing.ipynb #leaving-the-rest
+@contextlib.contextmanager
+def leaving_the_rest(job: Job) -> Iterator[None]:
+    """Undo whatever the block does to the state outside the job's model."""
+    find_references(job)
+    outside = list(job.outside.values())
+    modules = [one for one in outside if isinstance(one, nn.Module)]
+    python = PythonState(outside, packages_of(modules))
+    buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+    around = Surroundings(job, [*job.reached, *python.tensors, *buffers])
+    with Restoring(python.restore), Restoring(around.restore):
+        yield

@@ -51,7 +51,7 @@ class Run:
 
     def __init__(self, job: Job, batches: Batches, first_step: int = 0, rewind: bool = True) -> None:
         self.job, self.batches, self.first_step = job, batches, first_step
-        if not job.recorded:
+        if not job.isolation:
             find_references(job)
         state = (values for optimizer in job.optimizers for *_, values in optimizer_tensors(optimizer))
         job.room_on_device = rewind

@@ -38,7 +38,7 @@ from ..replay.rng import RngState
 from ..replay.state import copy_sizes, what_a_search_needs
 from ..text import count, module_label
 from ..torch_internals import saved_global_state
-from .borrowing import Loan
+from .borrowing import Loan, leaving_the_rest
 from .exporting import Export, export_patch, to_export
 from .run import Run
 
@@ -147,6 +147,7 @@ class Session:
             with (
                 cuda_policy(job.device) if job.like_cuda else contextlib.nullcontext(),
                 Restoring(RngState.now(job.device).restore) if job.isolation else contextlib.nullcontext(),
+                leaving_the_rest(job) if self._loan else contextlib.nullcontext(),
             ):
                 return task()
 

@@ -82,8 +82,8 @@ class _Passes:
 
 # %% ../../nbs/watching/14_loop.ipynb #tracker-class
 _AFTER_AN_ASSERT = (
-    "That GPU cannot be read any more, so there is no diagnosis. The usual causes are an index out of range, and "
-    "NaN in a probability. An Inspector checks probabilities before the kernel does, and with device='cpu' indices too."
+    "That GPU cannot be read any more, so there is no diagnosis. The usual cause is an index out of range. "
+    "On a CPU that is an exception, which can be diagnosed: run it there, or in an Inspector with device='cpu'."
 )
 
 

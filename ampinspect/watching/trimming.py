@@ -4,9 +4,9 @@
 
 # %% ../../nbs/watching/20_trimming.ipynb #imports
 import contextlib
-import functools
 import operator
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from enum import Enum
@@ -17,13 +17,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..capture.playback import RecordedCall, Recording
+from ..capture.allowed import ALLOWED, CASTS, bare
+from ..capture.playback import Link, RecordedCall, Recording
 from ..errors import OutOfTime, error_text, some_of
-from ..nested import map_tensors, map_values, tensors_in
+from ..nested import map_tensors, map_values, op_tensors, tensors_in, with_parts
 from ..replay.job import Job
 from ..replay.python_state import is_library, names_in
 from ..replay.update import Probe
-from ..torch_internals import forward_hooks_of
+from ..torch_internals import TorchDispatchMode, delegate_of, forward_hooks_of, is_dense
+from ..trace.calls import computes_nothing
 from .isolation import users_functions, within_reach
 from .replaying import Examined, playing
 
@@ -82,8 +84,22 @@ def _blank(value: Any) -> Any:
     return b"" if isinstance(value, bytes) else ""
 
 
-def _without_text(call: RecordedCall, keep_options: bool) -> RecordedCall:
+def _without_named_entries(value: dict[Any, Any]) -> dict[Any, Any]:
+    def is_data(key: object, part: object) -> bool:
+        return isinstance(key, str | os.PathLike) and not str(key).isidentifier() and not tensors_in(part)
+
+    kept = {
+        key: map_values(_without_named_entries, part, dict) for key, part in value.items() if not is_data(key, part)
+    }
+    is_same = len(kept) == len(value) and all(kept[key] is value[key] for key in kept)
+    return value if is_same else with_parts(value, kept)
+
+
+def _without_text(call: RecordedCall, keep_options: bool, keep_numbers: bool = True) -> RecordedCall:
     def blanked(value: Any) -> Any:
+        if not keep_numbers and isinstance(value, list | np.ndarray) and not tensors_in(value):
+            is_empty = isinstance(value, list) and not value
+            return value if is_empty else []
         if isinstance(value, list):
             return map_values(_blank, value, _TEXT)
         is_option = keep_options and isinstance(value, str) and value.isidentifier() and len(value) <= 32
@@ -92,8 +108,61 @@ def _without_text(call: RecordedCall, keep_options: bool) -> RecordedCall:
     if call.module is None:
         return call
     given = call.args, call.kwargs
-    made = map_values(blanked, given, (*_TEXT, list))
+    made = map_values(blanked, map_values(_without_named_entries, given, dict), (*_TEXT, list))
     return call if made is given else replace(call, args=made[0], kwargs=made[1])
+
+
+# %% ../../nbs/watching/20_trimming.ipynb #rows-function
+_PASSING = CASTS | {"cpu", "cuda", "clone", "contiguous", "data", "detach"}
+_PICKING = {
+    "__getitem__",
+    "gather",
+    "index_select",
+    "narrow",
+    "select",
+    "take",
+    "view",
+    "reshape",
+    "flatten",
+    "squeeze",
+}
+_FEW_ENTRIES = 64
+
+
+def only_picked_rows(calls: list[RecordedCall], loss: Link | None) -> list[RecordedCall]:
+    """The calls, with zeros in the entries of their tables that are never picked."""
+    flows: dict[Link | None, tuple[torch.Tensor, torch.Tensor]] = {}  # a table, and the positions that a result has
+    used: dict[torch.Tensor, torch.Tensor] = {}
+    whole: set[torch.Tensor] = set()
+    flow: tuple[torch.Tensor, torch.Tensor] | None
+    for number, call in enumerate(calls):
+        name, tensors = bare(call.function or ""), tensors_in((call.args, call.kwargs))
+        only_moves = name in _PASSING or (name in _PICKING and call.links.keys() <= {0})
+        first = tensors[0] if only_moves and call.args and call.args[0] is tensors[0] else None
+        if first is not None and 0 not in call.links and is_dense(first) and first.numel() > _FEW_ENTRIES:
+            used.setdefault(first, torch.zeros(first.numel(), dtype=torch.bool, device=first.device))
+            flow = first, torch.arange(first.numel(), device=first.device).view(first.shape)
+        else:
+            flow = flows.get(call.links.get(0, (-1, ""))) if first is not None else None
+        if flow:
+            flows[number, "0"] = flow[0], flow[1] if name in _PASSING else _picked(call, flow[1])
+        for at, tensor in list(enumerate(tensors))[bool(flow) :]:
+            if at not in call.links:
+                whole.add(tensor)
+            elif arriving := flows.get(call.links[at]):
+                used[arriving[0]][arriving[1].flatten()] = True
+    whole.update(flows[loss][:1] if loss in flows else ())
+    partly = {table: mask.view(table.shape) for table, mask in used.items() if table not in whole and not mask.all()}
+    return (
+        map_tensors(lambda one: one.masked_fill(~partly[one], 0) if one in partly else one, calls) if partly else calls
+    )
+
+
+def _picked(call: RecordedCall, positions: torch.Tensor) -> torch.Tensor:
+    rest, options = map_tensors(lambda index: index.to(positions.device), (call.args[1:], call.kwargs))
+    if any(isinstance(value, torch.dtype) for value in (*rest, *options.values())):  # a view as another dtype
+        raise TypeError("positions cannot follow this call")
+    return ALLOWED[call.function or ""](positions, *rest, **options)  # type: ignore[no-any-return]
 
 
 # %% ../../nbs/watching/20_trimming.ipynb #trimmed-function
@@ -114,17 +183,47 @@ def _with_attributes(
     return [replace(call, attributes={at: change(at, own) for at, own in call.attributes.items()}) for call in calls]
 
 
-class _Zeroing(Probe):
-    def __init__(self, job: Job, buffers: Collection[str]) -> None:
-        self._job, self._buffers = job, buffers
+class _Reads(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.storages: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if delegate := delegate_of(self, func, types):
+            return delegate(args, kwargs)
+        if not computes_nothing(func):
+            self.storages.update(
+                one.untyped_storage() for one in op_tensors([*args, *(kwargs or {}).values()]) if is_dense(one)
+            )
+        return func(*args, **kwargs or {})
+
+
+class _Trial(Probe):
+    """Puts zeros in some buffers, and finds out which of the job's tensors the step reads."""
+
+    def __init__(self, job: Job, zeroed: Collection[str] = ()) -> None:
+        self._job, self._zeroed, self._reads = job, zeroed, _Reads()
+        self._stand_ins: dict[torch.Tensor | str, torch.Tensor] = {}
 
     def saw_inputs(self, batch: Any, given: Any) -> None:
+        self._stand_ins = dict(zip(tensors_in(batch), tensors_in(given), strict=True))
         for name, buffer in self._job.model.named_buffers():
-            if name in self._buffers:
+            self._stand_ins[name] = buffer
+            if name in self._zeroed:
                 buffer.data = torch.zeros_like(buffer)
 
+    def watching(self, phase: str) -> contextlib.AbstractContextManager[object]:
+        return self._reads
 
-def _figures(examined: Examined, calls: list[RecordedCall], zeroed: Collection[str] = ()) -> tuple[str, list[float]]:
+    def unread(self) -> set[torch.Tensor | str]:
+        """The recorded tensors, and the names of the buffers, that no op has read."""
+        dense = {key: one for key, one in self._stand_ins.items() if is_dense(one) and one.numel()}
+        return {key for key, one in dense.items() if one.untyped_storage() not in self._reads.storages}
+
+
+def _figures(
+    examined: Examined, calls: list[RecordedCall], zeroed: Collection[str] = (), trial: _Trial | None = None
+) -> tuple[str, list[float]]:
     """How the forward pass ends and each module's peak, with zeros in these attributes and buffers."""
 
     def with_zeros(owner: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -132,7 +231,7 @@ def _figures(examined: Examined, calls: list[RecordedCall], zeroed: Collection[s
 
     assert examined.state and examined.recording
     recording = replace(examined.recording, calls=_with_attributes(calls, with_zeros))
-    options: dict[str, Any] = dict(forward_only=True, probe=_Zeroing(examined.state.job, zeroed))
+    options: dict[str, Any] = dict(forward_only=True, probe=trial or _Trial(examined.state.job, zeroed))
     try:
         with playing(examined.state, recording, 0, examined.generators) as replay:
             outcome = replay.reference(**options).outcome or replay.run(**options)
@@ -148,34 +247,59 @@ def _agree(one: tuple[str, list[float]], other: tuple[str, list[float]]) -> bool
     return alike and np.allclose(one[1], other[1], rtol=1e-4, atol=0, equal_nan=True)
 
 
-def _by_replay(
-    examined: Examined, calls: list[RecordedCall], unnamed: frozenset[str]
-) -> tuple[list[RecordedCall], frozenset[str]]:
-    with_all = functools.cache(lambda: _figures(examined, calls))
+def _without_inputs(calls: list[RecordedCall], unread: Collection[object]) -> list[RecordedCall]:
+    def emptied(call: RecordedCall) -> RecordedCall:
+        tensors = tensors_in((call.args, call.kwargs))
+        gone = {one for at, one in enumerate(tensors) if one in unread and at not in call.links}
+        if call.module is None or not gone:
+            return call
+        args, kwargs = map_tensors(lambda one: one.new_empty(0) if one in gone else one, (call.args, call.kwargs))
+        return replace(call, args=args, kwargs=kwargs)
 
-    def is_unused(paths: Collection[str]) -> bool:
-        return not paths or _agree(with_all(), _figures(examined, calls, paths))
+    return list(map(emptied, calls))
 
-    if not is_unused(unnamed):
-        unnamed = frozenset(path for path in sorted(unnamed)[:_MOST_TRIED_SINGLY] if is_unused([path]))
-    for keep_options in (False, True):
-        blanked = [_without_text(call, keep_options) for call in calls]
-        if all(map(operator.is_, blanked, calls)) or _agree(with_all(), _figures(examined, blanked)):
-            return blanked, unnamed
-    return calls, unnamed
+
+def _by_replay(examined: Examined, calls: list[RecordedCall]) -> tuple[list[RecordedCall], frozenset[str]]:
+    assert examined.state and examined.recording
+    trial = _Trial(examined.state.job)
+    with_all = _figures(examined, calls, trial=trial)
+    if not with_all[1]:  # the replay does not work, so it shows nothing
+        return _by_rule(examined.state.job.model, calls)
+    unread = trial.unread()
+
+    def does_as_well(fewer: list[RecordedCall], zeroed: Collection[str] = ()) -> bool:
+        is_same = all(map(operator.is_, fewer, calls)) and not zeroed
+        return is_same or _agree(with_all, _figures(examined, fewer, zeroed))
+
+    attributes = [(_path(at, n), v) for call in calls for at, own in call.attributes.items() for n, v in own.items()]
+    read = {path for path, value in attributes if not unread.issuperset(tensors_in(value))}
+    unused = frozenset({*_held(calls), *(key for key in unread if isinstance(key, str))} - read)
+    if not does_as_well(calls, unused):
+        unused = frozenset(path for path in sorted(unused)[:_MOST_TRIED_SINGLY] if does_as_well(calls, [path]))
+    # Without the real loss we cannot tell which inputs it needs.
+    if examined.recording.loss and does_as_well(fewer := _without_inputs(calls, unread)):
+        calls = fewer
+    for keep_options, keep_numbers in ((False, False), (True, False), (False, True), (True, True)):
+        if does_as_well(fewer := [_without_text(call, keep_options, keep_numbers) for call in calls]):
+            return fewer, unused
+    return calls, unused
+
+
+def _by_rule(model: nn.Module, calls: list[RecordedCall]) -> tuple[list[RecordedCall], frozenset[str]]:
+    names, computes_names = _names_used(model)
+    unused = frozenset() if computes_names else _unnamed(model, calls, names)
+    return [_without_text(call, keep_options=True) for call in calls], unused
 
 
 def trimmed(examined: Examined, may_replay: bool) -> Trimmed:
     """The failed step without what it did not use."""
     assert examined.state and examined.recording
-    model, given = examined.state.job.model, examined.recording.calls
-    names, computes_names = _names_used(model)
-    unnamed = _unnamed(model, given, names)
-    calls = [_without_text(call, keep_options=True) for call in given]
-    unused = frozenset() if computes_names else unnamed
+    given, found = examined.recording.calls, None
+    with contextlib.suppress(RuntimeError, TypeError, LookupError):  # a table that we cannot follow stays whole
+        given = only_picked_rows(given, examined.recording.loss)
     with contextlib.suppress(OutOfTime):
-        if may_replay:
-            calls, unused = _by_replay(examined, given, unnamed)
+        found = _by_replay(examined, given) if may_replay else None
+    calls, unused = found or _by_rule(examined.state.job.model, given)
 
     holds = ["the weights", "the step's tensors"]
     if any(_without_text(call, keep_options=True) is not call for call in calls):
@@ -183,4 +307,4 @@ def trimmed(examined: Examined, may_replay: bool) -> Trimmed:
     calls = _with_attributes(calls, lambda at, own: {n: v for n, v in own.items() if _path(at, n) not in unused})
     if held := _held(calls):
         holds.append(f"the values of {some_of(held, limit=3)}")
-    return Trimmed(replace(examined.recording, calls=calls), unused, [*holds, "source paths"])
+    return Trimmed(replace(examined.recording, calls=calls), unused, [*holds, "a few lines of your source"])

@@ -52,9 +52,20 @@ def test_watch_diagnoses_just_before_the_assert(name, caplog, tmp_path):
     assert Inspector.from_capture(capture, overflowing_job()["model"]).suggest_fix().modules == ("0",)
 
 
+def job_with_its_own_loss(loss):
+    return job_with(lambda model: model.append(Apply(loss)), loss_fn=lambda model, batch: model(batch[0]))
+
+
+@pytest.mark.parametrize("name", ["multinomial", "binary_cross_entropy"])
+def test_inside_a_watched_model_an_exception_takes_its_place(name, caplog, tmp_path):
+    with pytest.raises(RuntimeError, match=r"probability tensor|between 0 and 1"):
+        train(job_with_its_own_loss(ASSERTING[name]))
+    assert "Step 2: fp16 overflow in 0" in caplog.text and list(tmp_path.glob("ampinspect-out/capture-*"))
+
+
 @pytest.mark.pretend_gpu
-def test_an_assert_inside_the_model_is_named_as_such(caplog):
-    job = job_with(lambda model: model.append(Apply(cross_entropy)), loss_fn=lambda model, batch: model(batch[0]))
+def test_any_other_assert_is_named_as_such(caplog):
+    job = job_with_its_own_loss(lambda logits: logits[logits[:, 0].isnan() * 99].sum())
     with pytest.raises(RuntimeError, match="device-side assert"):
         train(job)
     assert "Watching ended at step 2" in caplog.text and "fault of its own" not in caplog.text

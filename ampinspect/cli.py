@@ -46,10 +46,19 @@ def run_command(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     try:
         if not command:
             raise Error("Give the script to run: ampinspect run train.py ARGS...")
-        return Launch(options.out, options.patch, options.on_failure).run(command, as_module)
+        return Launch(options.out, options.patch, options.on_failure, options.replay, options.trace, options.steps).run(
+            command, as_module
+        )
     except Error as error:
         print(f"ampinspect: {error}", file=sys.stderr)
         return COULD_NOT_RUN
+
+
+def _steps(text: str) -> range:
+    first, _, end = text.partition(":")
+    if not (first.isdecimal() and end.isdecimal() and int(first) < int(end)):
+        raise argparse.ArgumentTypeError(f"must be like 100:110, with the first number the smaller, not {text!r}")
+    return range(int(first), int(end))
 
 
 def _png(text: str) -> Path:
@@ -63,15 +72,16 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ampinspect {ampinspect.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a training script, unedited, and diagnose its failures")
-    run.usage = (
-        "ampinspect run [--out DIR] [--patch CONFIG] [--on-failure warn|raise|heal] (SCRIPT.py | -m MODULE) ARGS..."
-    )
+    run.usage = "ampinspect run [OPTIONS] (SCRIPT.py | -m MODULE) ARGS..."
     run.epilog = "The script's output and exit status stay its own. Also: torchrun ... -m ampinspect run SCRIPT.py"
     run.add_argument("--out", type=Path, default="ampinspect-out", metavar="DIR", help="default: %(default)s")
     run.add_argument(
         "--patch", type=Path, metavar="CONFIG", help="a precision.json, applied before the model's first call"
     )
     run.add_argument("--on-failure", choices=["warn", "raise", "heal"], default="warn", help="default: %(default)s")
+    run.add_argument("--trace", action="store_true", help="follow each NaN and inf from its birth; slow, and no replay")
+    run.add_argument("--steps", type=_steps, metavar="A:B", help="trace only the steps from A to B - 1")
+    run.add_argument("--no-replay", dest="replay", action="store_false", help="never run the script's code again")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file or command, and its arguments")
     report = commands.add_parser("report", help="show the diagnosis in a capture; it needs no model")

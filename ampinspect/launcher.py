@@ -21,7 +21,7 @@ from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .disk import write_atomically
-from .errors import Error, FileError, TrainingFailure, log
+from .errors import Error, FileError, TrainingFailure, UsageError, log
 
 # %% ../nbs/15_launcher.ipynb #after-import
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def _fix_status(watcher: "Watcher") -> str:
 
 
 def _last_line(watcher: "Watcher | None") -> str:
-    if not (watcher and (watcher._tracker or watcher._unsupported or watcher._lost_the_job)):
+    if not (watcher and (watcher._tracker or watcher._trace or watcher._unsupported or watcher._lost_the_job)):
         return "No training was seen in this process. Child processes are not watched."
     if not watcher.diagnosis:
         return str(watcher)
@@ -135,7 +135,22 @@ class _Prefixed(logging.Formatter):
 class Launch:
     """One run of a script."""
 
-    def __init__(self, out: Path, patch: Path | None, on_failure: str) -> None:
+    def __init__(
+        self,
+        out: Path,
+        patch: Path | None,
+        on_failure: str,
+        replay: bool = True,
+        trace: bool = False,
+        steps: range | None = None,
+    ) -> None:
+        if on_failure == "heal" and (trace or not replay):
+            raise UsageError(
+                "--on-failure heal finds its patch by replay, so it cannot go with --trace or --no-replay."
+            )
+        if steps and not trace:
+            raise UsageError("--steps says which steps to trace, so it needs --trace.")
+        self._options: dict[str, Any] = dict(replay=replay, trace=trace, steps=steps)
         self._out = out.expanduser().absolute()
         self._on_failure = on_failure
         self._patch = patch.expanduser().resolve() if patch else None
@@ -178,7 +193,7 @@ class Launch:
             from ampinspect.watcher import Settings, Watcher
 
             own: dict[str, Any] = dict(launched=True, after_failure=self._add_report, patch=self._patch)
-            self._watcher = Watcher(None, Settings(self._out, self._on_failure, **own))
+            self._watcher = Watcher(None, Settings(self._out, self._on_failure, **self._options, **own))
         except Exception:
             log.exception("ampinspect could not start, because of a fault of its own. The script goes on unwatched.")
             self._could_not_start = True
@@ -194,6 +209,7 @@ class Launch:
         self._patching.enter_context(self._patcher.patching())
 
     def _add_report(self, watcher: "Watcher") -> None:
+        from ampinspect.measure.hooks import History
         from ampinspect.results import DIAGNOSIS_NAME, REPORT_NAME
 
         failures, finder, results = list(watcher._findings.failures), watcher._finder, watcher._results
@@ -203,9 +219,9 @@ class Launch:
         is_own = first.rank == watcher._rank or (first.rank, first.step) in finder.examined
         if is_own or results.has_news:  # with the diagnosis, a later fix of this rank's joins the other rank's files
             results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
-        if is_own and watcher._tracker and self._reported != (failures, finder.fix):
+        if is_own and self._reported != (failures, finder.fix):
             self._reported = failures, finder.fix
-            history = watcher._tracker.reporter.monitor.history
+            history = watcher._tracker.reporter.monitor.history if watcher._tracker else History({})
             try:  # a cluster's image may lack the packages that draw it
                 from ampinspect.ui.report import failure_page
 

@@ -229,6 +229,22 @@ def function_mode_active(kind: type) -> bool:
     return any(isinstance(mode, kind) for mode in torch.overrides._get_current_function_mode_stack())
 
 
+def dispatches_itself(kind: type) -> bool:
+    """Whether a tensor class has a `__torch_dispatch__` of its own, as `DTensor` has."""
+    return getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
+
+
+def is_mode_active(mode: TorchDispatchMode) -> bool:
+    """Whether this dispatch mode sees the ops of this thread."""
+    return any(one is mode for one in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+def leave_mode(mode: TorchDispatchMode) -> None:
+    """Exit a dispatch mode, unless it is another thread's, or another mode has been entered inside it."""
+    if _python_dispatch._get_current_dispatch_mode() is mode:
+        mode.__exit__(None, None, None)
+
+
 def dispatch_mode_active() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
@@ -268,9 +284,14 @@ def function_mode(mode: torch.overrides.TorchFunctionMode, present: bool = True)
         place_function_mode(mode, was_present)
 
 
+def no_function_modes() -> contextlib.AbstractContextManager[object]:
+    """Hide our own calls from every function mode, and from the overrides of subclasses."""
+    return torch._C.DisableTorchFunction()
+
+
 def without_function_modes(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
     """Spare our own calls on this tensor a trip through every function mode. A subclass keeps its overrides."""
-    return torch._C.DisableTorchFunction() if type(tensor) is torch.Tensor else contextlib.nullcontext()
+    return no_function_modes() if type(tensor) is torch.Tensor else contextlib.nullcontext()
 
 
 def dropped_arguments(function: Any, args: Any, kwargs: Any, handler: FrameType) -> dict[str, Any]:

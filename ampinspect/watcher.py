@@ -33,7 +33,7 @@ from ampinspect.watching.intercept import (
     unseen,
 )
 
-from .backends import Backend, Models, own_rank, root_of
+from .backends import Backend, Models, is_alone, own_rank, root_of
 from .diagnose.diagnosis import Diagnosis
 from .disk import StrPath
 from .errors import Error, TrainingFailure, UsageError, log, whole_number
@@ -46,7 +46,7 @@ from .replay.rng import RngState
 from .replay.step import stepping
 from .results import Results, is_in_force
 from .text import Readable, count
-from .torch_internals import CALL_SLOT, UnsavedHook, idle_table, step_hook_tables
+from .torch_internals import CALL_SLOT, UnsavedHook, idle_table, step_hook_tables, untraced
 from .watching.guests import lodge
 from .watching.healing import FixFinder
 from .watching.isolation import IsolatedCopy
@@ -56,6 +56,7 @@ from .watching.recorder import Recorder
 from .watching.reporting import Findings, Reporter
 from .watching.scouting import Parts, Scout
 from .watching.snapshots import Snapshot
+from .watching.tracing import LiveTrace
 
 # %% ../nbs/14_watcher.ipynb #attaching
 if TYPE_CHECKING:
@@ -132,6 +133,8 @@ class Settings:
     max_captures: int = 5
     first_step: int = 0
     replay: bool = True
+    trace: bool = False
+    steps: range | None = None
     launched: bool = False  # the launcher's also finds a fix where it does not heal, and no other watcher replaces it
     after_failure: Callable[["Watcher"], None] = lambda _: None  # may add to the results
     patch: Path | None = None  # the config that the run was started with
@@ -168,6 +171,9 @@ class Watcher(Readable):
         _OPEN[self._key] = self
         self._unsupported: str | None = None
         self._lost_the_job = False  # through a fault of ours, while looking for it
+        self._trace: LiveTrace | None = None
+        if settings.trace:
+            self._trace = LiveTrace(self._saw_harm, self._step, self._name_of, settings.first_step, settings.steps)
         self._follow(backend) if backend else self._scout()
 
     @property
@@ -180,6 +186,9 @@ class Watcher(Readable):
         """Each distinct failure, in order, on whichever rank."""
         if self._tracker and self._is_open and threading.current_thread() is self._thread and not THREAD.inside:
             unseen(functools.partial(self._tracker.catch_up, _latest_error()))
+        if self._trace and threading.current_thread() is self._thread and not THREAD.inside:
+            with contextlib.suppress(TrainingFailure):
+                self._trace.catch_up()
         return list(self._findings.failures)
 
     @property
@@ -245,6 +254,10 @@ class Watcher(Readable):
             return "ampinspect stopped watching, because of a fault of its own. The rest of the run was not checked."
         if self._unsupported:
             return f"This job is not watched. {self._unsupported}"
+        if self._trace and self._trace.blind_spot:
+            return f"There is no verdict on this run. {self._trace.blind_spot}"
+        if self._trace and self._tracker is None:
+            return f"No training of a model was seen, and no failure. {self._trace.summary}"
         if self._tracker is None:
             return "No training has been seen: no model with trainable weights was called with gradients on."
         records, skips = self.history, self._tracker.untested_skips
@@ -254,6 +267,8 @@ class Watcher(Readable):
         verdict = f"Watched {count(steps, 'step')} without a failure."
         if blind_spot := self._tracker.blind_spot:
             verdict = f"There is no verdict on this run. {blind_spot}"
+        if self._trace:
+            verdict += f" {self._trace.summary}"
         return "\n  ".join([verdict, *untested, *map(str, self.warnings)])
 
     def _healed(self) -> list[str]:
@@ -278,6 +293,24 @@ class Watcher(Readable):
     @property
     def _is_open(self) -> bool:
         return _OPEN.get(self._key) is self
+
+    def _step(self) -> int | None:
+        return self._tracker.step if self._tracker else None
+
+    def _name_of(self, module: nn.Module) -> str | None:
+        return self._tracker.backend.name_of(module) if self._tracker else None
+
+    def _saw_harm(self, diagnosis: Diagnosis) -> None:
+        """The trace has found a failure, which the tracker may have reported already."""
+        self._rank = diagnosis.rank
+        if not self._findings.add(diagnosis, None):
+            return
+        where = "" if is_alone() else f"On rank {diagnosis.rank}: "
+        log.error("%s%s", where, diagnosis, extra={"failed_step": diagnosis.step})
+        with untraced():
+            unseen(self._after_failure)
+        if self._settings.on_failure == "raise":
+            raise TrainingFailure(diagnosis, None)
 
     def _scout(self) -> None:
         scout = Scout(self._found)
@@ -334,7 +367,9 @@ class Watcher(Readable):
         self._rank = own_rank()
         monitor.history.records = list(self.history)
         parts = Recorder(backend, TAPE.provenance), monitor, ranks_watching(backend.modules), settings.out
-        reporter = Reporter(backend, *parts, settings.max_captures, settings.replay, self._findings, self._finder)
+        replay = settings.replay and not settings.trace
+        reporter = Reporter(backend, *parts, settings.max_captures, replay, self._findings, self._finder)
+        reporter.trace = self._trace
         owner = Owner(self._detach, self._follow, self._after_failure)
         step = earlier.step if earlier else settings.first_step
         self._tracker = StepTracker(reporter, step, settings.on_failure == "raise", owner)
@@ -357,6 +392,12 @@ class Watcher(Readable):
         finally:
             self._detach()
             unfollow(self._tracker)  # a fault of ours detaches inside a call, where the tape cannot be taken off
+            self._close_trace(error, leaving)
+
+    def _close_trace(self, error: BaseException | None, leaving: bool) -> None:
+        if self._trace:
+            with contextlib.suppress(TrainingFailure) if leaving else contextlib.nullcontext():
+                self._trace.close(error)
 
     def _detach(self) -> None:
         self._scouting.close()
@@ -391,6 +432,17 @@ def _check(model: Models | None, out: object, on_failure: object, replay: object
         raise UsageError('on_failure="heal" finds its patch by replay, so it cannot go with replay=False.')
 
 
+def _check_trace(trace: object, steps: object, on_failure: object) -> None:
+    if not isinstance(trace, bool):
+        raise UsageError(f"trace must be True or False, not {trace!r}.")
+    if on_failure == "heal" and trace:
+        raise UsageError('on_failure="heal" finds its patch by replay, so it cannot go with trace=True.')
+    if steps is not None and not trace:
+        raise UsageError("steps says which steps to trace, so it needs trace=True.")
+    if steps is not None and not (isinstance(steps, range) and steps.step == 1 and 0 <= steps.start < steps.stop):
+        raise UsageError(f"steps must be like range(100, 110), not {steps!r}.")
+
+
 def watch(
     model: Models | None = None,
     optimizer: Any = None,
@@ -401,6 +453,8 @@ def watch(
     max_captures: int = 5,
     first_step: int = 0,
     replay: bool = True,
+    trace: bool = False,
+    steps: range | None = None,
 ) -> Watcher:
     """Watch a training loop, from now until the watcher is closed or its `with` block ends.
 
@@ -415,12 +469,15 @@ def watch(
         max_captures: How many captures this run may keep: its first and its newest. With 0, none is written.
         first_step: The number of the next step, for a run that has been resumed.
         replay: With `False` your code is never run again. A failure only gets a capture, diagnosed when it is opened.
+        trace: Follow every NaN and inf from its birth, through all torch ops of this thread, and replay nothing.
+        steps: The steps to trace, such as `range(100, 110)`. The default is the whole run.
     """
     _check(model, out, on_failure, replay)
+    _check_trace(trace, steps, on_failure)
     if model is None and not (optimizer is None and scaler is None):
         raise UsageError(
             "Give watch the model too, or no arguments at all: then it finds the optimizer and the scaler."
         )
     max_captures, first_step = whole_number("max_captures", max_captures, 0), whole_number("first_step", first_step, 0)
-    settings = Settings(Path(out).expanduser(), on_failure, max_captures, first_step, replay)
+    settings = Settings(Path(out).expanduser(), on_failure, max_captures, first_step, replay, trace, steps)
     return Watcher(None if model is None else Backend(model, optimizer, scaler), settings)

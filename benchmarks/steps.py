@@ -46,6 +46,11 @@ def watched(job, dtype=None):
     return bare(job, dtype)
 
 
+def traced(job):
+    ampinspect.watch(job["model"], job["optimizer"], max_captures=0, trace=True)
+    return bare(job)
+
+
 def inspected(job, precision="fp32"):
     return Inspector(**job, precision=precision, init_scale=256, device=DEVICE).step
 
@@ -94,6 +99,7 @@ if DEVICE.type == "cuda":  # a CPU's own fp16 kernels would take all the time
     OURS["bare in fp16"] = functools.partial(bare, dtype=torch.float16)
     OURS["watch in fp16"] = functools.partial(watched, dtype=torch.float16)
 OTHERS = {
+    "watch with trace=True": traced,
     "one module kept in fp32": patched,
     "DebugUnderflowOverflow": debugged,
     "detect_anomaly": anomalous,

@@ -73,7 +73,7 @@ def _evidence(failure: Failure) -> list[str]:
         return [f"The first non-finite {kind} was seen at {module_label(where)}, which may be downstream of the cause."]
     if failure.unexplained or failure.bypassed_scaler:
         return []
-    first = " ".join(filter(None, [_mechanism(failure), _in_fp32(failure)]))
+    first = " ".join(filter(None, [mechanism(failure), _in_fp32(failure)]))
     hidden = "That module is TorchScript, so its submodules and its own source lines cannot be seen." * failure.scripted
     return [first, hidden, _samples(failure), _exception(failure) or _path(failure), _loss_scale(failure)]
 
@@ -90,7 +90,8 @@ def _damaged(failure: Failure) -> str:
     return spoiled or ("the gradients" if failure.outcome.loss_finite else "the loss")
 
 
-def _mechanism(failure: Failure) -> str:
+def mechanism(failure: Failure) -> str:
+    """How the origin's op came to its result."""
     node, name, size = failure.origin.node, failure.format.name, failure.magnitude
     subject = (
         f"The {node.kernel} in the derivative of {node.place.op}" if node.place.derivative else f"This {node.kernel}"

@@ -42,6 +42,7 @@ class Node:
     peak: float = 0.0  # the largest finite magnitude, masks aside; for an overflow, the true one
     scaled: bool = False  # grows with the loss scale
     from_batch: bool = False
+    from_half: bool = False  # computed from a value in a format narrower than fp32
     masked: bool = False  # holds a huge negative number that stands for -inf
     broken: bool = False  # holds NaN or +inf, which no mask does
     origin: "Origin | None" = None
@@ -211,6 +212,7 @@ def blame(call: Call, operands: list[Operand], which: int, output: torch.Tensor,
     real = [operand for operand in operands if operand.node.origin and operand.node.origin.kind != "mask"]
     strong = [operand for operand in real if not operand.extent.could_be_mask]
     worse = extent.has_nan or (extent.high == math.inf and all(operand.extent.could_be_mask for operand in operands))
+    worse |= not real and call.name in ("add", "sub") and output.dtype == torch.float16  # it may widen the mask
     if not operands or (worse and not strong and _fails_without(call, which, operands)):
         node.origin = _born(call, which, output, node, operands)
     elif extent.has_nan and not real:

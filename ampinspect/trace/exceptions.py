@@ -15,13 +15,15 @@ from ..replay.replays import Replay
 from .blame import Node, Origin
 from .calls import Call
 from .graph import LastOp
+from .ops import Place
 from .tracer import Tracer
 
 # %% ../../nbs/trace/07_exceptions.ipynb #refused-function
 _TOO_LARGE = re.compile(r"type \S*Half without overflow").search
 
 
-def _damaged_behind(nodes: list[Node]) -> Node | None:
+def damaged_behind(nodes: list[Node]) -> Node | None:
+    """The nearest non-finite value among these nodes, or behind the flags and indices among them."""
     waiting, seen = deque(nodes), set(nodes)
     while waiting:
         if (node := waiting.popleft()).origin and node.origin.kind != "mask":
@@ -52,23 +54,40 @@ def _refuses_dtype(last: LastOp, message: str) -> bool:
     return is_about_dtypes(message)
 
 
+def refuses_non_finite(last: LastOp) -> bool:
+    """Whether an op that raised did so because of NaN or inf, and not because of something else, such as a shape."""
+    return last.call.rerun(lambda t: t.nan_to_num(1, 1, 1), random=True) is not None
+
+
+def refused_constant(last: LastOp | None, place: Place, message: str, index: int) -> Node | None:
+    """The node for a number that torch has refused to convert to half, if the exception is about one."""
+    if not _TOO_LARGE(message):
+        return None
+    in_op = last is not None and last.made is None
+    node = _refusal(last, place, message, index)
+    node.origin = Origin("overflow", node, _constant_too_large(last) if last and in_op else None)
+    return node
+
+
+def _refusal(last: LastOp | None, place: Place, message: str, index: int) -> Node:
+    parents = tuple(last.made or last.parents) if last and not _refuses_dtype(last, message) else ()
+    if last and last.made is None:
+        place = last.place
+    return Node(index, place, torch.float16, (), place.op, parents)
+
+
 def refused_value(tracer: Tracer, message: str) -> tuple[Node, bool]:
     """The node that a traced exception is about, with its origin, and whether the trace proves it non-finite."""
     assert tracer.ending
     last, place = tracer.ending
-    in_op = last is not None and last.made is None
-    if last and (damaged := _damaged_behind(last.made or last.parents)):
-        # The op may have rejected the NaN or something else, such as a shape. A rerun on finite values tells which.
-        return damaged, not in_op or last.call.rerun(lambda t: t.nan_to_num(1, 1, 1), random=True) is not None
-    parents = tuple(last.made or last.parents) if last and not _refuses_dtype(last, message) else ()
-    node = Node(len(tracer.nodes), last.place if last and in_op else place, torch.float16, (), parents=parents)
-    node.kernel = node.place.op
-    if _TOO_LARGE(message):
-        node.origin = Origin("overflow", node, _constant_too_large(last) if last and in_op else None)
-    elif broken := [one for one in tracer.nodes if one.broken and one.origin and one.origin.kind != "mask"]:
+    if last and (damaged := damaged_behind(last.made or last.parents)):
+        return damaged, last.made is not None or refuses_non_finite(last)
+    if constant := refused_constant(last, place, message, len(tracer.nodes)):
+        return constant, False
+    if broken := [one for one in tracer.nodes if one.broken and one.origin and one.origin.kind != "mask"]:
         return broken[-1], False
-    else:
-        node.origin = Origin("rounding", node)
+    node = _refusal(last, place, message, len(tracer.nodes))
+    node.origin = Origin("rounding", node)
     return node, False
 
 

@@ -73,6 +73,11 @@ class Graph:
         self._held: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
         self._blank: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
 
+    @property
+    def next_index(self) -> int:
+        """The index that the next op's node gets."""
+        return len(self.nodes)
+
     def add(self, event: Ran | Allocated | Returned) -> None:
         """Note an event, whose tensors the backlog holds."""
         self.backlog.measure(_results_of(event))
@@ -92,7 +97,7 @@ class Graph:
                 self._enter_output(*event)
             else:
                 parents = tuple(node for storage in event.at_hand if (node := self._held.get(storage)))
-                self._blank[event.storage] = Node(len(self.nodes), event.place, torch.float32, (), parents=parents)
+                self._blank[event.storage] = Node(self.next_index, event.place, torch.float32, (), parents=parents)
         backlog.clear()
 
     def get(self, tensor: torch.Tensor) -> Node | None:
@@ -105,7 +110,7 @@ class Graph:
     def node_of(self, tensor: torch.Tensor, place: Place) -> Node:
         """As `get`, but a tensor that is not in the graph yet is added as a source."""
         source = _OPTIMIZER_STATE if place.phase == "optimizer" else UNKNOWN
-        return self.get(tensor) or self.add_source(tensor, source, place, len(self.nodes))
+        return self.get(tensor) or self.add_source(tensor, source, place, self.next_index)
 
     def add_source(self, tensor: torch.Tensor, source: Source, place: Place, index: int = -1) -> Node:
         """Enter a tensor that no traced op made."""
@@ -148,7 +153,7 @@ class Graph:
     def _enter_op(self, call: Call, place: Place, outputs: list[torch.Tensor] | None) -> None:
         extents = [self.backlog.range_of(output) for output in outputs or ()]
         if call.name == "lift_fresh" and outputs and not extents[0].has_nan:  # only a NaN is an op of its own
-            self.add_source(outputs[0], UNKNOWN, place, len(self.nodes))
+            self.add_source(outputs[0], UNKNOWN, place, self.next_index)
             return
         for tensor, old_values in call.stand_ins.items():
             self.backlog.stand_for(old_values, tensor)
@@ -159,7 +164,7 @@ class Graph:
         operands = self._operands(call, parents, place, everything=not finite)
         writes_mask = "clamp" not in call.name and any(-math.inf < scalar <= MASK_LEVEL for scalar in call.scalars)
         for which, (output, extent) in enumerate(zip(outputs, extents, strict=True)):
-            node = Node(len(self.nodes), place, output.dtype, _shape(output), call.name, tuple(parents))
+            node = Node(self.next_index, place, output.dtype, _shape(output), call.name, tuple(parents))
             self._describe(node, output, writes_mask)
             storage = self.backlog.storage_of(output)
             if not extent.finite:
@@ -187,16 +192,16 @@ class Graph:
             values = call.as_read(tensor)
             if (parent.origin or everything) and not (extent := self.backlog.range_of(values)).finite:
                 if not parent.origin and parent.source:
-                    parent = self.add_source(values, UNKNOWN, place, len(self.nodes))
+                    parent = self.add_source(values, UNKNOWN, place, self.next_index)
                 elif not parent.origin:
-                    parent = self._enter_unseen(values, len(self.nodes), place, (parent,))
+                    parent = self._enter_unseen(values, self.next_index, place, (parent,))
                 operands.append(Operand(tensor, parent, extent))
         return operands
 
     def _enter_output(self, module: str, tensor: torch.Tensor) -> None:
         node = self.get(tensor)
         if node and not (node.origin or node.source or self.backlog.range_of(tensor).finite):
-            node = self._enter_unseen(tensor, len(self.nodes), Place(node.place.phase, module), (node,))
+            node = self._enter_unseen(tensor, self.next_index, Place(node.place.phase, module), (node,))
         peak = Peak(self.backlog.peak_of(tensor, bool(node and node.masked)), tensor.dtype)
         self.outputs[module] = tightest([self.outputs.get(module), peak])
 
@@ -213,6 +218,7 @@ class Graph:
         extent, parents = self.backlog.range_of(tensor), node.parents
         node.scaled = node.place.phase != "optimizer" and any(p.scaled for p in parents)  # an update's are unscaled
         node.from_batch = any(p.from_batch for p in parents)
+        node.from_half = any(p.from_half or (p.dtype.is_floating_point and p.dtype.itemsize < 4) for p in parents)
         node.broken = not (extent.finite or extent.could_be_mask)
         node.masked = extent.low <= MASK_LEVEL / 2 and (writes_mask or any(p.masked for p in parents))
         node.peak = self.backlog.peak_of(tensor, node.masked)

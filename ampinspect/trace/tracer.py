@@ -33,7 +33,9 @@ from .ops import Locator, Place, tensors_at_hand
 
 
 # %% ../../nbs/trace/05_tracer.ipynb #op-recorder
-class _OpRecorder(TorchDispatchMode):
+class OpRecorder(TorchDispatchMode):
+    """Runs each op, and reports it to the graph."""
+
     def __init__(self, locator: Locator, graph: Graph, at_op: Callable[[Place], None] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._locator, self._graph, self._at_op = locator, graph, at_op
@@ -42,14 +44,19 @@ class _OpRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if delegate := delegate_of(self, func, types):
             return delegate(args, kwargs)
+        kwargs = kwargs or {}
+        return self.record(func, args, kwargs, lambda: func(*args, **kwargs))
+
+    def record(self, func: OpOverload, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        """Report the op that `run` carries out, and return its result."""
         with self._lock:
-            kwargs, name = kwargs or {}, op_name(func)
+            name = op_name(func)
             place = self._locator.here(name, writes=bool(op_signature(func)[2]))
             is_literal = name == "lift_fresh" and args[0].numel() == 1
             if name in ALLOCATING:
-                return self._allocate(func(*args, **kwargs), place)
+                return self._allocate(run(), place)
             if computes_nothing(func) and not is_literal:
-                return func(*args, **kwargs)
+                return run()
             if self._at_op:
                 self._at_op(place)
             calls = [call.frozen() for call in calls_of(func, args, kwargs)]
@@ -59,7 +66,7 @@ class _OpRecorder(TorchDispatchMode):
                 else:
                     self._graph.catch_up()
             try:
-                result = func(*args, **kwargs)
+                result = run()
             except Exception:
                 for call in calls[:1]:
                     self._report(call, place, None)
@@ -98,7 +105,7 @@ class Tracer(Probe):
         self, model: nn.Module, listener: Listener | None = None, at_op: Callable[[Place], None] | None = None
     ) -> None:
         self._model, self._locator, self._graph = model, Locator(dict(model.named_modules())), Graph(listener)
-        self._recorder, self._has_updated = _OpRecorder(self._locator, self._graph, at_op), False
+        self._recorder, self._has_updated = OpRecorder(self._locator, self._graph, at_op), False
         self.nodes, self.unseen, self.outputs = self._graph.nodes, self._graph.unseen, self._graph.outputs
         self.batch_starts: list[int] = []  # the index of each batch's first op
         self.bad_losses: list[Node] = []

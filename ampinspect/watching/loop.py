@@ -214,6 +214,7 @@ class StepTracker:
             self._saw_update(optimizer)
             step = self.step - (not self._now.outcomes)
             at_risk = self._check_update or self._now.norm > HUGE_NORM or updates_half_weights(optimizer)
+            at_risk &= self.reporter.trace is None or not self.reporter.trace.is_on  # it checks every update itself
             if at_risk and not self._updates.is_over and (failure := self._updates.after(optimizer, step)):
                 self._report(Report(describe(failure)))
 

@@ -35,6 +35,7 @@ from .ranks import Ranks
 from .recorder import Pass, Recorder
 from .recordings import RecordingWriter
 from .replaying import Examined, examine_pass
+from .tracing import LiveTrace
 from .trimming import trimmed
 
 
@@ -132,6 +133,7 @@ class Reporter:
     findings: Findings = field(default_factory=Findings)
     finder: FixFinder | None = None
     latest: FailedStep | None = None
+    trace: LiveTrace | None = None
 
     def alone(self, done: Pass, step: int, applied: bool = False) -> Report | None:
         """The failure of a pass, if it has one. With `applied`, the optimizer is about to use the gradients."""
@@ -194,6 +196,9 @@ class Reporter:
         if (failure := examined.failure) is None:
             return examined, None
         failure.bypassed_scaler = bool(applied and theirs and done.outcome.symptom is Symptom.GRADIENTS)
+        traced = self.trace.explain(done.outcome, self.recorder.parameters) if self.trace else None
+        if traced and not failure.bypassed_scaler:
+            return examined, traced
         return examined, describe(failure, self.monitor.history.records)
 
     def _report(self, examined: Examined, diagnosis: Diagnosis) -> Report:

@@ -1,5 +1,6 @@
 """Each small job gets the same answer on CUDA as on the CPU, through each driver."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -16,6 +17,13 @@ from ampinspect.cli import main
 
 FIELDS = ("cause", "phase", "module", "line", "fp32_fixes")
 CAUSE_UNKNOWN = {"adam_eps_pure_fp16", "frozen_variance_underflow"}  # under `watch`, on any device
+NO_NAN = {"categorical_simplex", "timestep_rounds_up", "clip_norm_overflow"}  # none reaches anything that is traced
+MADE_OUTSIDE_THE_STEP = {  # these jobs mark no line, since a replay has none to name
+    "adam_eps_pure_fp16": "scaler.step(optimizer)",
+    "silent_clip_in_batch": "clips / clips.abs()",
+    "text_encoder_outside": "self.wo(",
+    "uninitialised_weight": "torch.nan",
+}
 
 
 def fails(job):
@@ -61,6 +69,24 @@ def test_under_the_launcher(name, launcher_leaves_no_trace, monkeypatch):
         for field in {"cause", "phase", "module", "fp32_fixes"}.difference(getattr(job, "UNJUDGED", [])):
             expected = job.EXPECT[field]
             assert found[field] in (expected if isinstance(expected, tuple) else [expected]), field
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_under_the_live_trace(name):
+    job = JOBS[name]
+    expected = plain_loop.train(job, device="cuda")
+    raises = pytest.raises(Exception, match=".") if hasattr(job, "RAISES") else contextlib.nullcontext()
+    with raises as raised, ampinspect.watch(trace=True) as watcher:
+        assert repr(plain_loop.train(job, device="cuda", catch=False)) == repr(expected)
+    assert raised is None or raised.typename == job.RAISES
+    found = watcher.diagnosis
+    if not job.EXPECT or name in NO_NAN:
+        assert found is None and "verdict" not in str(watcher)
+        return
+    lines = Path(found.file).read_text().splitlines()
+    assert (MADE_OUTSIDE_THE_STEP.get(name) or "# origin") in lines[found.line - 1]
+    assert found.cause in (None, job.EXPECT["cause"]) or name == "silent_clip_in_batch"
+    assert len(watcher.failures) == 1
 
 
 def test_the_commands_in_processes_of_their_own():

@@ -2665,6 +2665,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.is_dense': ( 'torch_internals.html#is_dense',
                                                                                      'ampinspect/torch_internals.py'),
+                                            'ampinspect.torch_internals.is_faking': ( 'torch_internals.html#is_faking',
+                                                                                      'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.is_freed': ( 'torch_internals.html#is_freed',
                                                                                      'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.is_mode_active': ( 'torch_internals.html#is_mode_active',

@@ -234,6 +234,12 @@ def dispatches_itself(kind: type) -> bool:
     return getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
 
 
+def is_faking() -> bool:
+    """Whether a mode of torch's own is turning ops into symbols, as in `torch.export`, so that they have no values."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+
+
 def is_mode_active(mode: TorchDispatchMode) -> bool:
     """Whether this dispatch mode sees the ops of this thread."""
     return any(one is mode for one in _python_dispatch._get_current_dispatch_mode_stack())

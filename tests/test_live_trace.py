@@ -240,6 +240,32 @@ def test_the_numbers_are_the_same_and_nothing_runs_twice():
     assert repr(losses) == repr(train(change=change))
 
 
+def with_fake_tensors(model, x):
+    with torch._subclasses.FakeTensorMode():
+        nn.Linear(4, 1)(torch.ones(2, 4))
+    return model(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: torch.jit.trace(model, x)(x),
+        lambda model, x: torch.export.export(model, (x,)).module()(x),
+        lambda model, x: torch.compile(model, backend="eager")(x),
+        lambda model, x: torch.func.jacrev(model)(x),
+        lambda model, x: torch.sparse.mm(x.to_sparse(), model.weight.T),
+        with_fake_tensors,
+    ],
+    ids=["jit", "export", "compile", "jacrev", "sparse", "fake"],
+)
+def test_torchs_own_tracers_still_work(call):
+    model, x = nn.Linear(4, 1), torch.randn(2, 4)
+    with ampinspect.watch(trace=True) as watcher:
+        result = call(model, x)
+    assert result.equal(call(model, x)) and not watcher.failures and "verdict" not in str(watcher)
+
+
 def test_a_fault_of_ours_reaches_neither_the_program_nor_a_verdict(monkeypatch):
     expected = train()
     monkeypatch.setattr(Graph, "add", next)  # a TypeError with no frame of this file

@@ -14,9 +14,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from ampinspect.torch_internals import (
+    OpOverload,
+    dispatches_itself,
+    in_parts,
+    is_capturing_graph,
+    is_faking,
+    is_tracing,
+    may_copy,
+)
+
 from ..interrupts import WeakTable
 from ..replay.step import stepping
-from ..torch_internals import OpOverload, dispatches_itself, in_parts, is_capturing_graph, may_copy
 from .blame import Node, Origin
 from .calls import Call
 from .exceptions import damaged_behind
@@ -151,14 +160,16 @@ class LiveRecorder(OpRecorder):
 
     @property
     def is_recording(self) -> bool:
-        return self.is_on and os.getpid() == self._process and not (stepping() or is_capturing_graph())
+        if not self.is_on or os.getpid() != self._process:
+            return False
+        return not (stepping() or is_capturing_graph() or is_tracing() or is_faking() or torch.compiler.is_compiling())
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(dispatches_itself, types)):
-            return NotImplemented
         kwargs = kwargs or {}
         if not (self.is_recording and isinstance(func, OpOverload)):
             return func(*args, **kwargs)
+        if any(map(dispatches_itself, types)):
+            return NotImplemented  # we then see its ops on plain tensors
         if may_copy(func):
             return in_parts(self, func, args, kwargs)
         run = _Once(functools.partial(func, *args, **kwargs))

@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import threading
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -56,6 +57,7 @@ class Harms:
         self.of_step: dict[str, Harm] = {}  # the first for each thing reached, in the step that is under way
         self._lines: set[object] = set()
         self._reads: list[Node] = []
+        self._bad_loss_at = -1  # the latest step with one
 
     def catch_up(self) -> None:
         self.graph.catch_up()
@@ -68,6 +70,7 @@ class Harms:
         if (node := self._damaged(loss)) and node.origin:
             is_scaled = node.origin.node is node and node.origin.kind == "overflow" and node.kernel == "mul"
             if not is_scaled:
+                self._bad_loss_at = self.graph.step
                 self._add(self._harm(node, "the loss"))
 
     def in_gradients(self, weights: Iterable[torch.Tensor]) -> Harm | None:
@@ -86,7 +89,8 @@ class Harms:
                     harms.append(self._harm(node, name, owner))
         harms += [self._harm(node, "a weight") for node in map(self._damaged, weights) if node]
         harms = [harm for harm in harms if harm.origin.kind != "mask" and not harm.is_from_outside]
-        if harms and not self.of_step:  # after a NaN loss, spoiled weights are no news
+        harms = [harm for harm in harms if harm.born > self._bad_loss_at]  # or they are no news
+        if harms:
             self._add(min(harms, key=lambda harm: harm.origin.node.index))
 
     def in_result(self, output: object) -> None:
@@ -235,6 +239,7 @@ class LiveTrace:
             self.unexplained = error_text(error)
 
     def _attach(self) -> None:
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")  # ours
         self._undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_call))
         self._undo.enter_context(nn.modules.module.register_module_forward_hook(self._after_call, always_call=True))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_update))

@@ -75,7 +75,11 @@ def test_under_the_launcher(name, launcher_leaves_no_trace, monkeypatch):
 def test_under_the_live_trace(name):
     job = JOBS[name]
     expected = plain_loop.train(job, device="cuda")
-    raises = pytest.raises(Exception, match=".") if hasattr(job, "RAISES") else contextlib.nullcontext()
+    raises = (
+        pytest.raises((AssertionError, IndexError, RuntimeError, ValueError))
+        if hasattr(job, "RAISES")
+        else contextlib.nullcontext()
+    )
     with raises as raised, ampinspect.watch(trace=True) as watcher:
         assert repr(plain_loop.train(job, device="cuda", catch=False)) == repr(expected)
     assert raised is None or raised.typename == job.RAISES

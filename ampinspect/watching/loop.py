@@ -39,7 +39,7 @@ from .sampler import Sampler
 from .schedule import MOST_SKIPS_AT_THE_END, BackOff, Repeats
 from .snapshots import Snapshot
 from .tape import TapeListener
-from .updates import HUGE_NORM, UpdateCheck, WriteSampler, updates_half_weights
+from .updates import HUGE_NORM, UpdateCheck, WriteSampler, spoiled_state, updates_half_weights
 
 
 # %% ../../nbs/watching/14_loop.ipynb #step-class
@@ -101,6 +101,7 @@ class StepTracker:
     def __init__(self, reporter: Reporter, first_step: int, raises: bool, owner: Owner) -> None:
         self.reporter, self.step, self._raises, self._owner = reporter, first_step, raises, owner
         self._healed_step = -1
+        self._withheld: list[tuple[torch.Tensor, torch.Tensor]] = []  # weights and gradients, during a healed update
         self._updating: Optimizer | None = None  # one that is in its step, and takes the gradients as they are
         self.backend, self._monitor, self._recorder = reporter.backend, reporter.monitor, reporter.recorder
         self.sampler, self._now = Sampler(self.backend.modules, first_step), _Passes()
@@ -210,6 +211,7 @@ class StepTracker:
             return
         with self._guard():
             self._updating = None
+            self._return_gradients()
             self.writes.in_update(False)
             self._saw_update(optimizer)
             step = self.step - (not self._now.outcomes)
@@ -242,6 +244,7 @@ class StepTracker:
             if self._untested and len(self._back_off.skipped) >= MOST_SKIPS_AT_THE_END and self.reporter.replay:
                 self.untested_skips -= 1
                 self._report(self.reporter.alone(self._untested, self.step - 1))
+            self.check_healing()
 
     @contextlib.contextmanager
     def _guard(self, raising: bool = True) -> Iterator[None]:
@@ -452,7 +455,9 @@ class StepTracker:
         self._hear_news(now=True)  # another rank may have spoiled the weights
         self._report(report := self.reporter.alone(done, self.step))
         if not (report and report.patch):
-            self._repeats.add(done, self.step, dismissed=report is None)
+            # An infinity that one result holds on purpose says nothing about the next, which looks just the same.
+            dismissed = report is None and done.kind is not PassKind.EVALUATION
+            self._repeats.add(done, self.step, dismissed)
         return report is not None
 
     def _report(self, report: Report | None) -> None:
@@ -478,6 +483,7 @@ class StepTracker:
         if self._now.suspect:
             self._recorder.undo_spoiling(self._now.suspect)
         self._drop_failed_gradients()
+        self._zero_unguarded_gradients()
         self._recorder.refresh()
         self.reporter.findings.healed.update(dict.fromkeys(sorted(new), step))
         if report.diagnosis.rank == own_rank():
@@ -486,9 +492,40 @@ class StepTracker:
 
     def _drop_failed_gradients(self) -> None:
         """The step that was healed has to be skipped, also where no scaler does that."""
-        weights = parameters_of(self._updating) if self._updating and self.step == self._healed_step else []
-        for weight in weights if weights and not all_finite(gradients_of(weights)) else ():
-            weight.grad = None
+        if self._updating is None or self.step != self._healed_step:
+            return
+        weights = parameters_of(self._updating)
+        if all_finite(gradients_of(weights)):
+            return
+        for weight in weights:
+            if weight.grad is not None:
+                self._withheld.append((weight, weight.grad))
+                weight.grad = None  # with zeros, momentum and weight decay would still move it
+
+    def _return_gradients(self) -> None:
+        """The loop may read a gradient after the update, so it gets zeros in place of those that were dropped."""
+        while self._withheld:
+            weight, gradient = self._withheld.pop()
+            if weight.grad is None:
+                weight.grad = gradient.detach().zero_()
+
+    def _zero_unguarded_gradients(self) -> None:
+        """Make an update that we cannot intercept harmless. A loss scaler must see the overflow, and skips by itself."""
+        suspect = self._now.suspect
+        if self.backend.optimizers or self.backend.scaler or suspect is None or suspect.outcome.scale != 1:
+            return
+        if all_finite(gradients_of(self._recorder.parameters)):
+            return
+        for weight in self._recorder.parameters:
+            if weight.grad is not None:
+                weight.grad.detach().zero_()
+
+    def check_healing(self) -> None:
+        """A patch has healed a run only if the model holds no NaN."""
+        findings = self.reporter.findings
+        if findings.healed and not self._broken:
+            with self._guard(raising=False):
+                findings.spoiled = spoiled_state(self.backend, self._recorder.unread)
 
     def _announce(self, diagnosis: Diagnosis, capture: Path | None, holds: str) -> None:
         if not self.reporter.findings.add(diagnosis, capture):

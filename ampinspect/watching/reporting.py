@@ -51,6 +51,7 @@ class Findings:
     failures: list[Diagnosis] = field(default_factory=list)
     captures: list[Path | None] = field(default_factory=list)
     healed: dict[str, int] = field(default_factory=dict)  # each module that was put in fp32, and the step
+    spoiled: list[str] = field(default_factory=list)  # the weights and buffers that hold NaN in spite of that
 
     def is_new(self, diagnosis: Diagnosis) -> bool:
         follows = diagnosis.cause == "bad_weights" and self.failures

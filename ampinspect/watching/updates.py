@@ -5,7 +5,7 @@
 # %% ../../nbs/watching/13_updates.ipynb #imports
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -36,6 +36,19 @@ HUGE_NORM = 1e18  # its square is near the largest fp32 number
 
 def updates_half_weights(optimizer: Optimizer) -> bool:
     return any(group["params"][0].dtype in HALF_DTYPES for group in optimizer.param_groups if group["params"])
+
+
+def spoiled_state(backend: Backend, unread: Collection[str]) -> list[str]:
+    """The names of the weights and buffers that cannot be trained on. The `unread` buffers only log values."""
+    state: dict[str, torch.Tensor] = {}
+    for owner, module in backend.modules.items():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            state[f"{owner}.{name}".lstrip(".")] = tensor
+    spoiled = []
+    for (name, tensor), extent in zip(state.items(), ranges_of(state.values()), strict=True):
+        if name not in unread and (extent.has_nan or is_spoiled(tensor, extent, None)):
+            spoiled.append(name)
+    return spoiled
 
 
 class UpdateCheck:

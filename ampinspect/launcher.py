@@ -21,7 +21,7 @@ from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .disk import write_atomically
-from .errors import Error, FileError, TrainingFailure, log
+from .errors import Error, FileError, TrainingFailure, log, some_of
 
 # %% ../nbs/15_launcher.ipynb #after-import
 if TYPE_CHECKING:
@@ -96,6 +96,8 @@ def _fix_status(watcher: "Watcher") -> str:
     from ampinspect.patch.config import CONFIG_NAME
     from ampinspect.patch.edits import DIFF_NAME
 
+    if spoiled := watcher._findings.spoiled:
+        return f"It was patched, but there is still NaN or inf in {some_of(spoiled, limit=2)}."
     if healed := watcher._findings.healed:
         last, failed = max(healed.values()), [record.step for record in watcher.history if record.failed]
         if failed and failed[-1] > last:

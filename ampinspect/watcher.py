@@ -36,7 +36,7 @@ from ampinspect.watching.intercept import (
 from .backends import Backend, Models, own_rank, root_of
 from .diagnose.diagnosis import Diagnosis
 from .disk import StrPath
-from .errors import Error, TrainingFailure, UsageError, log, whole_number
+from .errors import Error, TrainingFailure, UsageError, log, some_of, whole_number
 from .health.monitor import Monitor, NumericWarning
 from .interrupts import Restoring
 from .measure.hooks import StepRecords
@@ -252,12 +252,19 @@ class Watcher(Readable):
         assumed = "counted as ordinary back-off of the loss scale. No replay checked that."
         untested = [f"{count(skips, 'skipped step')} {assumed}"] * bool(skips)
         verdict = f"Watched {count(steps, 'step')} without a failure."
+        if not steps:
+            verdict = "No training step was seen, so there is no verdict on this run."
         if blind_spot := self._tracker.blind_spot:
             verdict = f"There is no verdict on this run. {blind_spot}"
         return "\n  ".join([verdict, *untested, *map(str, self.warnings)])
 
     def _healed(self) -> list[str]:
-        return [f"Healed: {name} runs in fp32 since step {at:,}." for name, at in self._findings.healed.items()]
+        if self._tracker and self._is_open:
+            unseen(self._tracker.check_healing)
+        patched = [f"{name} runs in fp32 since step {at:,}" for name, at in self._findings.healed.items()]
+        if spoiled := self._findings.spoiled:
+            return [f"Not healed: {one}, but there is NaN or inf in {some_of(spoiled, limit=2)}." for one in patched]
+        return [f"Healed: {one}." for one in patched]
 
     def _notes(self, besides: Diagnosis | None) -> list[str]:
         """What an inspector with this diagnosis does not show: other failures, the captures and what was healed."""

@@ -4,10 +4,12 @@ import json
 import math
 from pathlib import Path
 
+import loops
 import plain_loop
 import pytest
 import torch
 from helpers import CASES, Apply, assert_same, fp32_set, overflowing_job
+from loops import half, loud_model, square_loss
 from test_watch import train
 from torch import nn
 
@@ -119,3 +121,46 @@ def test_a_run_heals_although_a_kernel_refuses_fp32():
                 loss = job["loss_fn"](job["model"], batch)
             loss.backward()
     assert watcher.diagnosis.fp32_fixes is None and "Healed: 0" in str(watcher)
+
+
+def train_by_hand(model, *batches):
+    for x in batches:
+        model.zero_grad()
+        with half():
+            square_loss(model, x).backward()
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight -= 1e-3 * weight.grad
+
+
+def test_a_loop_that_updates_by_hand_is_healed():
+    torch.manual_seed(0)
+    model = loud_model()
+    with healer() as watcher:
+        train_by_hand(model, loops.batch(), loops.batch(loud=True), loops.batch(loud=True))
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert "Healed: 1 runs in fp32 since step 1." in str(watcher)
+
+
+def test_a_patched_model_that_holds_nan_is_not_called_healed():
+    torch.manual_seed(0)
+    model = loud_model()
+    with healer(model, torch.optim.SGD(model.parameters())) as watcher:  # the loop goes round this optimizer
+        train_by_hand(model, loops.batch(loud=True))
+        assert "Not healed: 1 runs in fp32" in str(watcher)
+    assert "Healed" not in str(watcher) and "NaN or inf in 0.weight" in str(watcher)
+
+
+def test_the_healed_step_moves_no_weight_and_leaves_gradients_to_read():
+    torch.manual_seed(0)
+    model = loud_model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with healer():
+        for x in (loops.batch(), loops.batch(loud=True)):
+            before = model[0].weight.clone()
+            optimizer.zero_grad()
+            with half():
+                square_loss(model, x).backward()
+            optimizer.step()
+    assert model[0].weight.equal(before)
+    assert all(weight.grad.norm() == 0 for weight in model.parameters())

@@ -39,6 +39,7 @@ from ..nested import op_tensors
 from ..replay.step import stepping
 from .calls import ModuleCall, begin_call, finish_call
 from .guests import ABSENT, lodge
+from .signals import ignoring_faults
 from .tape import Tape, TapeListener
 
 
@@ -194,10 +195,10 @@ def _is_taped(module: nn.Module, followers: list[Follower]) -> bool:
 
 def _other_model(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
     call = None
-    with contextlib.suppress(Exception), untraced():  # without the record, its result is just a constant
+    with ignoring_faults(), untraced():  # without the record, its result is just a constant
         call = begin_call(ModuleCall(module=unwrapped(module)), args, kwargs, TAPE.provenance)
     output = work()
-    with contextlib.suppress(Exception), untraced():
+    with ignoring_faults(), untraced():
         if call:
             finish_call(call, (args, kwargs), output, TAPE.provenance)
     return output

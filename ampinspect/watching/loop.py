@@ -15,6 +15,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ampinspect.watching.updates import (
+    HUGE_NORM,
+    CompiledUpdates,
+    UpdateCheck,
+    WriteSampler,
+    spoiled_state,
+    updates_half_weights,
+)
+
 from ..backends import Backend, as_given, is_distributed, own_rank, torch_optimizer
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.wording import describe, offering
@@ -37,9 +46,9 @@ from .recordings import recipe_of
 from .reporting import Report, Reporter
 from .sampler import Sampler
 from .schedule import MOST_SKIPS_AT_THE_END, BackOff, Repeats
+from .signals import is_from_signal_handler, passing_signals
 from .snapshots import Snapshot
 from .tape import TapeListener
-from .updates import HUGE_NORM, UpdateCheck, WriteSampler, spoiled_state, updates_half_weights
 
 
 # %% ../../nbs/watching/14_loop.ipynb #step-class
@@ -107,6 +116,8 @@ class StepTracker:
         self.sampler, self._now = Sampler(self.backend.modules, first_step), _Passes()
         self.listener: TapeListener = self._recorder.unanswered
         self._back_off, self._repeats, self._updates = BackOff(), Repeats(), UpdateCheck(self.backend)
+        has_own_signal = self.backend.scaler or self.backend.guards  # their `step` ends ours
+        self._compiled = CompiledUpdates(() if has_own_signal else self.backend.optimizers)
         self.writes = WriteSampler(self.backend, self._monitor)
         self._broken = self._said_blind = self._said_no_memory = self._check_update = False
         self._untested: Pass | None = None  # of the latest step, if it was skipped and not examined
@@ -122,6 +133,8 @@ class StepTracker:
             return work()
         call, waiting, training = None, self._recorder.unanswered, torch.is_grad_enabled()
         with self._guard():
+            for optimizer in self._compiled.made():
+                self._saw_update(optimizer, forget=False)  # the tape may hold this call's inputs
             if training:
                 self._end_skipped_step()
                 self._untested = None
@@ -171,6 +184,7 @@ class StepTracker:
         with self._guard():
             passes = self._recorder.end_pass(loss, scale)
             TAPE.provenance.forget_detached()
+            self._compiled.expect()
             self._saw_all(passes)
             self.writes.in_update(self._updating is not None)  # the pass was a closure's
         return result
@@ -212,6 +226,7 @@ class StepTracker:
         with self._guard():
             self._updating = None
             self._return_gradients()
+            self._compiled.saw_hook(optimizer)
             self.writes.in_update(False)
             self._saw_update(optimizer)
             step = self.step - (not self._now.outcomes)
@@ -243,7 +258,7 @@ class StepTracker:
             self._end_step()
             if self._untested and len(self._back_off.skipped) >= MOST_SKIPS_AT_THE_END and self.reporter.replay:
                 self.untested_skips -= 1
-                self._report(self.reporter.alone(self._untested, self.step - 1))
+                self._report(self._alone(self._untested, self.step - 1))
             self.check_healing()
 
     @contextlib.contextmanager
@@ -252,11 +267,27 @@ class StepTracker:
             with untraced():
                 yield
         except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             self._stop(error)
         if raising and self._to_raise:
             failure, self._to_raise = self._to_raise, None
             self._end_step()
             raise failure
+
+    @contextlib.contextmanager
+    def _examining(self, step: int) -> Iterator[None]:
+        """Ctrl-C or a signal may end an examination. The step is then not known to be healthy."""
+        try:
+            with passing_signals():
+                yield
+        except BaseException:
+            self.blind_spot = f"Step {step:,} looked wrong, and its diagnosis was interrupted."
+            raise
+
+    def _alone(self, done: Pass, step: int, applied: bool = False) -> Report | None:
+        with self._examining(step):
+            return self.reporter.alone(done, step, applied)
 
     def _stop(self, error: Exception) -> None:
         if self._broken:
@@ -312,7 +343,7 @@ class StepTracker:
         if explained and not done.outcome.loss_finite and not any(call.gave_nan() for call in done.calls):
             now.examined = True  # the NaN came from a teacher's call, through code that was not taped
         elif self.reporter.ranks is None and done is now.suspect and self._is_due(done):
-            self._took(done, self.reporter.alone(done, self.step))
+            self._took(done, self._alone(done, self.step))
         if not (self.backend.optimizers or self.backend.scaler):
             self._end_step(forget=False)
 
@@ -329,9 +360,22 @@ class StepTracker:
     def _saw_hidden_damage(self, done: Pass) -> None:
         if "swallowed_overflow" not in self.warnings and self._repeats.is_due(done, self.step):
             self._repeats.add(done, self.step, dismissed=True)
-            self._warn(filter(None, [self.reporter.hidden_damage(done, self.step)]))
+            with self._examining(self.step):
+                warning = self.reporter.hidden_damage(done, self.step)
+            self._warn([warning] if warning else [])
 
-    def _saw_update(self, optimizer: Any, applied: bool = False) -> None:
+    def _saw_unwatched_nan(self, done: Pass) -> None:
+        """A model such as an averaged copy is not replayed, but a run in which it gives NaN is not healthy."""
+        if "unwatched_nan" in self.warnings or not self._recorder.involves_other_model(done):
+            return
+        message = (
+            "Your code read a NaN that came through a model that is not watched, such as an averaged copy. "
+            "To find its origin, give that model to watch too: watch({'model': model, 'other': other})."
+        )
+        self._warn([NumericWarning("unwatched_nan", None, message, self.step, (None,))])
+        self.blind_spot = self.blind_spot or "A NaN outside the watched models was not diagnosed."
+
+    def _saw_update(self, optimizer: Any, applied: bool = False, forget: bool = True) -> None:
         optimizers, now = self.backend.optimizers, self._now
         if len(optimizers) > 1 and now.outcomes and not applied:
             if (optimizer := torch_optimizer(optimizer)) not in optimizers:
@@ -344,7 +388,7 @@ class StepTracker:
             self._now.stepped[position] = len(self._now.outcomes)
             if len(self._now.stepped) < len(optimizers):
                 return
-        self._end_step(applied)
+        self._end_step(applied, forget)
 
     def _only_others_overflowed(self, optimizer: Any) -> bool:
         """Whether only weights outside this optimizer overflowed, such as a critic's. Then it does not skip."""
@@ -364,7 +408,7 @@ class StepTracker:
         if self.reporter.ranks:
             self._examine_with_ranks(self.reporter.ranks, applied)
         elif applied and now.suspect and not now.failed and self._is_due(now.suspect, applied):
-            self._took(now.suspect, self.reporter.alone(now.suspect, self.step, applied))
+            self._took(now.suspect, self._alone(now.suspect, self.step, applied))
         if is_due := sampler.is_due(self.step):
             self._recorder.refresh()
         self._recorder.end_step()
@@ -389,10 +433,12 @@ class StepTracker:
         all_see_it = not now.gradients_finite or (suspect and self.backend.sharded())
         flags = ranks.roll_call(sure, wanted) if all_see_it and not self.backend.guards else None  # we see only ours
         if flags is None and wanted and suspect:
-            self._took(suspect, self.reporter.alone(suspect, self.step, applied))
+            self._took(suspect, self._alone(suspect, self.step, applied))
         elif flags and flags[1]:
             mine = suspect if not flags[0] or (sure and wanted) else None  # the others only received that rank's NaN
-            self._took(suspect, self.reporter.together(mine, self.step, applied, ranks))
+            with self._examining(self.step):
+                report = self.reporter.together(mine, self.step, applied, ranks)
+            self._took(suspect, report)
         self._hear_news()
 
     def _hear_news(self, now: bool = False) -> None:
@@ -447,13 +493,16 @@ class StepTracker:
 
     def _examine(self, done: Pass) -> bool:
         """Examine a pass that is no part of a step. Returns whether it showed a failure."""
+        if done.kind is PassKind.UNWATCHED:
+            self._saw_unwatched_nan(done)
+            return False
         seen = done.kind is PassKind.ABANDONED or any(call.gave_nan() for call in done.calls)
         if not ((self.reporter.replay or seen) and self._repeats.is_due(done, self.step)):
             return False
         if done.kind is PassKind.METRIC and recipe_of(self.backend, done) == FP32:
             return False
         self._hear_news(now=True)  # another rank may have spoiled the weights
-        self._report(report := self.reporter.alone(done, self.step))
+        self._report(report := self._alone(done, self.step))
         if not (report and report.patch):
             # An infinity that one result holds on purpose says nothing about the next, which looks just the same.
             dismissed = report is None and done.kind is not PassKind.EVALUATION
@@ -510,7 +559,7 @@ class StepTracker:
                 weight.grad = gradient.detach().zero_()
 
     def _zero_unguarded_gradients(self) -> None:
-        """Make an update that we cannot intercept harmless. A loss scaler must see the overflow, and skips by itself."""
+        """Disarm an update that we cannot intercept. A loss scaler must see the overflow, and skips by itself."""
         suspect = self._now.suspect
         if self.backend.optimizers or self.backend.scaler or suspect is None or suspect.outcome.scale != 1:
             return

@@ -38,6 +38,7 @@ class PassKind(Enum):
     METRIC = auto()  # a non-finite metric of finite outputs; it is a failure only if fp32 fixes it
     SWALLOWED = auto()  # a result was not finite, but the loss that used it was finite
     RAISED = auto()
+    UNWATCHED = auto()  # the loop read a NaN, and no call into our model led to it
 
 
 @dataclass(eq=False)
@@ -158,7 +159,10 @@ class Unanswered:
         """The pending passes that are finished and not finite, in order. No result is checked twice."""
         tested, self._tested, found = self._tested, [], list[Pass]()
         for item, extent in zip(tested, ranges_of(ends for _, ends in tested), strict=True):
-            calls = self.own_calls(entries := leading_to(item[0].entry)) if is_broken(extent) else []
+            entries = leading_to(item[0].entry) if is_broken(extent) else []
+            calls = self.own_calls(entries)
+            if extent.has_nan and not calls:
+                found.append(Pass(PassKind.UNWATCHED, _NOT_FINITE, entries, [], item[0]))
             with_graph = [call for call in calls if call.hooks or call.in_function]
             if not calls or any(call.answered for call in with_graph):
                 continue
@@ -302,6 +306,17 @@ class Recorder:
         entries = leading_to((value := self._provenance.use(loss, Entry(), copy=False)).entry)
         calls = self.unanswered.own_calls(entries)
         return replace(_raised_pass(entries, calls, error), loss=value) if calls else None
+
+    def involves_other_model(self, done: Pass) -> bool:
+        """Whether a model that is not watched had a part in this pass. The tape goes on inside a small one."""
+        for entry in done.entries:
+            if not isinstance(entry, Constant):
+                continue
+            if any(isinstance(source, ModuleCall) for source in entry.parents):
+                return True
+            if isinstance(entry.tensor, nn.Parameter) and entry.tensor not in self._whole.parameters:
+                return True
+        return False
 
     def undo_spoiling(self, done: Pass) -> None:
         """Restore the buffers that a pass made non-finite to their values before it."""

@@ -6,10 +6,12 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
+
+import torch
 
 from ..backends import Backend, Whole
 from ..capture.playback import Recording, recorded_job, use_recording
@@ -32,7 +34,7 @@ from .calls import ModuleCall, is_broken
 from .isolation import IsolatedCopy
 from .recorder import Pass, PassKind, Recorder
 from .recordings import RecordingWriter, broken_constants, tape_is_whole, tape_plays
-from .snapshots import Snapshot
+from .snapshots import LARGEST_COPIED, Snapshot
 from .tape import Entry, TapedCall
 
 
@@ -56,8 +58,12 @@ def _number(entry: Entry) -> int:
     return entry.number
 
 
-def _isolated_state(writer: RecordingWriter, recording: Recording, whole: Whole) -> TrainingState:
-    isolated = IsolatedCopy(writer.backend, _state_before(writer.done), whole)
+def _isolated_state(
+    writer: RecordingWriter, recording: Recording, whole: Whole, stand_ins: Mapping[str, torch.Tensor] | None = None
+) -> TrainingState:
+    before = _state_before(writer.done)
+    before.buffers.update(stand_ins or {})
+    isolated = IsolatedCopy(writer.backend, before, whole)
     job = recorded_job(isolated.model, recording, writer.device)
     job.like_cuda = False
     job.isolation = isolated.guard
@@ -146,6 +152,33 @@ def _in_other_model(done: Pass, step: int) -> Failure | None:
     return failure
 
 
+# %% ../../nbs/watching/07_replaying.ipynb #buffer-functions
+def _blames_uncopied_buffer(failure: Failure, state: TrainingState) -> bool:
+    if failure.cause != "bad_weights" or failure.given is None:
+        return False
+    buffer = dict(state.job.model.named_buffers()).get(failure.given.name)
+    return buffer is not None and buffer.numel() > LARGEST_COPIED
+
+
+def _without_received_nan(
+    blamed: Failure, state: TrainingState, writer: RecordingWriter, recording: Recording, whole: Whole
+) -> tuple[Failure | None, TrainingState]:
+    """The step's own failure if it has one, and else `blamed`. `None` if no replay can tell."""
+    stand_ins = {}
+    for name, buffer in state.job.model.named_buffers():
+        if buffer.numel() > LARGEST_COPIED and not range_of(buffer).finite:
+            stand_ins[name] = buffer.nan_to_num(0, 0, 0)
+    cleared = _isolated_state(writer, recording, whole, stand_ins)
+    failure = _played(cleared, recording, writer.done, blamed.step)
+    if failure is None:
+        return blamed, state
+    origin = failure.origin.node
+    sources = {node.source.name for node in origin.ancestors(origin.index) if node.source}
+    if failure.cause != "overflow" and not sources.isdisjoint(stand_ins):
+        return None, state
+    return failure, cleared
+
+
 # %% ../../nbs/watching/07_replaying.ipynb #examine-pass
 def _as_seen(done: Pass, step: int, why: Unexplained, error: str = "") -> Failure:
     outputs = ranges_of(ends for call in done.calls for ends in call.ends.values())
@@ -173,6 +206,8 @@ def examine_pass(writer: RecordingWriter, recorder: Recorder, step: int, whole: 
                 break
             try:
                 failure = _played(state, recording, done, step)
+                if failure and _blames_uncopied_buffer(failure, state):
+                    failure, state = _without_received_nan(failure, state, writer, recording, whole)
             except Exception as raised:
                 log.debug("A replay raised.", exc_info=True)
                 failure, error = None, error or error_text(raised)

@@ -41,6 +41,7 @@ from ..patch.runtime import autocast_device
 from ..replay.rng import RngState
 from ..replay.step import stepping
 from ..trace.ops import is_plumbing
+from .signals import is_from_signal_handler
 from .snapshots import LARGEST_COPIED
 
 # %% ../../nbs/watching/01_tape.ipynb #entries
@@ -269,7 +270,9 @@ class Tape(TorchFunctionMode):
             if not (stepping() or inside_transform() or is_tracing() or is_capturing_graph()):
                 with untraced():
                     return work(*args)
-        except Exception:
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             self._on_fault()
         return None
 

@@ -5,7 +5,7 @@
 # %% ../../nbs/watching/13_updates.ipynb #imports
 import math
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ampinspect.torch_internals import (
     has_compiled_anything,
     is_stock_optimizer,
     place_function_mode,
+    versions_of,
 )
 
 from ..backends import Backend
@@ -25,6 +26,7 @@ from ..health.monitor import Monitor
 from ..health.writes import WriteMeter
 from ..measure.ranges import Range, is_spoiled, ranges_of
 from ..numerics.formats import HALF_DTYPES
+from ..replay.job import parameters_of
 from ..replay.step import Outcome
 from ..replay.update import optimizer_tensors
 from ..trace.ops import Place
@@ -79,6 +81,37 @@ class UpdateCheck:
     def _weights(self) -> dict[str, torch.Tensor]:
         modules = self._backend.modules.items()
         return {f"{n}.{key}".lstrip("."): p for n, m in modules for key, p in m.named_parameters(recurse=False)}
+
+
+# %% ../../nbs/watching/13_updates.ipynb #compiled-updates
+class CompiledUpdates:
+    """Notices the updates that compiled code makes."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._weights: dict[Optimizer, torch.Tensor] = {}
+        self._versions: dict[Optimizer, list[int]] = {}
+
+    def expect(self) -> None:
+        """A backward pass has ended."""
+        for optimizer in self._optimizers:
+            weight = self._weights.get(optimizer)
+            if weight is None or weight.grad is None:
+                weight = next((one for one in parameters_of(optimizer) if one.grad is not None), None)
+            if weight is not None:
+                self._weights[optimizer] = weight
+                self._versions[optimizer] = versions_of([weight])
+
+    def saw_hook(self, optimizer: Optimizer) -> None:
+        self._versions.pop(optimizer, None)
+
+    def made(self) -> list[Optimizer]:
+        """The optimizers that have stepped since that pass, though no hook said so."""
+        versions = self._versions
+        self._versions = {}
+        if not (versions and has_compiled_anything()):
+            return []
+        return [one for one, version in versions.items() if versions_of([self._weights[one]]) != version]
 
 
 # %% ../../nbs/watching/13_updates.ipynb #write-sampler

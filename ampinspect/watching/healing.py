@@ -34,6 +34,10 @@ class FixFinder:
     examined: set[tuple[int, int]] = field(default_factory=set)  # the rank and step of each new failure seen here
     notes: list[str] = field(default_factory=list)  # to be logged after the diagnosis
 
+    def will_answer(self, diagnosis: Diagnosis) -> bool:
+        """Whether a new failure with this diagnosis will get a note on its fix."""
+        return self.heals or (self.fix is None and bool(diagnosis.fp32_fixes))
+
     def patch_for(self, examined: Examined, diagnosis: Diagnosis, is_new: bool) -> dict[str, str]:
         """The modules that the live model should keep in fp32 from now on, with their reasons. Empty if none."""
         if is_new:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +24,6 @@ from ampinspect.watching.updates import (
 )
 
 from ..backends import Backend, as_given, is_distributed, own_rank, torch_optimizer
-from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.wording import describe, offering
 from ..errors import TrainingFailure, UsageError, ended_the_context, error_text, log
 from ..health.monitor import NumericWarning
@@ -102,6 +100,7 @@ class Owner(NamedTuple):
     stop: Callable[[], None]  # remove the interceptors
     replace: Callable[[Backend], None]  # go on with another tracker, for this backend
     after_failure: Callable[[], None]
+    before_search: Callable[[], None]
 
 
 class StepTracker:
@@ -125,6 +124,7 @@ class StepTracker:
         self._to_raise: TrainingFailure | None = None
         self.untested_skips = 0
         self.blind_spot: str | None = None  # a sentence on the part of the run that was not watched
+        reporter.before_search = self._before_search
         self._recorder.unanswered.before_assert = self._before_assert
         self.warnings: dict[str, NumericWarning] = {}  # the first of each kind
 
@@ -512,12 +512,16 @@ class StepTracker:
     def _report(self, report: Report | None) -> None:
         if report is None:
             return
-        self._announce(report.diagnosis, report.capture, report.holds)
+        self._announce(report, searching=False)
         if report.patch:
             self._heal(report)
         while (finder := self.reporter.finder) and finder.notes:
             log.warning("%s", finder.notes.pop(0))
         self._owner.after_failure()
+
+    def _before_search(self, report: Report) -> None:
+        self._announce(report, searching=True)
+        self._owner.before_search()
 
     def _heal(self, report: Report) -> None:
         model, step = self.backend.model, report.diagnosis.step
@@ -576,7 +580,8 @@ class StepTracker:
             with self._guard(raising=False):
                 findings.spoiled = spoiled_state(self.backend, self._recorder.unread)
 
-    def _announce(self, diagnosis: Diagnosis, capture: Path | None, holds: str) -> None:
+    def _announce(self, report: Report, searching: bool) -> None:
+        diagnosis, capture, _, holds = report
         if not self.reporter.findings.add(diagnosis, capture):
             return
         self._to_raise = TrainingFailure(diagnosis, capture) if self._raises else None
@@ -587,8 +592,7 @@ class StepTracker:
         if holds:
             saved += f"\n  That file holds {holds}. Only you can read it."
         if diagnosis.rank == own_rank():
-            searched = self.reporter.finder and self.reporter.finder.notes
-            shown = offering(diagnosis, "See the result of the search for a fix, below.") if searched else diagnosis
+            shown = offering(diagnosis, "See the result of the search for a fix, below.") if searching else diagnosis
             log.error("%s%s%s", where, shown, saved, extra={"failed_step": diagnosis.step})
 
     def _warn(self, warnings: Iterable[NumericWarning]) -> None:

@@ -8,7 +8,7 @@ import math
 import shutil
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +18,11 @@ from torch import nn
 
 from ..backends import Backend, Whole, is_alone
 from ..capture.files import Capture, write_capture
-from ..capture.playback import Recording
 from ..diagnose.diagnosis import Diagnosis, diagnosis_from_json, diagnosis_to_json, place_of
 from ..diagnose.wording import describe
 from ..distributed_internals import collective_timeout
 from ..errors import OutOfRoom, log
 from ..health.monitor import Monitor, NumericWarning
-from ..measure.hooks import History
 from ..numerics.scalers import LossScaler, with_torch_state
 from ..replay.state import TrainingState
 from ..replay.step import Symptom
@@ -133,6 +131,7 @@ class Reporter:
     findings: Findings = field(default_factory=Findings)
     finder: FixFinder | None = None
     latest: FailedStep | None = None
+    before_search: Callable[[Report], None] = lambda _: None  # gets a new failure, since a dying job is often killed
 
     def alone(self, done: Pass, step: int, applied: bool = False) -> Report | None:
         """The failure of a pass, if it has one. With `applied`, the optimizer is about to use the gradients."""
@@ -140,8 +139,9 @@ class Reporter:
         examined, diagnosis = self._examined(done, step, applied, whole, self._deadline())
         if diagnosis is None:
             return None
+        is_new = self.findings.is_new(diagnosis)
         report = self._report(examined, diagnosis)
-        if self.ranks and (report.patch or self.findings.is_new(diagnosis)):
+        if self.ranks and (report.patch or is_new):
             self.ranks.post(report.to_message())
         return report
 
@@ -200,35 +200,41 @@ class Reporter:
     def _report(self, examined: Examined, diagnosis: Diagnosis) -> Report:
         is_new = self.findings.is_new(diagnosis)
         with torch.inference_mode(False), torch.enable_grad(), overflowing_to(self.out):
-            patch = self.finder.patch_for(examined, diagnosis, is_new) if self.finder else {}
-            capture, holds = self._keep(examined, diagnosis)
-        return Report(diagnosis, capture, patch, holds)
+            capture, report = self._save(examined, diagnosis)
+            if self.finder:
+                if is_new and self.finder.will_answer(diagnosis):
+                    self.before_search(report)
+                report = report._replace(patch=self.finder.patch_for(examined, diagnosis, is_new))
+            if capture and examined.state:  # only now, since the search needs the copy on its device
+                self.latest = _on_the_host(examined.state, capture)
+        return report
 
-    def _keep(self, examined: Examined, diagnosis: Diagnosis) -> tuple[Path | None, str]:
-        """Keep the step for `inspect()`, and write a new failure's capture. Returns its path, and what it holds."""
+    def _save(self, examined: Examined, diagnosis: Diagnosis) -> tuple[Capture | None, Report]:
+        """The whole step, for `inspect()`. A new failure's is also written, and the report says where."""
         state, recording, is_new = examined.state, examined.recording, self.findings.is_new(diagnosis)
         if not (state and recording) or (diagnosis.cause == "bad_weights" and not is_new):
-            return None, ""
+            return None, Report(diagnosis)
         earlier = list(filter(None, self.findings.captures))
         is_wanted = is_new and self.max_captures > min(len(earlier), 1)
         path = self.out / f"capture-step{diagnosis.step}-rank{diagnosis.rank}-{uuid.uuid4().hex[:8]}.safetensors"
+        whole = None
         try:
             used = trimmed(examined, self.replay) if is_wanted else None
-            self.latest = _on_the_host(state, recording, self.monitor.history, diagnosis)
+            whole = Capture.of(state, recording, self.monitor.history.copy(), diagnosis)
             if used is None:
-                return None, ""
-            capture = self.latest.capture.with_only(used.recording, used.unused)
+                return whole, Report(diagnosis)
+            capture = whole.with_only(used.recording, used.unused)
             _check_room(capture, self.out)
             write_capture(capture, path)
         except Exception as error:
             log.error("ampinspect could not write a capture: %s Training goes on.", error)
-            return None, ""
+            return whole, Report(diagnosis)
         _keep_newest([*earlier, path], self.max_captures)
-        return path, f"{', '.join(used.holds[:-1])} and {used.holds[-1]} ({size_text(path.stat().st_size)})"
+        holds = f"{', '.join(used.holds[:-1])} and {used.holds[-1]} ({size_text(path.stat().st_size)})"
+        return whole, Report(diagnosis, path, holds=holds)
 
 
-def _on_the_host(state: TrainingState, recording: Recording, history: History, diagnosis: Diagnosis) -> FailedStep:
-    capture = Capture.of(state, recording, history.copy(), diagnosis)
+def _on_the_host(state: TrainingState, capture: Capture) -> FailedStep:
     for name, parameter in state.job.model.named_parameters():
         parameter.data = capture.state[name]
     return FailedStep(capture, state.job.model, state.job.device)

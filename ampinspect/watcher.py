@@ -6,6 +6,7 @@
 import atexit
 import contextlib
 import functools
+import json
 import os
 import sys
 import threading
@@ -44,7 +45,7 @@ from .numerics.cuda_kernels import check_probabilities
 from .patch.config import CONFIG_NAME
 from .replay.rng import RngState
 from .replay.step import stepping
-from .results import Results, is_in_force
+from .results import DIAGNOSIS_NAME, Results, is_in_force
 from .text import Readable, count
 from .torch_internals import CALL_SLOT, UnsavedHook, idle_table, step_hook_tables
 from .watching.guests import lodge
@@ -318,6 +319,14 @@ class Watcher(Readable):
     def _after_failure(self) -> None:
         """Write the results at once, since a dying job is often killed."""
         self._settings.after_failure(self)
+        self._publish()
+
+    def _before_search(self) -> None:
+        if self._settings.launched and len(self._findings.failures) == 1:
+            self._results.add(DIAGNOSIS_NAME, json.dumps(self._findings.failures[0].to_dict(), indent=2) + "\n")
+            self._publish()
+
+    def _publish(self) -> None:
         if not self._results.has_news:
             return
         config = self._results.folder / CONFIG_NAME
@@ -342,7 +351,7 @@ class Watcher(Readable):
         monitor.history.records = list(self.history)
         parts = Recorder(backend, TAPE.provenance), monitor, ranks_watching(backend.modules), settings.out
         reporter = Reporter(backend, *parts, settings.max_captures, settings.replay, self._findings, self._finder)
-        owner = Owner(self._detach, self._follow, self._after_failure)
+        owner = Owner(self._detach, self._follow, self._after_failure, self._before_search)
         step = earlier.step if earlier else settings.first_step
         self._tracker = StepTracker(reporter, step, settings.on_failure == "raise", owner)
         if earlier:

@@ -74,13 +74,15 @@ def _run(script: Path | None, command: Sequence[str]) -> None:
     sys.argv = list(command)
     if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent) if script else os.getcwd()
-    if script is None:
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-        return
-    main, file = ModuleType("__main__"), os.path.abspath(script)
-    vars(main).update(__file__=file, __cached__=None, __builtins__=builtins, __annotations__={})
-    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", file)
+    main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
     sys.modules["__main__"] = main
+    if script is None:  # as `python -m` does; `run_module` would take `__main__` away before the exit handlers run
+        runpy._run_module_as_main(command[0])  # type: ignore[attr-defined]
+        return
+    file = os.path.abspath(script)
+    vars(main).update(__file__=file, __cached__=None)
+    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", file)
     exec(compile(script.read_bytes(), file, "exec", dont_inherit=True), vars(main))
 
 

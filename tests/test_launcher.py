@@ -188,3 +188,32 @@ def test_the_last_line_does_not_call_a_run_healed_that_failed_again():
     Path("train.py").write_text(FAILS_TWICE)
     last = python(*LAUNCHER, "--on-failure", "heal", "train.py").stderr.splitlines()[-1]
     assert "Step 1 was healed, but step 3 failed after that." in last
+
+
+def test_a_module_is_still_main_in_its_exit_handlers():
+    Path("job.py").write_text(
+        "import atexit, pickle, sys\n"
+        "class Own: pass\n"
+        "atexit.register(lambda: print(len(pickle.dumps(Own())), sys.argv, __spec__.name))\n"
+    )
+    plain, launched = python("-m", "job", "x"), python(*LAUNCHER, "-m", "job", "x")
+    assert launched.stdout == plain.stdout != ""
+
+
+KILLED_IN_THE_SEARCH = """
+import os, sys
+sys.path.append(sys.argv[1])
+from launched import train
+from loops import batch, loud_model
+from ampinspect.watching import healing
+
+healing.suggest_fix = lambda *_, **__: os._exit(137)
+train(loud_model(), batch(loud=True))
+"""
+
+
+def test_a_job_that_is_killed_in_the_search_leaves_its_diagnosis():
+    Path("job.py").write_text(KILLED_IN_THE_SEARCH)
+    done = python(*LAUNCHER, "job.py", TESTS)
+    assert done.returncode == 137 and "Step 0: fp16 overflow in 1" in done.stderr
+    assert json.loads((OUT / "diagnosis.json").read_text())["module"] == "1" and list(OUT.glob("capture-*"))

@@ -460,6 +460,9 @@ def eager() -> contextlib.AbstractContextManager[object]:
 
 
 # %% ../nbs/05_torch_internals.ipynb #compiled-hook
+COMPILER = "torch._dynamo"  # importing it takes seconds, and reads variables such as TORCH_COMPILE_DISABLE
+
+
 def never_compiled(function: Function) -> Function:
     """Tell the compiler to skip this function's own frame."""
     importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)

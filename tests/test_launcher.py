@@ -217,3 +217,23 @@ def test_a_job_that_is_killed_in_the_search_leaves_its_diagnosis():
     done = python(*LAUNCHER, "job.py", TESTS)
     assert done.returncode == 137 and "Step 0: fp16 overflow in 1" in done.stderr
     assert json.loads((OUT / "diagnosis.json").read_text())["module"] == "1" and list(OUT.glob("capture-*"))
+
+
+LATE_COMPILER = """
+import os, sys, torch
+print("torch._dynamo" in sys.modules)
+os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+sys.path.append(sys.argv[1])
+from launched import train
+from loops import batch, loud_model
+
+torch.manual_seed(0)
+train(torch.compile(loud_model(), backend="eager", fullgraph=True), batch(), batch(loud=True))
+print(torch._dynamo.config.verbose)
+"""
+
+
+def test_the_script_is_the_first_to_import_the_compiler():
+    Path("job.py").write_text(LATE_COMPILER)
+    done = python(*LAUNCHER, "job.py", TESTS)
+    assert done.stdout.split() == ["False", "True"] and "Step 1: fp16 overflow in 1" in done.stderr

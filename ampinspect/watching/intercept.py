@@ -18,6 +18,7 @@ from torch import nn
 
 from ampinspect.torch_internals import (
     CALL_SLOT,
+    COMPILER,
     FAST_PATH,
     backward_pass_id,
     inside_transform,
@@ -34,6 +35,7 @@ from ampinspect.torch_internals import (
 from ..backends import Backend, is_engine, unwrapped
 from ..distributed_internals import is_fsdp1
 from ..errors import log
+from ..imports import AfterImport
 from ..interrupts import WeakTable
 from ..nested import op_tensors
 from ..replay.step import stepping
@@ -296,12 +298,23 @@ def is_taping_thread() -> bool:
     return bool(_INSTALLED) and _INSTALLED[0].thread is threading.current_thread()
 
 
+def _follow_compiler() -> Callable[[], None]:
+    """Notice compiled code, from when the user's code imports the compiler. Returns what ends that."""
+    undo = contextlib.ExitStack()
+
+    def start() -> None:
+        never_compiled(_CallSlot.__get__)
+        undo.callback(notice_compiled_code(_compiler_switched))
+
+    undo.callback(AfterImport(COMPILER, start).cancel)
+    return undo.close
+
+
 def install() -> None:
     """Intercept module calls and backward passes, until nobody follows or scouts."""
     if not _INSTALLED:
-        never_compiled(_CallSlot.__get__)
         setattr(nn.Module, CALL_SLOT, _CallSlot())
-        undos = [intercept(torch.autograd, "backward", _backward), notice_compiled_code(_compiler_switched)]
+        undos = [intercept(torch.autograd, "backward", _backward), _follow_compiler()]
         _INSTALLED.append(_Installed(_NOBODY, [*undos, lambda: setattr(nn.Module, CALL_SLOT, None)]))
 
 

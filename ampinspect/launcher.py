@@ -5,9 +5,7 @@
 # %% ../nbs/15_launcher.ipynb #imports
 import builtins
 import contextlib
-import importlib.abc
 import importlib.machinery
-import importlib.util
 import json
 import logging
 import os
@@ -15,45 +13,19 @@ import runpy
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .disk import write_atomically
 from .errors import Error, FileError, TrainingFailure, log, some_of
+from .imports import AfterImport
 
 # %% ../nbs/15_launcher.ipynb #after-import
 if TYPE_CHECKING:
     from ampinspect.patcher import Patcher
     from ampinspect.watcher import Watcher
-
-
-class AfterImport(importlib.abc.MetaPathFinder):
-    """Calls a function once a module has been imported, or at once if it has been."""
-
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then, self._is_looking = name, then, False
-        then() if name in sys.modules else sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != self._name or self._is_looking:
-            return None
-        self._is_looking = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_looking = False
-        load = spec.loader.exec_module
-
-        def load_and_go_on(module: ModuleType) -> None:
-            del spec.loader.exec_module
-            load(module)
-            sys.meta_path.remove(self)
-            self._then()
-
-        spec.loader.exec_module = load_and_go_on
-        return spec  # type: ignore[no-any-return]
 
 
 # %% ../nbs/15_launcher.ipynb #run-script

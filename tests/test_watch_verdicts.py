@@ -78,7 +78,9 @@ def signalling_in_replays(number):
     return live
 
 
-def test_ctrl_c_in_a_diagnosis_leaves_no_verdict():
+def test_ctrl_c_in_a_diagnosis_leaves_no_verdict(request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     with pytest.raises(KeyboardInterrupt), ampinspect.watch() as watcher:
         train(signalling_in_replays(signal.SIGINT), batch(), batch(loud=True))
     assert str(watcher).startswith("There is no verdict on this run. Step 1 looked wrong")

@@ -70,23 +70,25 @@ class _Relay:
 def passing_signals() -> Iterator[None]:
     """An exception of a signal handler ends this block, whatever `except Exception` the block holds."""
     raised: list[Exception] = []
-    relays: dict[int, _Relay] = {}
+    handlers: dict[int, Callable[..., Any]] = {}
     if threading.current_thread() is threading.main_thread():  # handlers run in no other
         for number in signal.valid_signals():
             handler = signal.getsignal(number)
             if callable(handler) and handler is not signal.default_int_handler:
-                relays[number] = _Relay(handler, raised)
+                handlers[number] = handler
+    relays = {number: _Relay(handler, raised) for number, handler in handlers.items()}
 
     def put_back() -> None:
         for number, relay in relays.items():
-            if signal.getsignal(number) is relay:  # a handler may have installed another
-                signal.signal(number, relay.handler)
+            installed: object = signal.getsignal(number)
+            if installed is relay:  # a handler may have installed another
+                signal.signal(number, handlers[number])
             relay.raised = None
 
     try:
         with Restoring(put_back):
-            for number, relay in relays.items():
-                signal.signal(number, relay)
+            for relayed, relay in relays.items():
+                signal.signal(relayed, relay)
             yield
     except KeyboardInterrupt:
         if not raised:

@@ -83,37 +83,6 @@ class UpdateCheck:
         return {f"{n}.{key}".lstrip("."): p for n, m in modules for key, p in m.named_parameters(recurse=False)}
 
 
-# %% ../../nbs/watching/13_updates.ipynb #compiled-updates
-class CompiledUpdates:
-    """Notices the updates that compiled code makes."""
-
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
-        self._weights: dict[Optimizer, torch.Tensor] = {}
-        self._versions: dict[Optimizer, list[int]] = {}
-
-    def expect(self) -> None:
-        """A backward pass has ended."""
-        for optimizer in self._optimizers:
-            weight = self._weights.get(optimizer)
-            if weight is None or weight.grad is None:
-                weight = next((one for one in parameters_of(optimizer) if one.grad is not None), None)
-            if weight is not None:
-                self._weights[optimizer] = weight
-                self._versions[optimizer] = versions_of([weight])
-
-    def saw_hook(self, optimizer: Optimizer) -> None:
-        self._versions.pop(optimizer, None)
-
-    def made(self) -> list[Optimizer]:
-        """The optimizers that have stepped since that pass, though no hook said so."""
-        versions = self._versions
-        self._versions = {}
-        if not (versions and has_compiled_anything()):
-            return []
-        return [one for one, version in versions.items() if versions_of([self._weights[one]]) != version]
-
-
 # %% ../../nbs/watching/13_updates.ipynb #write-sampler
 class WriteSampler:
     """Gives the monitor the writes of the steps that it asks for."""
@@ -155,3 +124,34 @@ class WriteSampler:
         if meter:
             meter.stop()
         return meter
+
+
+# %% ../../nbs/watching/13_updates.ipynb #compiled-updates
+class CompiledUpdates:
+    """Notices the updates that compiled code makes."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._weights: dict[Optimizer, torch.Tensor] = {}
+        self._versions: dict[Optimizer, list[int]] = {}
+
+    def expect(self) -> None:
+        """A backward pass has ended."""
+        for optimizer in self._optimizers:
+            weight = self._weights.get(optimizer)
+            if weight is None or weight.grad is None:
+                weight = next((one for one in parameters_of(optimizer) if one.grad is not None), None)
+            if weight is not None:
+                self._weights[optimizer] = weight
+                self._versions[optimizer] = versions_of([weight])
+
+    def saw_hook(self, optimizer: Optimizer) -> None:
+        self._versions.pop(optimizer, None)
+
+    def made(self) -> list[Optimizer]:
+        """The optimizers that have stepped since that pass, though no hook said so."""
+        versions = self._versions
+        self._versions = {}
+        if not (versions and has_compiled_anything()):
+            return []
+        return [one for one, version in versions.items() if versions_of([self._weights[one]]) != version]

@@ -5,9 +5,7 @@
 # %% ../nbs/15_launcher.ipynb #imports
 import builtins
 import contextlib
-import importlib.abc
 import importlib.machinery
-import importlib.util
 import json
 import logging
 import os
@@ -15,45 +13,19 @@ import runpy
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .disk import write_atomically
-from .errors import Error, FileError, TrainingFailure, UsageError, log
+from .errors import Error, FileError, TrainingFailure, UsageError, log, some_of
+from .imports import AfterImport
 
 # %% ../nbs/15_launcher.ipynb #after-import
 if TYPE_CHECKING:
     from ampinspect.patcher import Patcher
     from ampinspect.watcher import Watcher
-
-
-class AfterImport(importlib.abc.MetaPathFinder):
-    """Calls a function once a module has been imported, or at once if it has been."""
-
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then, self._is_looking = name, then, False
-        then() if name in sys.modules else sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != self._name or self._is_looking:
-            return None
-        self._is_looking = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_looking = False
-        load = spec.loader.exec_module
-
-        def load_and_go_on(module: ModuleType) -> None:
-            del spec.loader.exec_module
-            load(module)
-            sys.meta_path.remove(self)
-            self._then()
-
-        spec.loader.exec_module = load_and_go_on
-        return spec  # type: ignore[no-any-return]
 
 
 # %% ../nbs/15_launcher.ipynb #run-script
@@ -74,13 +46,15 @@ def _run(script: Path | None, command: Sequence[str]) -> None:
     sys.argv = list(command)
     if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent) if script else os.getcwd()
-    if script is None:
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-        return
-    main, file = ModuleType("__main__"), os.path.abspath(script)
-    vars(main).update(__file__=file, __cached__=None, __builtins__=builtins, __annotations__={})
-    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", file)
+    main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
     sys.modules["__main__"] = main
+    if script is None:  # as `python -m` does; `run_module` would take `__main__` away before the exit handlers run
+        runpy._run_module_as_main(command[0])  # type: ignore[attr-defined]
+        return
+    file = os.path.abspath(script)
+    vars(main).update(__file__=file, __cached__=None)
+    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", file)
     exec(compile(script.read_bytes(), file, "exec", dont_inherit=True), vars(main))
 
 
@@ -96,6 +70,8 @@ def _fix_status(watcher: "Watcher") -> str:
     from ampinspect.patch.config import CONFIG_NAME
     from ampinspect.patch.edits import DIFF_NAME
 
+    if spoiled := watcher._findings.spoiled:
+        return f"It was patched, but there is still NaN or inf in {some_of(spoiled, limit=2)}."
     if healed := watcher._findings.healed:
         last, failed = max(healed.values()), [record.step for record in watcher.history if record.failed]
         if failed and failed[-1] > last:

@@ -116,7 +116,9 @@ def view_like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
 
 def is_freed(tensor: torch.Tensor) -> bool:
     """Whether its storage has been resized to nothing, which is how some libraries free memory. A read would crash."""
-    return is_dense(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+    if not (is_dense(tensor) and tensor.numel()):
+        return False
+    return not tensor.untyped_storage().nbytes() or tensor._is_zerotensor()  # forward-mode AD's zeros never had any
 
 
 def wraps_tensors(kind: type) -> bool:
@@ -487,6 +489,9 @@ def eager() -> contextlib.AbstractContextManager[object]:
 
 
 # %% ../nbs/05_torch_internals.ipynb #compiled-hook
+COMPILER = "torch._dynamo"  # importing it takes seconds, and reads variables such as TORCH_COMPILE_DISABLE
+
+
 def never_compiled(function: Function) -> Function:
     """Tell the compiler to skip this function's own frame."""
     importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)

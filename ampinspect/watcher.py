@@ -6,6 +6,7 @@
 import atexit
 import contextlib
 import functools
+import json
 import os
 import sys
 import threading
@@ -36,7 +37,7 @@ from ampinspect.watching.intercept import (
 from .backends import Backend, Models, is_alone, own_rank, root_of
 from .diagnose.diagnosis import Diagnosis
 from .disk import StrPath
-from .errors import Error, TrainingFailure, UsageError, log, whole_number
+from .errors import Error, TrainingFailure, UsageError, log, some_of, whole_number
 from .health.monitor import Monitor, NumericWarning
 from .interrupts import Restoring
 from .measure.hooks import StepRecords
@@ -44,7 +45,7 @@ from .numerics.cuda_kernels import check_probabilities
 from .patch.config import CONFIG_NAME
 from .replay.rng import RngState
 from .replay.step import stepping
-from .results import Results, is_in_force
+from .results import DIAGNOSIS_NAME, Results, is_in_force
 from .text import Readable, count
 from .torch_internals import CALL_SLOT, UnsavedHook, idle_table, step_hook_tables, untraced
 from .watching.guests import lodge
@@ -265,6 +266,8 @@ class Watcher(Readable):
         assumed = "counted as ordinary back-off of the loss scale. No replay checked that."
         untested = [f"{count(skips, 'skipped step')} {assumed}"] * bool(skips)
         verdict = f"Watched {count(steps, 'step')} without a failure."
+        if not steps:
+            verdict = "No training step was seen, so there is no verdict on this run."
         if blind_spot := self._tracker.blind_spot:
             verdict = f"There is no verdict on this run. {blind_spot}"
         if self._trace:
@@ -272,7 +275,12 @@ class Watcher(Readable):
         return "\n  ".join([verdict, *untested, *map(str, self.warnings)])
 
     def _healed(self) -> list[str]:
-        return [f"Healed: {name} runs in fp32 since step {at:,}." for name, at in self._findings.healed.items()]
+        if self._tracker and self._is_open:
+            unseen(self._tracker.check_healing)
+        patched = [f"{name} runs in fp32 since step {at:,}" for name, at in self._findings.healed.items()]
+        if spoiled := self._findings.spoiled:
+            return [f"Not healed: {one}, but there is NaN or inf in {some_of(spoiled, limit=2)}." for one in patched]
+        return [f"Healed: {one}." for one in patched]
 
     def _notes(self, besides: Diagnosis | None) -> list[str]:
         """What an inspector with this diagnosis does not show: other failures, the captures and what was healed."""
@@ -344,6 +352,14 @@ class Watcher(Readable):
     def _after_failure(self) -> None:
         """Write the results at once, since a dying job is often killed."""
         self._settings.after_failure(self)
+        self._publish()
+
+    def _before_search(self) -> None:
+        if self._settings.launched and len(self._findings.failures) == 1:
+            self._results.add(DIAGNOSIS_NAME, json.dumps(self._findings.failures[0].to_dict(), indent=2) + "\n")
+            self._publish()
+
+    def _publish(self) -> None:
         if not self._results.has_news:
             return
         config = self._results.folder / CONFIG_NAME
@@ -370,7 +386,7 @@ class Watcher(Readable):
         replay = settings.replay and not settings.trace
         reporter = Reporter(backend, *parts, settings.max_captures, replay, self._findings, self._finder)
         reporter.trace = self._trace
-        owner = Owner(self._detach, self._follow, self._after_failure)
+        owner = Owner(self._detach, self._follow, self._after_failure, self._before_search)
         step = earlier.step if earlier else settings.first_step
         self._tracker = StepTracker(reporter, step, settings.on_failure == "raise", owner)
         if earlier:

@@ -253,11 +253,11 @@ def with_fake_tensors(model, x):
         lambda model, x: torch.jit.trace(model, x)(x),
         lambda model, x: torch.export.export(model, (x,)).module()(x),
         lambda model, x: torch.compile(model, backend="eager")(x),
-        lambda model, x: torch.func.jacrev(model)(x),
+        lambda model, x: torch.func.hessian(lambda x: model(x).sin().sum())(x),
         lambda model, x: torch.sparse.mm(x.to_sparse(), model.weight.T),
         with_fake_tensors,
     ],
-    ids=["jit", "export", "compile", "jacrev", "sparse", "fake"],
+    ids=["jit", "export", "compile", "hessian", "sparse", "fake"],
 )
 def test_torchs_own_tracers_still_work(call):
     model, x = nn.Linear(4, 1), torch.randn(2, 4)

@@ -5,8 +5,6 @@
 # %% ../../nbs/trace/11_live.ipynb #imports
 import functools
 import os
-import sys
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +28,7 @@ from .blame import Node, Origin
 from .calls import Call
 from .exceptions import damaged_behind
 from .graph import Graph
-from .ops import Locator, Place, is_plumbing
+from .ops import Locator, Place
 from .tracer import OpRecorder
 
 
@@ -139,17 +137,8 @@ class _Once:
         return self._result
 
 
-def is_the_programs(error: BaseException) -> bool:
-    """Whether an exception that arose in our code came from the program's, as a signal handler's does."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        package = (frame.f_globals.get("__name__") or "").partition(".")[0]
-        if not (is_plumbing(frame) or package in sys.stdlib_module_names or package == "numpy"):
-            return True
-    return False
-
-
 class LiveRecorder(OpRecorder):
-    """Records the ops of the real program, while `is_on`. `on_fault` is told of an exception of our own."""
+    """Records the ops of the real program, while `is_on`. `on_fault` gets any other exception than an op's."""
 
     supports_higher_order_operators = True
 
@@ -187,7 +176,7 @@ class LiveRecorder(OpRecorder):
                 with self._lock:
                     self._graph.catch_up()  # the op may write to a tensor that is yet to be read
         except Exception as error:
-            if error is run.error or is_the_programs(error):
+            if error is run.error:
                 raise
-            self.is_on = False
             self._on_fault(error)
+            self.is_on = False

@@ -18,10 +18,12 @@ from torch import nn
 
 from ampinspect.torch_internals import (
     CALL_SLOT,
+    COMPILER,
     FAST_PATH,
     backward_pass_id,
     inside_transform,
     is_capturing_graph,
+    is_faking,
     is_module_call,
     is_tracing,
     never_compiled,
@@ -34,11 +36,13 @@ from ampinspect.torch_internals import (
 from ..backends import Backend, is_engine, unwrapped
 from ..distributed_internals import is_fsdp1
 from ..errors import log
+from ..imports import AfterImport
 from ..interrupts import WeakTable
 from ..nested import op_tensors
 from ..replay.step import stepping
 from .calls import ModuleCall, begin_call, finish_call
 from .guests import ABSENT, lodge
+from .signals import ignoring_faults
 from .tape import Tape, TapeListener
 
 
@@ -139,7 +143,7 @@ def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_symbolic() -> bool:
-    return inside_transform() or is_tracing()
+    return inside_transform() or is_tracing() or is_faking()
 
 
 def is_loop_code() -> bool:
@@ -194,10 +198,10 @@ def _is_taped(module: nn.Module, followers: list[Follower]) -> bool:
 
 def _other_model(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
     call = None
-    with contextlib.suppress(Exception), untraced():  # without the record, its result is just a constant
+    with ignoring_faults(), untraced():  # without the record, its result is just a constant
         call = begin_call(ModuleCall(module=unwrapped(module)), args, kwargs, TAPE.provenance)
     output = work()
-    with contextlib.suppress(Exception), untraced():
+    with ignoring_faults(), untraced():
         if call:
             finish_call(call, (args, kwargs), output, TAPE.provenance)
     return output
@@ -295,12 +299,23 @@ def is_taping_thread() -> bool:
     return bool(_INSTALLED) and _INSTALLED[0].thread is threading.current_thread()
 
 
+def _follow_compiler() -> Callable[[], None]:
+    """Notice compiled code, from when the user's code imports the compiler. Returns what ends that."""
+    undo = contextlib.ExitStack()
+
+    def start() -> None:
+        never_compiled(_CallSlot.__get__)
+        undo.callback(notice_compiled_code(_compiler_switched))
+
+    undo.callback(AfterImport(COMPILER, start).cancel)
+    return undo.close
+
+
 def install() -> None:
     """Intercept module calls and backward passes, until nobody follows or scouts."""
     if not _INSTALLED:
-        never_compiled(_CallSlot.__get__)
         setattr(nn.Module, CALL_SLOT, _CallSlot())
-        undos = [intercept(torch.autograd, "backward", _backward), notice_compiled_code(_compiler_switched)]
+        undos = [intercept(torch.autograd, "backward", _backward), _follow_compiler()]
         _INSTALLED.append(_Installed(_NOBODY, [*undos, lambda: setattr(nn.Module, CALL_SLOT, None)]))
 
 

@@ -8,15 +8,22 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ampinspect.watching.updates import (
+    HUGE_NORM,
+    CompiledUpdates,
+    UpdateCheck,
+    WriteSampler,
+    spoiled_state,
+    updates_half_weights,
+)
+
 from ..backends import Backend, as_given, is_distributed, own_rank, torch_optimizer
-from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.wording import describe, offering
 from ..errors import TrainingFailure, UsageError, ended_the_context, error_text, log
 from ..health.monitor import NumericWarning
@@ -37,9 +44,9 @@ from .recordings import recipe_of
 from .reporting import Report, Reporter
 from .sampler import Sampler
 from .schedule import MOST_SKIPS_AT_THE_END, BackOff, Repeats
+from .signals import is_from_signal_handler, passing_signals
 from .snapshots import Snapshot
 from .tape import TapeListener
-from .updates import HUGE_NORM, UpdateCheck, WriteSampler, updates_half_weights
 
 
 # %% ../../nbs/watching/14_loop.ipynb #step-class
@@ -93,6 +100,7 @@ class Owner(NamedTuple):
     stop: Callable[[], None]  # remove the interceptors
     replace: Callable[[Backend], None]  # go on with another tracker, for this backend
     after_failure: Callable[[], None]
+    before_search: Callable[[], None]
 
 
 class StepTracker:
@@ -101,11 +109,14 @@ class StepTracker:
     def __init__(self, reporter: Reporter, first_step: int, raises: bool, owner: Owner) -> None:
         self.reporter, self.step, self._raises, self._owner = reporter, first_step, raises, owner
         self._healed_step = -1
+        self._withheld: list[tuple[torch.Tensor, torch.Tensor]] = []  # weights and gradients, during a healed update
         self._updating: Optimizer | None = None  # one that is in its step, and takes the gradients as they are
         self.backend, self._monitor, self._recorder = reporter.backend, reporter.monitor, reporter.recorder
         self.sampler, self._now = Sampler(self.backend.modules, first_step), _Passes()
         self.listener: TapeListener = self._recorder.unanswered
         self._back_off, self._repeats, self._updates = BackOff(), Repeats(), UpdateCheck(self.backend)
+        has_own_signal = self.backend.scaler or self.backend.guards  # their `step` ends ours
+        self._compiled = CompiledUpdates(() if has_own_signal else self.backend.optimizers)
         self.writes = WriteSampler(self.backend, self._monitor)
         self._broken = self._said_blind = self._said_no_memory = self._check_update = False
         self._untested: Pass | None = None  # of the latest step, if it was skipped and not examined
@@ -113,6 +124,7 @@ class StepTracker:
         self._to_raise: TrainingFailure | None = None
         self.untested_skips = 0
         self.blind_spot: str | None = None  # a sentence on the part of the run that was not watched
+        reporter.before_search = self._before_search
         self._recorder.unanswered.before_assert = self._before_assert
         self.warnings: dict[str, NumericWarning] = {}  # the first of each kind
 
@@ -121,6 +133,8 @@ class StepTracker:
             return work()
         call, waiting, training = None, self._recorder.unanswered, torch.is_grad_enabled()
         with self._guard():
+            for optimizer in self._compiled.made():
+                self._saw_update(optimizer, forget=False)  # the tape may hold this call's inputs
             if training:
                 self._end_skipped_step()
                 self._untested = None
@@ -170,6 +184,7 @@ class StepTracker:
         with self._guard():
             passes = self._recorder.end_pass(loss, scale)
             TAPE.provenance.forget_detached()
+            self._compiled.expect()
             self._saw_all(passes)
             self.writes.in_update(self._updating is not None)  # the pass was a closure's
         return result
@@ -210,6 +225,8 @@ class StepTracker:
             return
         with self._guard():
             self._updating = None
+            self._return_gradients()
+            self._compiled.saw_hook(optimizer)
             self.writes.in_update(False)
             self._saw_update(optimizer)
             step = self.step - (not self._now.outcomes)
@@ -242,7 +259,8 @@ class StepTracker:
             self._end_step()
             if self._untested and len(self._back_off.skipped) >= MOST_SKIPS_AT_THE_END and self.reporter.replay:
                 self.untested_skips -= 1
-                self._report(self.reporter.alone(self._untested, self.step - 1))
+                self._report(self._alone(self._untested, self.step - 1))
+            self.check_healing()
 
     @contextlib.contextmanager
     def _guard(self, raising: bool = True) -> Iterator[None]:
@@ -250,11 +268,27 @@ class StepTracker:
             with untraced():
                 yield
         except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             self._stop(error)
         if raising and self._to_raise:
             failure, self._to_raise = self._to_raise, None
             self._end_step()
             raise failure
+
+    @contextlib.contextmanager
+    def _examining(self, step: int) -> Iterator[None]:
+        """Ctrl-C or a signal may end an examination. The step is then not known to be healthy."""
+        try:
+            with passing_signals():
+                yield
+        except BaseException:
+            self.blind_spot = f"Step {step:,} looked wrong, and its diagnosis was interrupted."
+            raise
+
+    def _alone(self, done: Pass, step: int, applied: bool = False) -> Report | None:
+        with self._examining(step):
+            return self.reporter.alone(done, step, applied)
 
     def _stop(self, error: Exception) -> None:
         if self._broken:
@@ -310,7 +344,7 @@ class StepTracker:
         if explained and not done.outcome.loss_finite and not any(call.gave_nan() for call in done.calls):
             now.examined = True  # the NaN came from a teacher's call, through code that was not taped
         elif self.reporter.ranks is None and done is now.suspect and self._is_due(done):
-            self._took(done, self.reporter.alone(done, self.step))
+            self._took(done, self._alone(done, self.step))
         if not (self.backend.optimizers or self.backend.scaler):
             self._end_step(forget=False)
 
@@ -327,9 +361,22 @@ class StepTracker:
     def _saw_hidden_damage(self, done: Pass) -> None:
         if "swallowed_overflow" not in self.warnings and self._repeats.is_due(done, self.step):
             self._repeats.add(done, self.step, dismissed=True)
-            self._warn(filter(None, [self.reporter.hidden_damage(done, self.step)]))
+            with self._examining(self.step):
+                warning = self.reporter.hidden_damage(done, self.step)
+            self._warn([warning] if warning else [])
 
-    def _saw_update(self, optimizer: Any, applied: bool = False) -> None:
+    def _saw_unwatched_nan(self, done: Pass) -> None:
+        """A model such as an averaged copy is not replayed, but a run in which it gives NaN is not healthy."""
+        if "unwatched_nan" in self.warnings or not self._recorder.involves_other_model(done):
+            return
+        message = (
+            "Your code read a NaN that came through a model that is not watched, such as an averaged copy. "
+            "To find its origin, give that model to watch too: watch({'model': model, 'other': other})."
+        )
+        self._warn([NumericWarning("unwatched_nan", None, message, self.step, (None,))])
+        self.blind_spot = self.blind_spot or "A NaN outside the watched models was not diagnosed."
+
+    def _saw_update(self, optimizer: Any, applied: bool = False, forget: bool = True) -> None:
         optimizers, now = self.backend.optimizers, self._now
         if len(optimizers) > 1 and now.outcomes and not applied:
             if (optimizer := torch_optimizer(optimizer)) not in optimizers:
@@ -342,7 +389,7 @@ class StepTracker:
             self._now.stepped[position] = len(self._now.outcomes)
             if len(self._now.stepped) < len(optimizers):
                 return
-        self._end_step(applied)
+        self._end_step(applied, forget)
 
     def _only_others_overflowed(self, optimizer: Any) -> bool:
         """Whether only weights outside this optimizer overflowed, such as a critic's. Then it does not skip."""
@@ -362,7 +409,7 @@ class StepTracker:
         if self.reporter.ranks:
             self._examine_with_ranks(self.reporter.ranks, applied)
         elif applied and now.suspect and not now.failed and self._is_due(now.suspect, applied):
-            self._took(now.suspect, self.reporter.alone(now.suspect, self.step, applied))
+            self._took(now.suspect, self._alone(now.suspect, self.step, applied))
         if is_due := sampler.is_due(self.step):
             self._recorder.refresh()
         self._recorder.end_step()
@@ -387,10 +434,12 @@ class StepTracker:
         all_see_it = not now.gradients_finite or (suspect and self.backend.sharded())
         flags = ranks.roll_call(sure, wanted) if all_see_it and not self.backend.guards else None  # we see only ours
         if flags is None and wanted and suspect:
-            self._took(suspect, self.reporter.alone(suspect, self.step, applied))
+            self._took(suspect, self._alone(suspect, self.step, applied))
         elif flags and flags[1]:
             mine = suspect if not flags[0] or (sure and wanted) else None  # the others only received that rank's NaN
-            self._took(suspect, self.reporter.together(mine, self.step, applied, ranks))
+            with self._examining(self.step):
+                report = self.reporter.together(mine, self.step, applied, ranks)
+            self._took(suspect, report)
         self._hear_news()
 
     def _hear_news(self, now: bool = False) -> None:
@@ -445,26 +494,35 @@ class StepTracker:
 
     def _examine(self, done: Pass) -> bool:
         """Examine a pass that is no part of a step. Returns whether it showed a failure."""
+        if done.kind is PassKind.UNWATCHED:
+            self._saw_unwatched_nan(done)
+            return False
         seen = done.kind is PassKind.ABANDONED or any(call.gave_nan() for call in done.calls)
         if not ((self.reporter.replay or seen) and self._repeats.is_due(done, self.step)):
             return False
         if done.kind is PassKind.METRIC and recipe_of(self.backend, done) == FP32:
             return False
         self._hear_news(now=True)  # another rank may have spoiled the weights
-        self._report(report := self.reporter.alone(done, self.step))
+        self._report(report := self._alone(done, self.step))
         if not (report and report.patch):
-            self._repeats.add(done, self.step, dismissed=report is None)
+            # An infinity that one result holds on purpose says nothing about the next, which looks just the same.
+            dismissed = report is None and done.kind is not PassKind.EVALUATION
+            self._repeats.add(done, self.step, dismissed)
         return report is not None
 
     def _report(self, report: Report | None) -> None:
         if report is None:
             return
-        self._announce(report.diagnosis, report.capture, report.holds)
+        self._announce(report, searching=False)
         if report.patch:
             self._heal(report)
         while (finder := self.reporter.finder) and finder.notes:
             log.warning("%s", finder.notes.pop(0))
         self._owner.after_failure()
+
+    def _before_search(self, report: Report) -> None:
+        self._announce(report, searching=True)
+        self._owner.before_search()
 
     def _heal(self, report: Report) -> None:
         model, step = self.backend.model, report.diagnosis.step
@@ -479,6 +537,7 @@ class StepTracker:
         if self._now.suspect:
             self._recorder.undo_spoiling(self._now.suspect)
         self._drop_failed_gradients()
+        self._zero_unguarded_gradients()
         self._recorder.refresh()
         self.reporter.findings.healed.update(dict.fromkeys(sorted(new), step))
         if report.diagnosis.rank == own_rank():
@@ -487,11 +546,43 @@ class StepTracker:
 
     def _drop_failed_gradients(self) -> None:
         """The step that was healed has to be skipped, also where no scaler does that."""
-        weights = parameters_of(self._updating) if self._updating and self.step == self._healed_step else []
-        for weight in weights if weights and not all_finite(gradients_of(weights)) else ():
-            weight.grad = None
+        if self._updating is None or self.step != self._healed_step:
+            return
+        weights = parameters_of(self._updating)
+        if all_finite(gradients_of(weights)):
+            return
+        for weight in weights:
+            if weight.grad is not None:
+                self._withheld.append((weight, weight.grad))
+                weight.grad = None  # with zeros, momentum and weight decay would still move it
 
-    def _announce(self, diagnosis: Diagnosis, capture: Path | None, holds: str) -> None:
+    def _return_gradients(self) -> None:
+        """The loop may read a gradient after the update, so it gets zeros in place of those that were dropped."""
+        while self._withheld:
+            weight, gradient = self._withheld.pop()
+            if weight.grad is None:
+                weight.grad = gradient.detach().zero_()
+
+    def _zero_unguarded_gradients(self) -> None:
+        """Disarm an update that we cannot intercept. A loss scaler must see the overflow, and skips by itself."""
+        suspect = self._now.suspect
+        if self.backend.optimizers or self.backend.scaler or suspect is None or suspect.outcome.scale != 1:
+            return
+        if all_finite(gradients_of(self._recorder.parameters)):
+            return
+        for weight in self._recorder.parameters:
+            if weight.grad is not None:
+                weight.grad.detach().zero_()
+
+    def check_healing(self) -> None:
+        """A patch has healed a run only if the model holds no NaN."""
+        findings = self.reporter.findings
+        if findings.healed and not self._broken:
+            with self._guard(raising=False):
+                findings.spoiled = spoiled_state(self.backend, self._recorder.unread)
+
+    def _announce(self, report: Report, searching: bool) -> None:
+        diagnosis, capture, _, holds = report
         if not self.reporter.findings.add(diagnosis, capture):
             return
         self._to_raise = TrainingFailure(diagnosis, capture) if self._raises else None
@@ -502,8 +593,7 @@ class StepTracker:
         if holds:
             saved += f"\n  That file holds {holds}. Only you can read it."
         if diagnosis.rank == own_rank():
-            searched = self.reporter.finder and self.reporter.finder.notes
-            shown = offering(diagnosis, "See the result of the search for a fix, below.") if searched else diagnosis
+            shown = offering(diagnosis, "See the result of the search for a fix, below.") if searching else diagnosis
             log.error("%s%s%s", where, shown, saved, extra={"failed_step": diagnosis.step})
 
     def _warn(self, warnings: Iterable[NumericWarning]) -> None:

@@ -4,7 +4,6 @@
 
 # %% ../../nbs/watching/21_tracing.ipynb #imports
 import contextlib
-import importlib
 import threading
 import traceback
 import warnings
@@ -20,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ampinspect.torch_internals import (
     backward_pass_id,
     dispatch_mode_active,
-    eager,
+    eager_when_needed,
     inside_transform,
     is_dense,
     is_freed,
@@ -42,8 +41,9 @@ from ..replay.step import Outcome, Symptom
 from ..text import count
 from ..trace.blame import Node
 from ..trace.exceptions import damaged_behind, refused_constant, refuses_non_finite
-from ..trace.live import LiveGraph, LiveLocator, LiveRecorder, is_the_programs
+from ..trace.live import LiveGraph, LiveLocator, LiveRecorder
 from .intercept import intercept
+from .signals import is_from_signal_handler
 
 
 # %% ../../nbs/watching/21_tracing.ipynb #harms
@@ -251,8 +251,7 @@ class LiveTrace:
         """Enter or leave the mode, as the step asks. Modes are a stack, so that waits while another is on top."""
         is_due = self._steps is None or self._harms.graph.step in self._steps
         if is_due and not self.is_on and (self._steps is None or not dispatch_mode_active()):
-            importlib.import_module("torch._dynamo")  # `eager` does nothing before this import
-            self._tracing.enter_context(eager())
+            self._tracing.enter_context(eager_when_needed())  # compiled code would hide its ops
             self._mode.__enter__()  # type: ignore[no-untyped-call]
             self._tracing.callback(leave_mode, self._mode)
             self.is_on = True
@@ -292,11 +291,11 @@ class LiveTrace:
         try:
             yield
         except Exception as error:
-            if isinstance(error, TrainingFailure) or is_the_programs(error):
-                raise
             self._stop(error)
 
     def _stop(self, error: Exception) -> None:
+        if isinstance(error, TrainingFailure) or is_from_signal_handler(error):
+            raise error
         self._mode.is_on = False
         if not self.blind_spot:
             self.blind_spot = f"The trace ended at step {self._harms.graph.step:,}, with {error_text(error)}."

@@ -5,7 +5,7 @@
 # %% ../../nbs/watching/13_updates.ipynb #imports
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ampinspect.torch_internals import (
     has_compiled_anything,
     is_stock_optimizer,
     place_function_mode,
+    versions_of,
 )
 
 from ..backends import Backend
@@ -25,6 +26,7 @@ from ..health.monitor import Monitor
 from ..health.writes import WriteMeter
 from ..measure.ranges import Range, is_spoiled, ranges_of
 from ..numerics.formats import HALF_DTYPES
+from ..replay.job import parameters_of
 from ..replay.step import Outcome
 from ..replay.update import optimizer_tensors
 from ..trace.ops import Place
@@ -36,6 +38,19 @@ HUGE_NORM = 1e18  # its square is near the largest fp32 number
 
 def updates_half_weights(optimizer: Optimizer) -> bool:
     return any(group["params"][0].dtype in HALF_DTYPES for group in optimizer.param_groups if group["params"])
+
+
+def spoiled_state(backend: Backend, unread: Collection[str]) -> list[str]:
+    """The names of the weights and buffers that cannot be trained on. The `unread` buffers only log values."""
+    state: dict[str, torch.Tensor] = {}
+    for owner, module in backend.modules.items():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            state[f"{owner}.{name}".lstrip(".")] = tensor
+    spoiled = []
+    for (name, tensor), extent in zip(state.items(), ranges_of(state.values()), strict=True):
+        if name not in unread and (extent.has_nan or is_spoiled(tensor, extent, None)):
+            spoiled.append(name)
+    return spoiled
 
 
 class UpdateCheck:
@@ -109,3 +124,34 @@ class WriteSampler:
         if meter:
             meter.stop()
         return meter
+
+
+# %% ../../nbs/watching/13_updates.ipynb #compiled-updates
+class CompiledUpdates:
+    """Notices the updates that compiled code makes."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._weights: dict[Optimizer, torch.Tensor] = {}
+        self._versions: dict[Optimizer, list[int]] = {}
+
+    def expect(self) -> None:
+        """A backward pass has ended."""
+        for optimizer in self._optimizers:
+            weight = self._weights.get(optimizer)
+            if weight is None or weight.grad is None:
+                weight = next((one for one in parameters_of(optimizer) if one.grad is not None), None)
+            if weight is not None:
+                self._weights[optimizer] = weight
+                self._versions[optimizer] = versions_of([weight])
+
+    def saw_hook(self, optimizer: Optimizer) -> None:
+        self._versions.pop(optimizer, None)
+
+    def made(self) -> list[Optimizer]:
+        """The optimizers that have stepped since that pass, though no hook said so."""
+        versions = self._versions
+        self._versions = {}
+        if not (versions and has_compiled_anything()):
+            return []
+        return [one for one, version in versions.items() if versions_of([self._weights[one]]) != version]

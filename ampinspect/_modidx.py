@@ -2694,6 +2694,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.newest_node_number': ( 'torch_internals.html#newest_node_number',
                                                                                                'ampinspect/torch_internals.py'),
+                                            'ampinspect.torch_internals.no_autocast': ( 'torch_internals.html#no_autocast',
+                                                                                        'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.no_function_modes': ( 'torch_internals.html#no_function_modes',
                                                                                               'ampinspect/torch_internals.py'),
                                             'ampinspect.torch_internals.node_number': ( 'torch_internals.html#node_number',

@@ -292,6 +292,11 @@ def function_mode(mode: torch.overrides.TorchFunctionMode, present: bool = True)
         place_function_mode(mode, was_present)
 
 
+def no_autocast() -> contextlib.AbstractContextManager[object]:
+    """Turn autocast off on every device, and keep its cache of weights."""
+    return torch._C._DisableAutocast()  # type: ignore[no-any-return]
+
+
 def no_function_modes() -> contextlib.AbstractContextManager[object]:
     """Hide our own calls from every function mode, and from the overrides of subclasses."""
     return torch._C.DisableTorchFunction()

@@ -257,7 +257,7 @@ class Watcher(Readable):
             return f"This job is not watched. {self._unsupported}"
         if self._trace and self._trace.blind_spot:
             return f"There is no verdict on this run. {self._trace.blind_spot}"
-        if self._trace and self._tracker is None:
+        if self._trace and not (self._tracker and (self.history or self._tracker.blind_spot)):
             return f"No training of a model was seen, and no failure. {self._trace.summary}"
         if self._tracker is None:
             return "No training has been seen: no model with trainable weights was called with gradients on."

@@ -266,6 +266,28 @@ def test_torchs_own_tracers_still_work(call):
     assert result.equal(call(model, x)) and not watcher.failures and "verdict" not in str(watcher)
 
 
+def test_both_half_formats_under_autocast():
+    with ampinspect.watch(trace=True) as watcher, torch.autocast("cpu", torch.bfloat16):
+        torch.ones(2).half()
+        train()
+    assert "without a failure" in str(watcher)
+
+
+@pytest.mark.parametrize("trace", [False, True])
+def test_a_first_call_on_the_meta_device(trace):
+    with ampinspect.watch(trace=trace) as watcher:
+        with torch.device("meta"):
+            nn.Linear(4, 1)(torch.ones(2, 4))
+        train(change=log_of_negative_at(2))
+    assert (watcher.diagnosis.step, watcher.diagnosis.op) == (2, "log")
+
+
+def test_without_the_trace_a_value_from_before_the_step_points_to_it(caplog):
+    with ampinspect.watch():
+        in_the_data()
+    assert "ampinspect run --trace" in caplog.text
+
+
 def test_a_fault_of_ours_reaches_neither_the_program_nor_a_verdict(monkeypatch):
     expected = train()
     monkeypatch.setattr(Graph, "add", next)  # a TypeError with no frame of this file

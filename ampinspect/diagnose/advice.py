@@ -54,11 +54,6 @@ _ADVICE = {
 }
 
 
-_SEEN_LIVE = {Remedy.MAKE_REPEATABLE, Remedy.REPLAY_LOSS_CODE, Remedy.REPLAY_UPDATE, Remedy.FIND_INPUT_SOURCE}
-_SEEN_LIVE |= {Remedy.FIX_DATA, Remedy.FIX_WEIGHTS, Remedy.FREE_MEMORY}
-_USE_TRACE = "`ampinspect run --trace`, or watch(trace=True), follows such a value from the op that makes it."
-
-
 def advice(failure: Failure) -> str:
     """The advice for a failure: its remedy's template, filled in."""
     remedy = failure.remedy
@@ -76,9 +71,7 @@ def advice(failure: Failure) -> str:
         eps=eps * bool(lost),
     )
     if failure.watched and remedy is Remedy.MAKE_REPEATABLE:
-        text = f"{text} {USE_LOSS_FN}"
-    if failure.watched and remedy in _SEEN_LIVE:
-        return f"{text} {_USE_TRACE}"
+        return f"{text} {USE_LOSS_FN}"
     if failure.maybe_rounded and remedy not in (Remedy.FIND_INPUT_SOURCE, Remedy.STEP_THROUGH_SCALER):
         look = f"Look at {failure.maybe_rounded} before its cast to fp16."
         return f"{look} If the cast spoils it, keep it in fp32 or rescale it. Otherwise: {text}".strip()

@@ -32,7 +32,9 @@ class Harm:
     born: int  # the step of the origin
     module: str | None = None  # the owner of the weight or buffer that was reached
     raised: str | None = None
-    nearby: Origin | None = None  # another, of the same step, that may have gone through a Python number
+    nearby: Origin | None = (
+        None  # another, of the same step, that may have gone through a Python number or another rank
+    )
 
     @property
     def is_from_outside(self) -> bool:
@@ -108,8 +110,8 @@ def describe_harm(harm: Harm) -> Diagnosis:
         place = replace(place, module=harm.module)
     later = f", {count(harm.step - harm.born, 'step')} later" if harm.step > harm.born else ""
     how = _OUTSIDE if harm.is_from_outside and not is_literal(failure) else mechanism(failure)
-    if is_literal(failure) and harm.nearby:
-        how = f"In the same step {harm.nearby.node.place} made NaN or inf, which may be that number."
+    if harm.is_from_outside and harm.nearby:
+        how += f" In the same step {harm.nearby.node.place} made NaN or inf, which may be its source."
     is_sure = not harm.is_from_outside and (failure.cause == "overflow" or not origin.node.from_half)
     return replace(
         describe(failure),
@@ -117,6 +119,6 @@ def describe_harm(harm: Harm) -> Diagnosis:
         module=place.module,
         advice=_advice(failure, harm),
         _finding=_finding(failure, harm, place),
-        _evidence=tuple(filter(None, [how, f"It reaches {harm.reached}{later}."])),
+        _evidence=tuple(filter(None, [how.strip(), f"It reaches {harm.reached}{later}."])),
         _remedy=None,
     )

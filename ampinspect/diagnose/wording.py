@@ -46,7 +46,7 @@ def _what_was_seen(failure: Failure) -> str:
             return f"{spoiled or 'the loss'} turned NaN or inf, and {lost}"
         case Unexplained.NOT_REPLAYED:
             seen = _damaged(failure) if not failure.outcome.raised else "the model's output"
-            return f"{seen} turned NaN or inf, and the cause is unknown because replay=False"
+            return f"{seen} turned NaN or inf, and the cause is unknown because the step was not replayed"
         case Unexplained.IN_LOSS_CODE:
             state = "hold -inf, which may be a mask" if failure.masked_outputs else "are finite"
             return f"loss code that cannot be replayed made the loss NaN or inf, and the model's outputs {state}"

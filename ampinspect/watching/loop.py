@@ -28,6 +28,7 @@ from ..diagnose.wording import describe, offering
 from ..errors import TrainingFailure, UsageError, ended_the_context, error_text, log
 from ..health.monitor import NumericWarning
 from ..measure.hooks import StepRecord
+from ..nested import op_tensors
 from ..numerics.formats import FP32
 from ..patch.config import config_of
 from ..patch.runtime import apply_patch
@@ -88,6 +89,7 @@ class _Passes:
 
 
 # %% ../../nbs/watching/14_loop.ipynb #tracker-class
+_USE_TRACE = "To find the op that made the value: ampinspect run --trace, or watch(trace=True)."
 _AFTER_AN_ASSERT = (
     "That GPU cannot be read any more, so there is no diagnosis. The usual cause is an index out of range. "
     "On a CPU that is an exception, which can be diagnosed: run it there, or in an Inspector with device='cpu'."
@@ -129,7 +131,7 @@ class StepTracker:
         self.warnings: dict[str, NumericWarning] = {}  # the first of each kind
 
     def call(self, name: str, module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        if self._is_capturing():
+        if self._is_capturing() or any(one.is_meta for one in op_tensors([*args, *kwargs.values()])):  # has no values
             return work()
         call, waiting, training = None, self._recorder.unanswered, torch.is_grad_enabled()
         with self._guard():
@@ -592,6 +594,8 @@ class StepTracker:
         saved = f"\n  To replay it: ampinspect.Inspector.from_capture({str(capture)!r}, {given})" if capture else ""
         if holds:
             saved += f"\n  That file holds {holds}. Only you can read it."
+        if diagnosis.cause in (None, "bad_input", "bad_weights") and not self.reporter.trace:
+            saved += f"\n  {_USE_TRACE}"
         if diagnosis.rank == own_rank():
             shown = offering(diagnosis, "See the result of the search for a fix, below.") if searching else diagnosis
             log.error("%s%s%s", where, shown, saved, extra={"failed_step": diagnosis.step})

@@ -197,7 +197,7 @@ class Reporter:
         if (failure := examined.failure) is None:
             return examined, None
         failure.bypassed_scaler = bool(applied and theirs and done.outcome.symptom is Symptom.GRADIENTS)
-        traced = self.trace.explain(done.outcome, self.recorder.parameters) if self.trace else None
+        traced = self.trace.explain(step, done.outcome, self.recorder.parameters) if self.trace else None
         if traced and not failure.bypassed_scaler:
             return examined, traced
         return examined, describe(failure, self.monitor.history.records)

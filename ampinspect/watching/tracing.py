@@ -26,6 +26,7 @@ from ampinspect.torch_internals import (
     is_mode_active,
     leave_mode,
     local_shard,
+    no_autocast,
     no_function_modes,
     unsaved_buffers,
     untraced,
@@ -54,7 +55,7 @@ class Harms:
         self.graph, self._locator = LiveGraph(self._saw_read), locator
         self.found: list[Harm] = []
         self.in_output: Harm | None = None  # the latest
-        self.of_step: dict[str, Harm] = {}  # the first for each thing reached, in the step that is under way
+        self.latest: dict[str, Harm] = {}  # for each thing that was reached
         self._lines: set[object] = set()
         self._reads: list[Node] = []
         self._bad_loss_at = -1  # the latest step with one
@@ -133,7 +134,7 @@ class Harms:
         return Harm(node, node.origin, reached, step, born, module, raised, nearby)
 
     def _add(self, harm: Harm) -> None:
-        self.of_step.setdefault(harm.reached, harm)
+        self.latest[harm.reached] = harm
         line = harm.origin.kind, harm.origin.node.place
         if line not in self._lines and not (harm.is_from_outside and self.found):
             self._lines.add(line)
@@ -189,7 +190,7 @@ class LiveTrace:
         rounding = "If rounding may be the cause, run without the trace, which compares with fp32."
         return f"{traced} No NaN or inf was seen to lead to {self.unexplained}. {rounding}"
 
-    def explain(self, outcome: Outcome, weights: Iterable[torch.Tensor]) -> Diagnosis | None:
+    def explain(self, step: int, outcome: Outcome, weights: Iterable[torch.Tensor]) -> Diagnosis | None:
         """The diagnosis of a step that has just failed, if the trace has one."""
         if not self.is_on:
             return None
@@ -201,8 +202,9 @@ class LiveTrace:
             elif outcome.symptom is Symptom.GRADIENTS:
                 harm = harms.in_gradients(weights)
             else:
-                harm = harms.of_step.get("the loss") or next(reversed(harms.of_step.values()), harms.in_output)
-            if harm and harm.step == harms.graph.step:
+                candidates = filter(None, [harms.latest.get("the loss"), *harms.latest.values(), harms.in_output])
+                harm = next((one for one in candidates if one.step >= step), None)
+            if harm and harm.step >= step:
                 return describe_harm(harm)
         return None
 
@@ -280,7 +282,7 @@ class LiveTrace:
     @contextlib.contextmanager
     def _looking(self) -> Iterator[None]:
         """Inside the block the graph is up to date. A fault in it stops the trace, and not the program."""
-        with untraced(), no_function_modes():
+        with untraced(), no_function_modes(), no_autocast():
             with self._guard():
                 self._harms.catch_up()
             with self._guard():
@@ -306,7 +308,6 @@ class LiveTrace:
         step = self._updates if step is None else step
         if step != self._harms.graph.step:
             self._harms.graph.step = step
-            self._harms.of_step.clear()
             with self._guard():
                 self._switch()
 
@@ -332,6 +333,7 @@ class LiveTrace:
             return
         self._locator.leave(module)
         if self._is_in_loop and id(module) in self._models:
+            self._tick()  # the tracker may have ended a skipped step only as this call began
             with self._looking():
                 self._harms.in_result(output)
 

@@ -294,7 +294,7 @@ def function_mode(mode: torch.overrides.TorchFunctionMode, present: bool = True)
 
 def no_autocast() -> contextlib.AbstractContextManager[object]:
     """Turn autocast off on every device, and keep its cache of weights."""
-    return torch._C._DisableAutocast()  # type: ignore[no-any-return]
+    return torch._C._DisableAutocast()
 
 
 def no_function_modes() -> contextlib.AbstractContextManager[object]:
@@ -525,7 +525,7 @@ def notice_compiled_code(notice: Callable[[Any, FrameType], Any]) -> Callable[[]
 
 
 @contextlib.contextmanager
-def eager_when_needed() -> Iterator[None]:
+def eager_when_needed(then: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Enter `eager` only when this thread first calls compiled code, because `eager` affects every thread."""
     thread = threading.get_ident()
 
@@ -533,6 +533,7 @@ def eager_when_needed() -> Iterator[None]:
         if compiler is None or threading.get_ident() != thread:
             return compiler
         later.enter_context(eager())
+        then()
         return None
 
     with Restoring(notice_compiled_code(notice)), contextlib.ExitStack() as later:

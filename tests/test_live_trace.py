@@ -288,6 +288,53 @@ def test_without_the_trace_a_value_from_before_the_step_points_to_it(caplog):
     assert "ampinspect run --trace" in caplog.text
 
 
+def test_a_printed_nan_is_in_the_last_line():
+    def program():
+        train()
+        print(torch.ones(0).mean())
+
+    assert "At step 4, mean at test_live_trace.py" in str(traced(program))
+
+
+def test_compiled_code_is_said_to_run_eagerly(caplog):
+    watcher = traced(lambda: train(change=lambda _, loss: torch.compile(torch.sin, backend="eager")(loss)))
+    assert "ran eagerly" in str(watcher) and caplog.text.count("compiled code eagerly") == 1
+
+
+def test_a_learning_rate_of_nan():
+    model, optimizer = small()
+    optimizer.param_groups[0]["lr"] = torch.nan
+    (found,) = traced(lambda: train(job=(model, optimizer))).failures
+    assert (found.step, found.phase, found.cause) == (0, "optimizer", None) and "learning rate" in found.advice
+
+
+def test_a_loss_that_the_loop_skips_is_named():
+    def program():
+        model, optimizer = small()
+        for step in range(4):
+            loss = log_of_negative_at(1)(step, model(torch.randn(6, 4)).square().mean())
+            if loss.isfinite():
+                loss.backward()
+                optimizer.step()
+
+    (found,) = traced(program).failures
+    assert found.op == "log"
+
+
+def test_a_closure_is_no_part_of_the_update():
+    def program():
+        model, _ = small()
+        torch.optim.LBFGS(model.parameters(), max_iter=1).step(lambda: closure(model))
+
+    def closure(model):
+        loss = model(torch.randn(6, 4)).sub(100).log().mean()
+        loss.backward()
+        return loss
+
+    found = traced(program).diagnosis
+    assert (found.phase, found.op) == ("forward", "log")
+
+
 def test_a_fault_of_ours_reaches_neither_the_program_nor_a_verdict(monkeypatch):
     expected = train()
     monkeypatch.setattr(Graph, "add", next)  # a TypeError with no frame of this file

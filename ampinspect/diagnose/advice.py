@@ -151,14 +151,11 @@ _USUAL_REASONS = {  # for ops that no clamp or eps repairs
 _SPECTRA = {"linalg_svd": "singular values", "linalg_eigh": "eigenvalues", "linalg_eig": "eigenvalues"}
 
 
-def is_literal(failure: Failure) -> bool:
-    """Whether the code wrote the NaN itself."""
-    return failure.origin.kind == "singular" and not failure.origin.inputs and not failure.origin.node.parents
-
-
 def _domain_advice(failure: Failure) -> str:
     op, kernel = failure.place.op, failure.origin.node.kernel or ""
-    if is_literal(failure):
+    if failure.origin.is_literal and failure.place.phase == "optimizer":
+        return "The update is given a Python number that is NaN. Look at the learning rate, and at its schedule."
+    if failure.origin.is_literal:
         return "This line makes a tensor from a Python number that is NaN. Find where that number comes from."
     if failure.slow_path_fixes:
         return besides(failure).replace("Or call", "Call")

@@ -14,7 +14,7 @@ from ..text import count
 from ..trace.blame import Node, Origin
 from ..trace.graph import CUSTOM_KERNEL
 from ..trace.ops import Place
-from .advice import advice, besides, is_literal
+from .advice import advice, besides
 from .diagnosis import Diagnosis
 from .failure import Failure
 from .wording import describe, mechanism
@@ -40,8 +40,7 @@ class Harm:
     def is_from_outside(self) -> bool:
         """Whether the value was made by something other than a torch op that we saw."""
         node = self.origin.node
-        literal = self.origin.kind == "singular" and not (self.origin.inputs or node.parents)
-        return bool(node.source) or node.kernel == CUSTOM_KERNEL or literal
+        return bool(node.source) or node.kernel == CUSTOM_KERNEL or self.origin.is_literal
 
 
 # %% ../../nbs/diagnose/05_traced.ipynb #advice
@@ -73,7 +72,7 @@ def _for_overflow(failure: Failure) -> str:
 
 
 def _advice(failure: Failure, harm: Harm) -> str:
-    if is_literal(failure):
+    if failure.origin.is_literal:
         return advice(failure)
     if harm.is_from_outside:
         return "Check the tensors that go into that line, where they are loaded or made."
@@ -90,7 +89,9 @@ def _advice(failure: Failure, harm: Harm) -> str:
 def _owner(place: Place) -> str:
     if place.phase == "optimizer":
         return "the optimizer's update"
-    return "code outside the modules" if place.module is None else place.owner
+    if place.module is None:
+        return "code outside the modules"
+    return f"module {place.module}" if place.module.isdigit() else place.owner
 
 
 def _finding(failure: Failure, harm: Harm, place: Place) -> str:
@@ -109,7 +110,7 @@ def describe_harm(harm: Harm) -> Diagnosis:
     if place.module is None and (place.phase == "optimizer" or harm.sink is origin.node):
         place = replace(place, module=harm.module)
     later = f", {count(harm.step - harm.born, 'step')} later" if harm.step > harm.born else ""
-    how = _OUTSIDE if harm.is_from_outside and not is_literal(failure) else mechanism(failure)
+    how = _OUTSIDE if harm.is_from_outside and not failure.origin.is_literal else mechanism(failure)
     if harm.is_from_outside and harm.nearby:
         how += f" In the same step {harm.nearby.node.place} made NaN or inf, which may be its source."
     is_sure = not harm.is_from_outside and (failure.cause == "overflow" or not origin.node.from_half)

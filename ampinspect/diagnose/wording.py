@@ -13,7 +13,7 @@ from ..measure.hooks import StepRecord
 from ..numerics.formats import FORMATS, FP32
 from ..text import count, module_label, number, scale_text
 from ..trace.graph import CUSTOM_KERNEL
-from .advice import SEARCH, SEARCHED_FOR, advice, besides, is_literal, left_its_domain
+from .advice import SEARCH, SEARCHED_FOR, advice, besides, left_its_domain
 from .diagnosis import Diagnosis, GraphOp
 from .failure import Failure, Unexplained
 
@@ -119,7 +119,7 @@ def mechanism(failure: Failure) -> str:
         return f"{subject} turned a deliberate infinity, such as a mask, into NaN."
     if failure.origin.kind == "mask":
         return "The code writes this infinity on purpose, as for a mask, but no later op removes it."
-    if failure.given or is_literal(failure):
+    if failure.given or failure.origin.is_literal:
         return ""
     if failure.origin.empty_row:
         return "Its mask hides every key from some query, and this kernel returns NaN for such a row."

@@ -90,7 +90,13 @@ class Origin:
     inputs: tuple[tuple[torch.dtype, Range], ...] = ()
     bad_indices: list[list[int]] = field(default_factory=list)  # along each dimension, where it is not finite
     empty_row: bool = False  # whether the op got a mask that hides every key from some query
+    nan_argument: bool = False  # whether the op was given a Python number that is NaN
     tested: bool = False  # whether the code has looked for it, as with `isnan`, and found it
+
+    @property
+    def is_literal(self) -> bool:
+        """Whether the NaN was a Python number before this op."""
+        return self.kind == "singular" and (self.nan_argument or not (self.inputs or self.node.parents))
 
 
 # %% ../../nbs/trace/03_blame.ipynb #born
@@ -141,6 +147,7 @@ def _born(call: Call, which: int, output: torch.Tensor, node: Node, tamed: Seque
     if call.name in _FILLS and any(map(math.isinf, call.scalars)):
         return Origin("mask", node)
     origin = _described(Origin("singular", node), call, output)
+    origin.nan_argument = any(map(math.isnan, call.scalars))
     origin.empty_row = _has_an_empty_row(call)
     exact = _tamed(call, tamed, exact=True)
     extent = range_of(exact[which]) if exact and exact[which].shape == output.shape else None

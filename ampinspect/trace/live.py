@@ -41,6 +41,7 @@ class LiveGraph(Graph):
         self.step = 0  # of the ops that are read next
         self.births = weakref.WeakKeyDictionary[Origin, int]()  # the step of each
         self.latest_nan: Origin | None = None  # of those that an op computed
+        self.first_nan: Origin | None = None  # the same, but not in backward, where a loss scale makes many
         self._on_read, self._forgotten = on_read, 0
 
     @property
@@ -57,14 +58,16 @@ class LiveGraph(Graph):
 
     def _enter_op(self, call: Call, place: Place, outputs: list[torch.Tensor] | None) -> None:
         super()._enter_op(call, place, outputs)
-        if call.name == "local_scalar_dense" and self.last and self.last.parents[0].origin:
+        if call.name == "local_scalar_dense" and self.last:
             self._on_read(self.last.parents[0])
 
     def _cut(self, node: Node) -> None:
         if node.origin and node.origin.node is node:
             self.births[node.origin] = self.step
-            if node.broken and node.origin.inputs:
+            if node.broken and node.origin.inputs and node.origin.kind != "mask":
                 self.latest_nan = node.origin
+                if node.place.phase != "backward":
+                    self.first_nan = self.first_nan or node.origin
             return
         tested = None if node.dtype.is_floating_point else damaged_behind(list(node.parents))
         node.parents = (tested,) if tested else ()

@@ -233,7 +233,7 @@ class StepTracker:
             self._saw_update(optimizer)
             step = self.step - (not self._now.outcomes)
             at_risk = self._check_update or self._now.norm > HUGE_NORM or updates_half_weights(optimizer)
-            at_risk &= self.reporter.trace is None or not self.reporter.trace.is_on  # it checks every update itself
+            at_risk &= not self.reporter.is_tracing  # the trace checks every update itself
             if at_risk and not self._updates.is_over and (failure := self._updates.after(optimizer, step)):
                 self._report(Report(describe(failure)))
 
@@ -594,7 +594,7 @@ class StepTracker:
         saved = f"\n  To replay it: ampinspect.Inspector.from_capture({str(capture)!r}, {given})" if capture else ""
         if holds:
             saved += f"\n  That file holds {holds}. Only you can read it."
-        if diagnosis.cause in (None, "bad_input", "bad_weights") and not self.reporter.trace:
+        if diagnosis.cause in (None, "bad_input", "bad_weights") and not self.reporter.is_tracing:
             saved += f"\n  {_USE_TRACE}"
         if diagnosis.rank == own_rank():
             shown = offering(diagnosis, "See the result of the search for a fix, below.") if searching else diagnosis

@@ -135,6 +135,10 @@ class Reporter:
     before_search: Callable[[Report], None] = lambda _: None  # gets a new failure, since a dying job is often killed
     trace: LiveTrace | None = None
 
+    @property
+    def is_tracing(self) -> bool:
+        return self.trace is not None and self.trace.is_on
+
     def alone(self, done: Pass, step: int, applied: bool = False) -> Report | None:
         """The failure of a pass, if it has one. With `applied`, the optimizer is about to use the gradients."""
         whole = self.backend.gather() if is_alone() or not self.backend.sharded() else None

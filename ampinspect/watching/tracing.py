@@ -55,17 +55,21 @@ class Harms:
         self.graph, self._locator = LiveGraph(self._saw_read), locator
         self.found: list[Harm] = []
         self.in_output: Harm | None = None  # the latest
+        self.tested: Harm | None = None  # the latest; a loop may skip its step for it
         self.latest: dict[str, Harm] = {}  # for each thing that was reached
-        self._lines: set[object] = set()
-        self._reads: list[Node] = []
+        self._first: dict[object, Harm] = {}  # of each line
+        self._reads: list[tuple[Node, bool]] = []  # and whether it was the value itself, or a test of it
         self._bad_loss_at = -1  # the latest step with one
 
     def catch_up(self) -> None:
         self.graph.catch_up()
         self._locator.forget()
         reads, self._reads = self._reads, []
-        for node in reads:
-            self._add(self._harm(node, "a Python number"))
+        for node, is_value in reads:
+            if is_value:
+                self._add(self._harm(node, "a Python number"))
+            else:
+                self.tested = self._harm(node, "a test, such as isnan")
 
     def in_loss(self, loss: torch.Tensor) -> None:
         if (node := self._damaged(loss)) and node.origin:
@@ -115,9 +119,14 @@ class Harms:
         node = node or refused_constant(last, place, text, self.graph.next_index)
         return self._harm(node, f"an exception at {place.location} ({text})", raised=text) if node else None
 
-    def _saw_read(self, node: Node) -> None:
-        if node.origin and node.origin.kind != "mask" and node.origin.node.place.phase != "backward":
-            self._reads.append(node)
+    def first_like(self, harm: Harm) -> Harm:
+        """The earliest harm that came from the same line."""
+        return self._first.get((harm.origin.kind, harm.origin.node.place), harm)
+
+    def _saw_read(self, read: Node) -> None:
+        node = damaged_behind([read])
+        if node and node.origin and node.origin.node.place.phase != "backward":
+            self._reads.append((node, node is read))
 
     def _damaged(self, tensor: torch.Tensor) -> Node | None:
         if nn.parameter.is_lazy(tensor):
@@ -135,9 +144,8 @@ class Harms:
 
     def _add(self, harm: Harm) -> None:
         self.latest[harm.reached] = harm
-        line = harm.origin.kind, harm.origin.node.place
-        if line not in self._lines and not (harm.is_from_outside and self.found):
-            self._lines.add(line)
+        if self.first_like(harm) is harm and not (harm.is_from_outside and self.found):
+            self._first[harm.origin.kind, harm.origin.node.place] = harm
             self.found.append(harm)
 
 
@@ -165,7 +173,7 @@ class LiveTrace:
         self._mode = LiveRecorder(self._locator, self._harms.graph, self._stop)
         self._models = weakref.WeakValueDictionary[int, nn.Module]()
         self._announced, self._has_trained = 0, False
-        self._is_closed = False
+        self._is_closed = self._is_updating = self._has_compiled_code = False
         self.blind_spot: str | None = None
         self.unexplained: str | None = None  # the exception that the program ended in, if no NaN or inf led to it
         self._undo, self._tracing = contextlib.ExitStack(), contextlib.ExitStack()
@@ -184,11 +192,21 @@ class LiveTrace:
         if self._steps and not self.ops:
             return f"Nothing was traced: the run did not reach step {self._steps.start:,} outside compiled code."
         which = f", in steps {self._steps.start:,} to {self._steps.stop - 1:,} at most" if self._steps else ""
-        traced = f"Traced {count(self.ops, 'op')}{which}."
-        if not self.unexplained:
-            return traced
-        rounding = "If rounding may be the cause, run without the trace, which compares with fp32."
-        return f"{traced} No NaN or inf was seen to lead to {self.unexplained}. {rounding}"
+        sentences = [f"Traced {count(self.ops, 'op')}{which}."]
+        if self._has_compiled_code:
+            sentences.append("Compiled code ran eagerly.")
+        if first := self._harms.graph.first_nan:
+            step, place = self._harms.graph.births[first], first.node.place
+            sentences.append(
+                f"At step {step:,}, {place.op} at {place.location} made "
+                "NaN or inf. It was not seen to do harm, but print, tolist() and NumPy are not followed."
+            )
+        if self.unexplained:
+            sentences.append(
+                f"No NaN or inf was seen to lead to {self.unexplained}. If rounding may be the cause, run without the "
+                "trace, which compares with fp32."
+            )
+        return " ".join(sentences)
 
     def explain(self, step: int, outcome: Outcome, weights: Iterable[torch.Tensor]) -> Diagnosis | None:
         """The diagnosis of a step that has just failed, if the trace has one."""
@@ -204,8 +222,10 @@ class LiveTrace:
             else:
                 candidates = filter(None, [harms.latest.get("the loss"), *harms.latest.values(), harms.in_output])
                 harm = next((one for one in candidates if one.step >= step), None)
-            if harm and harm.step >= step:
-                return describe_harm(harm)
+            if not (harm and harm.step >= step):
+                harm = harms.tested if outcome.symptom is Symptom.LOSS else None
+            if harm:
+                return describe_harm(harms.first_like(harm))
         return None
 
     def catch_up(self) -> None:
@@ -253,7 +273,7 @@ class LiveTrace:
         """Enter or leave the mode, as the step asks. Modes are a stack, so that waits while another is on top."""
         is_due = self._steps is None or self._harms.graph.step in self._steps
         if is_due and not self.is_on and (self._steps is None or not dispatch_mode_active()):
-            self._tracing.enter_context(eager_when_needed())  # compiled code would hide its ops
+            self._tracing.enter_context(eager_when_needed(self._saw_compiled_code))
             self._mode.__enter__()  # type: ignore[no-untyped-call]
             self._tracing.callback(leave_mode, self._mode)
             self.is_on = True
@@ -303,6 +323,11 @@ class LiveTrace:
             self.blind_spot = f"The trace ended at step {self._harms.graph.step:,}, with {error_text(error)}."
             log.error("%s The program goes on.", self.blind_spot, exc_info=error)
 
+    def _saw_compiled_code(self) -> None:
+        if not self._has_compiled_code:
+            self._has_compiled_code = True
+            log.warning("The trace runs compiled code eagerly. Its rounding and its random numbers may then differ.")
+
     def _tick(self) -> None:
         step = self._clock()
         step = self._updates if step is None else step
@@ -322,6 +347,7 @@ class LiveTrace:
             self._tick()
         if self._sees_ops and self._is_in_loop and next(module.parameters(), None) is not None:
             self._models[id(module)] = module
+            self._locator.phase = "forward"  # also in an optimizer's closure
             self.catch_up()
             self._tick()
         if self._sees_ops:
@@ -343,16 +369,18 @@ class LiveTrace:
             with self._looking():
                 for root in op_tensors([args[0] if args else kwargs.get("tensors")]):
                     self._harms.in_loss(root)
+            if self._is_updating:  # the closure is over
+                self._locator.phase = "optimizer"
         return proceed(*args, **kwargs)
 
     def _before_update(self, *_: object) -> None:
         if self._sees_ops:
-            self._locator.phase = "optimizer"
+            self._locator.phase, self._is_updating = "optimizer", True
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         if not (self._sees_ops or self._is_waiting):
             return
-        self._locator.phase = "forward"
+        self._locator.phase, self._is_updating = "forward", False
         self._updates += 1
         if self._sees_ops:
             with self._looking():

@@ -165,6 +165,7 @@ class Watcher(Readable):
         heals = settings.on_failure == "heal"
         self._finder = FixFinder(self._results, heals) if heals or settings.launched else None
         self._tracker: StepTracker | None = None
+        self._trace: LiveTrace | None = None
         self._key = frozenset([id(self)] if settings.launched else map(id, backend.roots if backend else ()))
         if earlier := _OPEN.get(self._key):  # a cell that is run again replaces its watcher
             with contextlib.suppress(TrainingFailure):
@@ -172,8 +173,10 @@ class Watcher(Readable):
         _OPEN[self._key] = self
         self._unsupported: str | None = None
         self._lost_the_job = False  # through a fault of ours, while looking for it
-        self._trace: LiveTrace | None = None
         if settings.trace:
+            for other in [one for one in _OPEN.values() if one._trace]:
+                if not other._settings.launched:  # a trace covers every model, so a second would only repeat it
+                    other._close(None, leaving=True)
             self._trace = LiveTrace(self._saw_harm, self._step, self._name_of, settings.first_step, settings.steps)
         self._follow(backend) if backend else self._scout()
 

@@ -335,6 +335,27 @@ def test_a_closure_is_no_part_of_the_update():
     assert (found.phase, found.op) == ("forward", "log")
 
 
+def test_a_cell_that_is_run_again_replaces_its_trace():
+    first = ampinspect.watch(small()[0], trace=True)
+    with ampinspect.watch(trace=True) as second:
+        in_a_metric()
+    assert (len(first.failures), len(second.failures), dispatch_mode_active()) == (0, 1, False)
+
+
+@pytest.mark.parametrize("options", ["", "trace=True"])
+def test_a_traced_script_may_have_its_own_watcher(options, launcher_leaves_no_trace, capsys):
+    Path("train.py").write_text(
+        "import ampinspect\n"
+        "from test_live_trace import log_of_negative_at, train\n"
+        f"with ampinspect.watch({options}) as watcher:\n"
+        "    train(3, log_of_negative_at(1))\n"
+        "print(watcher.diagnosis.op)\n"
+    )
+    assert main(["run", "--trace", "train.py"]) == 0 and not dispatch_mode_active()
+    assert capsys.readouterr().out == "log\n"
+    assert json.loads(Path("ampinspect-out/diagnosis.json").read_text())["op"] == "log"
+
+
 def test_a_fault_of_ours_reaches_neither_the_program_nor_a_verdict(monkeypatch):
     expected = train()
     monkeypatch.setattr(Graph, "add", next)  # a TypeError with no frame of this file

@@ -156,6 +156,16 @@ def test_a_step_of_thousands_of_calls_opens_and_is_small():
     assert len(read_capture(watcher.capture).recording.calls) > 4500 and watcher.capture.stat().st_size < 2**23
 
 
+@pytest.mark.parametrize("first", [1.0, -1e308])
+def test_a_report_can_plot_the_largest_floats(first):
+    capture = read_capture(TESTS / "data/released/capture_v3.safetensors")
+    record = capture.history.records[0]
+    capture.history.records = [
+        dataclasses.replace(record, step=step, loss=value, grad_norm=value) for step, value in enumerate([first, 1e308])
+    ]
+    assert "<img" in (page := failure_page([capture.diagnosis], capture.history)) or "<svg" in page
+
+
 def test_a_huge_file_that_is_no_capture():
     with open("huge", "wb") as file:
         file.truncate(2**40)

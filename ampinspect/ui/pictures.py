@@ -102,7 +102,7 @@ _COLUMNS = 150
 def outline(steps: ArrayLike, values: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The extremes of each column, and both ends. Points that are not finite become NaN, and some always stay."""
     at, points = np.asarray(steps, float), np.asarray(values, float)
-    points = np.where(np.isfinite(points), points, np.nan)
+    points = np.where(np.abs(points) < 1e100, points, np.nan)  # beyond that, an axis's own margins overflow
     if len(at) <= 2 * _COLUMNS:
         return at, points
     groups = 2 * ((at - at[0]) * _COLUMNS // (at[-1] - at[0] + 1)) + np.isnan(points)

@@ -3253,6 +3253,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'ampinspect.ui.pictures': { 'ampinspect.ui.pictures.Plot': ('ui/pictures.html#plot', 'ampinspect/ui/pictures.py'),
                                         'ampinspect.ui.pictures.Plot._repr_png_': ( 'ui/pictures.html#plot._repr_png_',
                                                                                     'ampinspect/ui/pictures.py'),
+                                        'ampinspect.ui.pictures.drawable': ('ui/pictures.html#drawable', 'ampinspect/ui/pictures.py'),
                                         'ampinspect.ui.pictures.drawing': ('ui/pictures.html#drawing', 'ampinspect/ui/pictures.py'),
                                         'ampinspect.ui.pictures.outline': ('ui/pictures.html#outline', 'ampinspect/ui/pictures.py'),
                                         'ampinspect.ui.pictures.picture': ('ui/pictures.html#picture', 'ampinspect/ui/pictures.py'),

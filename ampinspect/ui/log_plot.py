@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..logs.series import Point
 from .colours import BLUE, INK, ORANGE, RED
-from .pictures import POWERS, Plot, drawing, value_axis
+from .pictures import POWERS, Plot, drawable, drawing, value_axis
 
 # %% ../../nbs/ui/14_log_plot.ipynb #positions-function
 _Floats = NDArray[np.float64]
@@ -32,9 +32,6 @@ def positions(points: Sequence[Point]) -> tuple[_Floats, str]:
 
 
 # %% ../../nbs/ui/14_log_plot.ipynb #log-figure
-_LARGEST = 1e100  # matplotlib's own arithmetic overflows near the largest float
-
-
 def _column(points: Sequence[Point], name: str) -> tuple[NDArray[np.bool_], _Floats]:
     values = [getattr(point, name) for point in points]
     return np.array([value is not None for value in values], bool), np.array(values, float)
@@ -63,7 +60,7 @@ def _scale_axes(axes: Axes, x: _Floats, scales: _Floats, overflows: NDArray[np.b
 
 def _value_axes(axes: Axes, x: _Floats, values: _Floats) -> None:
     finite = np.isfinite(values)
-    shown = np.where(finite, np.clip(values, -_LARGEST, _LARGEST), np.nan)
+    shown = drawable(values)
     _line(axes, x, shown)
     _off_the_axis(axes, x[~finite], 0.92, "NaN or inf")
     value_axis(axes, shown, digits=4)

@@ -79,6 +79,14 @@ def step_axis(axes: Axes, steps: Sequence[int]) -> None:
         axes.set_xlim(steps[0] - margin, steps[-1] + margin)
 
 
+_LARGEST = 1e100  # matplotlib's own arithmetic overflows near the largest float
+
+
+def drawable(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The values within what an axis can show, with NaN for those that are not finite."""
+    return np.where(np.isfinite(values), np.clip(values, -_LARGEST, _LARGEST), np.nan)
+
+
 def value_axis(axes: Axes, values: NDArray[np.float64], digits: int) -> None:
     """Label the y axis. It is a log axis if the values are all positive and span more than a thousandfold."""
     known = values[np.isfinite(values)]
@@ -102,7 +110,7 @@ _COLUMNS = 150
 def outline(steps: ArrayLike, values: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The extremes of each column, and both ends. Points that are not finite become NaN, and some always stay."""
     at, points = np.asarray(steps, float), np.asarray(values, float)
-    points = np.where(np.abs(points) < 1e100, points, np.nan)  # beyond that, an axis's own margins overflow
+    points = drawable(points)
     if len(at) <= 2 * _COLUMNS:
         return at, points
     groups = 2 * ((at - at[0]) * _COLUMNS // (at[-1] - at[0] + 1)) + np.isnan(points)

@@ -527,12 +527,16 @@ def notice_compiled_code(notice: Callable[[Any, FrameType], Any]) -> Callable[[]
 @contextlib.contextmanager
 def eager_when_needed(then: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Enter `eager` only when this thread first calls compiled code, because `eager` affects every thread."""
-    thread = threading.get_ident()
+    thread, all_threads = threading.get_ident(), False
 
     def notice(compiler: Any, _: FrameType) -> Any:
+        nonlocal all_threads
         if compiler is None or threading.get_ident() != thread:
-            return compiler
-        later.enter_context(eager())
+            return None if all_threads else compiler
+        if hasattr(torch.compiler, "set_stance"):
+            later.enter_context(eager())
+        else:  # the patch for torch 2.5 would hide the end of this call from whoever saw it begin
+            all_threads = True
         then()
         return None
 

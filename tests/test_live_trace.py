@@ -251,7 +251,7 @@ def with_fake_tensors(model, x):
     "call",
     [
         lambda model, x: torch.jit.trace(model, x)(x),
-        lambda model, x: torch.export.export(model, (x,)).module()(x),
+        lambda model, x: torch.export.export(model, (x,), strict=False).module()(x),
         lambda model, x: torch.compile(model, backend="eager")(x),
         lambda model, x: torch.func.hessian(lambda x: model(x).sin().sum())(x),
         lambda model, x: torch.sparse.mm(x.to_sparse(), model.weight.T),

@@ -61,7 +61,7 @@ def test_a_saved_model_loads_with_the_same_safe_globals():
     with ampinspect.watch():
         train(model, *tools(model))
         torch.save(model, "model.pt")
-    with torch.serialization.safe_globals([nn.Linear]):
+    with torch.serialization.safe_globals([nn.Linear, set]):  # torch 2.5 does not allow sets by itself
         assert vars(torch.load("model.pt", weights_only=True)).keys() == vars(nn.Linear(8, 1)).keys()
 
 

@@ -231,7 +231,7 @@ def test_a_capture_with_every_kind_of_part(name):
     assert found.magnitude == pytest.approx(322_297, rel=tolerance) and "watcher's diagnosis" not in str(found)
     assert [record.step for record in inspector.history] == [0, 1, 2]
     fix = inspector.suggest_fix()
-    assert fix.modules == ("first",) and fix.fp32_loss == pytest.approx(1.078, rel=1e-3)
+    assert fix.modules == ("first",) and fix.fp32_loss == pytest.approx(1.078, rel=tolerance)
 
 
 @pytest.mark.parametrize("writer", WRITERS)

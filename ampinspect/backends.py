@@ -20,6 +20,7 @@ from ampinspect.distributed_internals import (
     is_fsdp1,
     sharded_dtype,
     unflattened,
+    unsharded_size,
 )
 
 from .errors import UsageError
@@ -141,6 +142,17 @@ def torch_optimizer(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def is_copy_of(module: nn.Module, other: nn.Module) -> bool:
+    """Whether two models have weights of the same names and shapes, as an average or a half-precision copy has."""
+
+    def shapes(model: nn.Module) -> list[tuple[str, object]]:
+        named = unwrapped(model).named_parameters()
+        return [(bare_name(name), None if nn.parameter.is_lazy(one) else one.shape) for name, one in named]
+
+    own = shapes(module)
+    return bool(own) and unwrapped(module) is not unwrapped(other) and own == shapes(other)
+
+
 def leading_device(devices: Iterable[torch.device]) -> torch.device:
     """The first of these that is not the host, or else the host."""
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
@@ -227,14 +239,35 @@ class Backend:
         """Whether the weights are sharded, so that every rank must take part in gathering them."""
         return bool(self._handles) or any(local_shard(one) is not one for one in self.model.parameters())
 
-    def gather(self) -> Whole:
-        """The full values of the sharded parameters. Every rank must call this."""
+    def named_weights(self) -> dict[str, torch.Tensor]:
+        """The parameters by their plain names. Under FSDP1 those are not in their modules, and are left out."""
+        weights: dict[str, torch.Tensor] = {}
+        for owner, module in self.modules.items():
+            for name, weight in module.named_parameters(recurse=False):
+                if name not in self.flattened.get(module, ()):
+                    weights[f"{owner}.{name}".lstrip(".")] = weight
+        return weights
+
+    def whole_size(self) -> int:
+        """The bytes of all the weights and buffers, once they are gathered."""
+        tensors = {*self.named_weights().values(), *self.model.buffers()}
+        size = sum(one.numel() * one.element_size() for one in tensors if not nn.parameter.is_lazy(one))
+        return size + sum(map(unsharded_size, self._handles))
+
+    def gather(self, keep: bool = True) -> Whole:
+        """The full values of the sharded parameters, if this rank is to `keep` them. Every rank must call this."""
+        whole: dict[Any, torch.Tensor] = {}
         with torch.no_grad():  # one at a time and to the host, so that no rank runs out of GPU memory half way
             parts: list[Any] = [one for one in self.model.parameters() if local_shard(one) is not one]
-            whole: dict[object, torch.Tensor] = {
-                id(one): one.to(computing_device(one)).full_tensor().cpu() for one in parts
-            }
-            return whole | {key: weight for handle in self._handles for key, weight in unflattened(handle).items()}
+            for part in parts:
+                full = part.to(computing_device(part)).full_tensor()
+                if keep:
+                    whole[id(part)] = full.cpu()
+            for handle in self._handles:
+                weights = unflattened(handle)
+                if keep:
+                    whole.update(weights)
+        return whole
 
     def call_dtype(self, module: nn.Module) -> torch.dtype | None:
         """The dtype that a wrapper casts the inputs and the weights of this module's calls to, if one does."""

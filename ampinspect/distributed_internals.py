@@ -51,6 +51,11 @@ def flattened_in(handle: Any) -> list[tuple[torch.nn.Module, str]]:
     return [(one.module, one.param_name) for one in [*flat._param_infos, *flat._shared_param_infos]]
 
 
+def unsharded_size(handle: Any) -> int:
+    """The bytes of a unit's whole weights."""
+    return int(sum(handle.flat_param._numels_with_padding) * handle.flat_param._local_shard.element_size())
+
+
 def unflattened(handle: Any) -> dict[tuple[int, str], torch.nn.Parameter]:
     """A unit's whole weights on the host, by their module's id and their name. Every rank must call this.
 

@@ -6,7 +6,6 @@
 import builtins
 import contextlib
 import importlib.machinery
-import json
 import logging
 import os
 import runpy
@@ -70,32 +69,51 @@ def _fix_status(watcher: "Watcher") -> str:
     from ampinspect.patch.config import CONFIG_NAME
     from ampinspect.patch.edits import DIFF_NAME
 
-    if spoiled := watcher._findings.spoiled:
-        return f"It was patched, but there is still NaN or inf in {some_of(spoiled, limit=2)}."
-    if healed := watcher._findings.healed:
-        last, failed = max(healed.values()), [record.step for record in watcher.history if record.failed]
+    findings = watcher._examiner.findings
+    if findings.spoiled:
+        return f"It was patched, but there is still NaN or inf in {some_of(findings.spoiled, limit=2)}."
+    if findings.healed:
+        last, failed = max(findings.healed.values()), [record.step for record in watcher.history if record.failed]
         if failed and failed[-1] > last:
             return f"Step {last:,} was healed, but step {failed[-1]:,} failed after that."
-        return "It was healed." if watcher.failures[0].step in healed.values() else f"Step {last:,} was healed."
+        return (
+            "It was healed." if findings.failures[0].step in findings.healed.values() else f"Step {last:,} was healed."
+        )
     paths = [watcher._results.path_of(name) for name in (CONFIG_NAME, DIFF_NAME)]
     if any(paths):
         return f"A fix, verified on one step, is in {' and '.join(str(path) for path in paths if path)}."
     patch = watcher._settings.patch
-    return f"That was with {patch}, which does not cure it." if patch and watcher._uses(patch) else ""
+    return f"That was with {patch}, which does not cure it." if patch in watcher._configs_in_use else ""
+
+
+_NOT_CHECKED = (
+    "Checked: losses, gradients and models' outputs, for NaN and inf. Not checked: rounding, child processes."
+)
 
 
 def _last_line(watcher: "Watcher | None") -> str:
-    if not (watcher and (watcher._tracker or watcher._trace or watcher._unsupported or watcher._lost_the_job)):
-        return "No training was seen in this process. Child processes are not watched."
-    if not watcher.diagnosis:
-        return str(watcher)
+    has_job = watcher and (watcher._following or watcher._trace or watcher._unsupported or watcher._journal.blind_spot)
+    if not (watcher and has_job):
+        return (
+            "No training was seen in this process, and no model gave NaN or inf. Child processes are not watched. "
+            "To check every op, add --trace."
+        )
+    failures = watcher._examiner.findings.failures
+    if not failures:
+        verdict, newline, notes = str(watcher).partition("\n")
+        is_watched = watcher.history and not (watcher._trace or watcher._journal.blind_spot)
+        return f"{verdict} {_NOT_CHECKED}{newline}{notes}" if is_watched else str(watcher)
     from ampinspect.diagnose.diagnosis import headline
     from ampinspect.results import REPORT_NAME
 
-    report = watcher._results.path_of(REPORT_NAME)
-    if report is None and watcher.diagnosis.rank != watcher._rank:
+    first, report = failures[0], watcher._results.path_of(REPORT_NAME)
+    if report is None and first.rank != watcher._examiner.rank:
         report = watcher._results.folder / REPORT_NAME  # that rank has written it
-    sentences = [f"{headline(watcher.diagnosis)}.", _fix_status(watcher), f"The report is {report}" if report else ""]
+    sentences = [f"{headline(first)}.", _fix_status(watcher)]
+    if first.cause is None and not watcher._trace:
+        sentences.append("To find its origin, add --trace.")
+    if report:
+        sentences.append(f"The report is {report}")
     return " ".join(filter(None, sentences))
 
 
@@ -185,19 +203,14 @@ class Launch:
         self._patching.enter_context(self._patcher.patching())
 
     def _add_report(self, watcher: "Watcher") -> None:
-        from ampinspect.measure.hooks import History
-        from ampinspect.results import DIAGNOSIS_NAME, REPORT_NAME
+        from ampinspect.results import REPORT_NAME
 
-        failures, finder, results = list(watcher._findings.failures), watcher._finder, watcher._results
+        failures, finder, results = watcher._examiner.findings.failures, watcher._finder, watcher._results
         if not (failures and finder):
             return
-        first = failures[0]
-        is_own = first.rank == watcher._rank or (first.rank, first.step) in finder.examined
-        if is_own or results.has_news:  # with the diagnosis, a later fix of this rank's joins the other rank's files
-            results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
-        if is_own and self._reported != (failures, finder.fix):
+        if failures[0].rank == watcher._examiner.rank and self._reported != (failures, finder.fix):
             self._reported = failures, finder.fix
-            history = watcher._tracker.reporter.monitor.history if watcher._tracker else History({})
+            history = watcher._journal.history
             try:  # a cluster's image may lack the packages that draw it
                 from ampinspect.ui.report import failure_page
 
@@ -216,9 +229,10 @@ class Launch:
         if watcher:
             watcher._close(error or getattr(sys, "last_value", None), leaving=True)
         self._patching.close()
-        stops = watcher is not None and watcher.diagnosis is not None and self._on_failure == "raise"
-        if watcher and stops and (error is None or isinstance(error, SystemExit)):
-            sys.excepthook(TrainingFailure, TrainingFailure(watcher.diagnosis, watcher.capture), None)
+        reports = watcher._examiner.findings.reports if watcher else []
+        stops = bool(reports) and self._on_failure == "raise"
+        if stops and (error is None or isinstance(error, SystemExit)):
+            sys.excepthook(TrainingFailure, TrainingFailure(reports[0].diagnosis, reports[0].capture), None)
         problem = self._patch_problem()
         if problem:
             log.error("%s", problem)

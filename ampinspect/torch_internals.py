@@ -13,7 +13,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -314,6 +314,23 @@ def dropped_arguments(function: Any, args: Any, kwargs: Any, handler: FrameType)
     if not (caller and caller.f_code is code):
         return {}
     return {name: caller.f_locals[name] for name in names if name not in kwargs}
+
+
+@functools.lru_cache(maxsize=8192)
+def _relay_at(file: str, name: str, line: int) -> CodeType:
+    code = compile("lambda function, /, *args, **kwargs: function(*args, **kwargs)", file, "eval").co_consts[0]
+    return code.replace(co_name=name, co_qualname=name, co_firstlineno=line)  # type: ignore[no-any-return]
+
+
+def as_caller(function: Any, handler: FrameType) -> Callable[..., Any]:
+    """`function`, called from the line whose call a mode is handling. A warning then has that line as its place."""
+    caller = handler.f_back
+    if caller and caller.f_code is torch.overrides.handle_torch_function.__code__:
+        caller = caller.f_back and caller.f_back.f_back  # past the function that asked for the mode
+    if caller is None or torch.compiler.is_compiling():
+        return function  # type: ignore[no-any-return]
+    code = _relay_at(caller.f_code.co_filename, caller.f_code.co_name, caller.f_lineno or 1)
+    return functools.partial(FunctionType(code, caller.f_globals), function)
 
 
 def untraced() -> contextlib.AbstractContextManager[object]:

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -22,7 +22,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ampinspect.watching.intercept import (
-    TAPE,
     THREAD,
     follow,
     intercept,
@@ -34,11 +33,11 @@ from ampinspect.watching.intercept import (
     unseen,
 )
 
-from .backends import Backend, Models, is_alone, own_rank, root_of
+from .backends import Backend, Models, own_rank, root_of
 from .diagnose.diagnosis import Diagnosis
 from .disk import StrPath
 from .errors import Error, TrainingFailure, UsageError, log, some_of, whole_number
-from .health.monitor import Monitor, NumericWarning
+from .health.monitor import NumericWarning
 from .interrupts import Restoring
 from .measure.hooks import StepRecords
 from .numerics.cuda_kernels import check_probabilities
@@ -46,17 +45,20 @@ from .patch.config import CONFIG_NAME
 from .replay.rng import RngState
 from .replay.step import stepping
 from .results import DIAGNOSIS_NAME, Results, is_in_force
-from .text import Readable, count
+from .text import Readable
 from .torch_internals import CALL_SLOT, UnsavedHook, idle_table, step_hook_tables, untraced
+from .watching.calls import ModuleCall
+from .watching.examiner import Examiner
+from .watching.findings import Journal
 from .watching.guests import lodge
 from .watching.healing import FixFinder
-from .watching.isolation import IsolatedCopy
-from .watching.loop import Owner, StepTracker
+from .watching.loop import Loop
+from .watching.policy import Run
 from .watching.ranks import ranks_watching
 from .watching.recorder import Recorder
-from .watching.reporting import Findings, Reporter
-from .watching.scouting import Parts, Scout
-from .watching.snapshots import Snapshot
+from .watching.saving import CaptureFiles
+from .watching.scouting import Scout
+from .watching.signals import is_from_signal_handler
 from .watching.tracing import LiveTrace
 
 # %% ../nbs/14_watcher.ipynb #attaching
@@ -68,10 +70,11 @@ def _untaped(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return unseen(lambda: proceed(*args, **kwargs))
 
 
-def _attach(tracker: StepTracker, undo: contextlib.ExitStack, turn: int) -> None:
-    backend, alive = tracker.backend, weakref.ref(tracker)
+def _attach(loop: Loop, lasting: contextlib.ExitStack, turn: int) -> None:
+    """What refers to the weights is undone by the loop's own stack, and the rest by the `lasting` one."""
+    backend, alive, undo = loop.backend, weakref.ref(loop), loop.undo
 
-    def tell(news: Callable[[StepTracker], object]) -> None:
+    def tell(news: Callable[[Loop], object]) -> None:
         if not (torch.compiler.is_compiling() or stepping()) and (listening := alive()):
             unseen(lambda: news(listening))
 
@@ -93,17 +96,18 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack, turn: int) -> None
             resume_tape()
         tell(lambda one: one.after_update(optimizer))
 
+    for root in backend.roots:
+        undo.callback(lodge(idle_table(root), loop))
     for module in backend.modules.values():
         if vars(module).get(CALL_SLOT):  # compiled in place, which goes round the slot of the class
             around = functools.partial(outermost_call, module)
             undo.callback(intercept(module, CALL_SLOT, around))
-    if scaler := backend.scaler:
-        undo.callback(intercept(scaler, "step", scaler_step))
+    if backend.scaler:
+        lasting.callback(intercept(backend.scaler, "step", scaler_step))
     for guard in backend.guards:
-        step = functools.partial(guard_step, guard)
-        undo.callback(intercept(guard, "step", step))
+        undo.callback(intercept(guard, "step", functools.partial(guard_step, guard)))
     for parameter in (one for one in backend.model.parameters() if one.requires_grad and backend.guards):
-        undo.enter_context(parameter.register_hook(UnsavedHook(Recorder.saw_gradient, tracker.reporter.recorder)))
+        undo.enter_context(parameter.register_hook(UnsavedHook(Recorder.saw_gradient, loop.recorder)))
     for optimizer in backend.optimizers:  # with a scaler too, since a loop may go round it
         undo.callback(intercept(optimizer, "zero_grad", _untaped))
         for table, hook in zip(step_hook_tables(optimizer), (before_step, after_step), strict=True):
@@ -111,10 +115,11 @@ def _attach(tracker: StepTracker, undo: contextlib.ExitStack, turn: int) -> None
         undo.enter_context(optimizer.register_step_pre_hook(before_step))
         undo.enter_context(optimizer.register_step_post_hook(after_step))
     if torch.cuda.is_available():  # inside a model we cannot look before the assert, so an exception takes its place
-        undo.callback(check_probabilities(lambda: THREAD.inside))
-    undo.callback(tracker.writes.close)
-    undo.callback(unfollow, tracker)
-    follow(tracker, turn)
+        lasting.callback(check_probabilities(lambda: THREAD.inside))
+    if loop.ranks:
+        lasting.callback(loop.ranks.leave)
+    lasting.callback(lambda: unfollow(alive()))
+    follow(loop, turn)
 
 
 # %% ../nbs/14_watcher.ipynb #watcher-class
@@ -142,7 +147,7 @@ class Settings:
 
     @property
     def turn(self) -> int:
-        """Of the watchers of one model, those that only look go first, while the failed step can still be replayed."""
+        """Of the watchers of one model, those that only look go first, while the failed step can still be held."""
         if self.on_failure == "warn":
             return 0
         return 1 if self.launched else 2
@@ -156,86 +161,97 @@ class Watcher(Readable):
     """Watches from the moment that it is made until it is closed. `watch` makes one."""
 
     def __init__(self, backend: Backend | None, settings: Settings) -> None:
-        self._settings, self._findings, self._thread = settings, Findings(), threading.current_thread()
-        self._hooks, self._scouting = contextlib.ExitStack(), contextlib.ExitStack()
+        self._settings = settings
+        self._thread = threading.current_thread()
+        self._process = os.getpid()
+        self._hooks = contextlib.ExitStack()
+        self._scouting = contextlib.ExitStack()
         self._results = Results(settings.out)
-        self._rank = 0  # kept, because torch forgets it when the script destroys its process group
         for launcher in [other for other in _OPEN.values() if other._settings.launched]:
             self._join(launcher)
         heals = settings.on_failure == "heal"
         self._finder = FixFinder(self._results, heals) if heals or settings.launched else None
-        self._tracker: StepTracker | None = None
+        self._journal = Journal(settings.first_step)
+        files = CaptureFiles(settings.out, settings.max_captures)
+        self._examiner = Examiner(self._journal, files, self._finder, self._publish)
+        self._following: Callable[[], Loop | None] | None = None  # a weak reference, once a job has been found
+        self._models = weakref.WeakSet[nn.Module]()
+        self._configs_in_use: set[Path] = set()
+        self._unsupported: str | None = None
         self._trace: LiveTrace | None = None
         self._key = frozenset([id(self)] if settings.launched else map(id, backend.roots if backend else ()))
         if earlier := _OPEN.get(self._key):  # a cell that is run again replaces its watcher
             with contextlib.suppress(TrainingFailure):
                 earlier.close()
         _OPEN[self._key] = self
-        self._unsupported: str | None = None
-        self._lost_the_job = False  # through a fault of ours, while looking for it
         if settings.trace:
-            for other in [one for one in _OPEN.values() if one._trace]:
-                if not other._settings.launched:  # a trace covers every model, so a second would only repeat it
-                    other._close(None, leaving=True)
+            for other in [one for one in _OPEN.values() if one._trace and not one._settings.launched]:
+                other._close(None, leaving=True)  # a trace covers every model, so a second would only repeat it
             self._trace = LiveTrace(self._saw_harm, self._step, self._name_of, settings.first_step, settings.steps)
-        self._follow(backend) if backend else self._scout()
+        if backend:
+            self._follow(backend)
+        else:
+            self._scout()
 
     @property
     def history(self) -> StepRecords:
         """A list with a record for each step, and `to_frame()`. Past 10,000 the older ones are thinned out."""
-        return StepRecords(self._tracker.reporter.monitor.history.records if self._tracker else ())
+        return StepRecords(self._journal.history.records)
 
     @property
     def failures(self) -> list[Diagnosis]:
-        """Each distinct failure, in order, on whichever rank."""
-        if self._tracker and self._is_open and threading.current_thread() is self._thread and not THREAD.inside:
-            unseen(functools.partial(self._tracker.catch_up, _latest_error()))
-        if self._trace and threading.current_thread() is self._thread and not THREAD.inside:
-            with contextlib.suppress(TrainingFailure):
-                self._trace.catch_up()
-        return list(self._findings.failures)
+        """Each distinct failure, in order, on whichever rank. Reading it replays the steps that wait for that."""
+        self._catch_up(asks=True)
+        return self._examiner.findings.failures
 
     @property
     def diagnosis(self) -> Diagnosis | None:
-        """That of the first real failure."""
+        """That of the first real failure. Reading it replays the steps that wait for that."""
         return next(iter(self.failures), None)
 
     @property
     def capture(self) -> Path | None:
         """The file that holds the first failed step, for `Inspector.from_capture`."""
-        return self._findings.captures[0] if self.failures else None
+        self._catch_up(asks=False)
+        return next((report.capture for report in self._examiner.findings.reports), None)
 
     @property
     def warnings(self) -> list[NumericWarning]:
         """The first warning of each kind."""
-        return list(self._tracker.warnings.values()) if self._tracker else []
+        return list(self._journal.warnings.values())
 
     def metrics(self) -> dict[str, float]:
         """The latest loss scale and the headroom of the tightest module, for a logger."""
-        if self._tracker is None:
-            return {}
-        records, tightest = self._tracker.reporter.monitor.history.records, self._tracker.sampler.tightest
+        records, tightest = self._journal.history.records, self._journal.tightest
         figures = {"amp/loss_scale": records[-1].scale} if records else {}
-        return figures | ({"amp/headroom_bits": tightest[1].bits} if tightest else {})
+        return figures | ({"amp/headroom_bits": tightest.bits} if tightest else {})
 
     def inspect(self) -> "Inspector":
         """An inspector on the latest failed step that was examined. It works on a copy, and leaves the model alone."""
         from ampinspect.inspector import Inspector
         from ampinspect.session.reopening import reopen
 
-        if not ((failures := self.failures) and self._tracker):
+        failures, failed = self.failures, self._examiner.latest
+        if not failures:
             raise UsageError("No step has failed, so there is nothing to inspect.")
-        if (failed := self._tracker.reporter.latest) is None:
+        if failed is None:
             raise UsageError(
                 f"This process holds no copy of the failed step. It is rank {failures[-1].rank}'s, or the optimizer "
-                "made the NaN, or the weights could not be gathered. Use its capture, or a checkpoint and Inspector."
+                "made the NaN, or the weights could not be copied. Use its capture, or a checkpoint and Inspector."
             )
 
         def opened() -> Inspector:
-            weights = {id(parameter): parameter.data.clone() for parameter in failed.model.parameters()}
-            isolated = IsolatedCopy(Backend(failed.model), Snapshot({}, {}), weights)
-            with Restoring(RngState.now(failed.device).restore):
-                return Inspector._on(reopen(failed.capture, isolated.model, None, failed.device, isolated.guard))
+            device = failed.capture.device
+            assert device
+            isolated = failed.held.on_device({}, all_hooks=True, shares=False)
+
+            @contextlib.contextmanager
+            def isolation() -> Iterator[None]:
+                with failed.held.rewound(), isolated.guard():
+                    yield
+
+            with Restoring(RngState.now(device).restore):
+                return Inspector._on(reopen(failed.capture, isolated.model, None, device, isolation))
 
         inspector: Inspector = unseen(opened)
         return inspector
@@ -252,93 +268,112 @@ class Watcher(Readable):
         self._close(error or _latest_error(), leaving)
 
     def __str__(self) -> str:
-        if failures := self.failures:
-            return "\n".join([*map(str, map(TrainingFailure, failures, self._findings.captures)), *self._healed()])
-        if self._lost_the_job:
-            return "ampinspect stopped watching, because of a fault of its own. The rest of the run was not checked."
+        self._catch_up(asks=False)
+        reports = self._examiner.findings.reports
+        if reports:
+            failures = [str(TrainingFailure(report.diagnosis, report.capture)) for report in reports]
+            return "\n".join([*failures, *self._healed()])
+        return "\n  ".join([self._verdict(), *self._journal.notes()])
+
+    def _verdict(self) -> str:
+        """On a run in which no failure has been found."""
+        journal, trace, waiting = self._journal, self._trace, self._examiner.waiting
         if self._unsupported:
             return f"This job is not watched. {self._unsupported}"
-        if self._trace and self._trace.blind_spot:
-            return f"There is no verdict on this run. {self._trace.blind_spot}"
-        if self._trace and not (self._tracker and (self.history or self._tracker.blind_spot)):
-            return f"No training of a model was seen, and no failure. {self._trace.summary}"
-        if self._tracker is None:
+        if trace and trace.blind_spot:
+            return f"There is no verdict on this run. {trace.blind_spot}"
+        if waiting and not journal.blind_spot:
+            return (
+                f"There is no verdict yet. Step {waiting[0].step:,} looked wrong, and reading `diagnosis` replays it."
+            )
+        if trace and not (journal.history.records or journal.blind_spot):
+            return f"No training of a model was seen, and no failure. {trace.summary}"
+        if not (self._following or journal.blind_spot):
             return "No training has been seen: no model with trainable weights was called with gradients on."
-        records, skips = self.history, self._tracker.untested_skips
-        steps = records[-1].step - records[0].step + 1 if records else 0
-        assumed = "counted as ordinary back-off of the loss scale. No replay checked that."
-        untested = [f"{count(skips, 'skipped step')} {assumed}"] * bool(skips)
-        verdict = f"Watched {count(steps, 'step')} without a failure."
-        if not steps:
-            verdict = "No training step was seen, so there is no verdict on this run."
-        if blind_spot := self._tracker.blind_spot:
-            verdict = f"There is no verdict on this run. {blind_spot}"
-        if self._trace:
-            verdict += f" {self._trace.summary}"
-        return "\n  ".join([verdict, *untested, *map(str, self.warnings)])
+        return f"{journal.verdict()} {trace.summary}" if trace else journal.verdict()
 
     def _healed(self) -> list[str]:
-        if self._tracker and self._is_open:
-            unseen(self._tracker.check_healing)
-        patched = [f"{name} runs in fp32 since step {at:,}" for name, at in self._findings.healed.items()]
-        if spoiled := self._findings.spoiled:
-            return [f"Not healed: {one}, but there is NaN or inf in {some_of(spoiled, limit=2)}." for one in patched]
+        findings = self._examiner.findings
+        patched = [f"{name} runs in fp32 since step {at:,}" for name, at in findings.healed.items()]
+        if findings.spoiled:
+            spoiled = some_of(findings.spoiled, limit=2)
+            return [f"Not healed: {one}, but there is NaN or inf in {spoiled}." for one in patched]
         return [f"Healed: {one}." for one in patched]
 
     def _notes(self, besides: Diagnosis | None) -> list[str]:
         """What an inspector with this diagnosis does not show: other failures, the captures and what was healed."""
         notes = []
-        for failure, capture in zip(self.failures, self._findings.captures, strict=True):
+        for failure, capture, *_ in self._examiner.findings.reports:
             if not besides or (failure.module, failure.op) != (besides.module, besides.op):
                 notes.append(str(failure))
-            notes += [f"Step {failure.step:,} is saved in {capture}"] * bool(capture)
+            if capture:
+                notes.append(f"Step {failure.step:,} is saved in {capture}")
         return notes + self._healed()
 
-    def _uses(self, config: Path) -> bool:
-        return self._tracker is not None and is_in_force(config, self._tracker.backend.model)
-
     def _watches(self, model: nn.Module) -> bool:
-        watched = self._tracker.backend.model.parameters() if self._tracker else ()
-        return not set(model.parameters()).isdisjoint(watched)
+        watched = {weight for one in self._models for weight in one.parameters()}
+        return not watched.isdisjoint(model.parameters())
 
     @property
     def _is_open(self) -> bool:
         return _OPEN.get(self._key) is self
 
-    def _step(self) -> int | None:
-        return self._tracker.step if self._tracker else None
+    # Finding the job, and following it.
 
-    def _name_of(self, module: nn.Module) -> str | None:
-        return self._tracker.backend.name_of(module) if self._tracker else None
-
-    def _saw_harm(self, diagnosis: Diagnosis) -> None:
-        """The trace has found a failure, which the tracker may have reported already."""
-        self._rank = diagnosis.rank
-        if not self._findings.add(diagnosis, None):
-            return
-        where = "" if is_alone() else f"On rank {diagnosis.rank}: "
-        log.error("%s%s", where, diagnosis, extra={"failed_step": diagnosis.step})
-        with untraced():
-            unseen(self._after_failure)
-        if self._settings.on_failure == "raise":
-            raise TrainingFailure(diagnosis, None)
+    @property
+    def _loop(self) -> Loop | None:
+        return self._following() if self._following else None
 
     def _scout(self) -> None:
-        scout = Scout(self._found)
+        scout = Scout(lambda parts: self._follow(Backend(parts.model, parts.optimizers, parts.scaler)))
 
         def look(module: nn.Module) -> None:
-            try:
+            with self._scouting_safely():
                 scout(module)
-            except Exception:
-                log.exception("ampinspect has stopped watching, because of a fault of its own. Training goes on.")
-                self._lost_the_job = True
-                self._detach()
 
-        self._scouting.enter_context(scouting(look))
+        def adopt(call: ModuleCall, given: Any, output: object) -> None:
+            with self._scouting_safely():
+                self._follow(Backend(call.module))
+            if loop := self._loop:
+                loop.adopt(call, given, output)
+
+        self._scouting.enter_context(scouting(look, bad_call=None if self._trace else adopt))
         self._scouting.enter_context(register_optimizer_step_pre_hook(scout.saw_step))
 
-    def _found(self, parts: Parts) -> None:
-        self._follow(Backend(parts.model, parts.optimizers, parts.scaler))
+    @contextlib.contextmanager
+    def _scouting_safely(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            log.exception("ampinspect has stopped watching, because of a fault of its own. Training goes on.")
+            self._journal.blind_spot = "ampinspect stopped watching, because of a fault of its own."
+            self._detach()
+
+    def _follow(self, backend: Backend) -> None:
+        """Watch this job from now on, in place of any earlier one."""
+        if earlier := self._loop:
+            unseen(functools.partial(earlier.finish, None, leaving=True, is_over=False))
+        self._unfollow()
+        self._thread = threading.current_thread()
+        self._unsupported = backend.why_unsupported()
+        if self._unsupported:
+            log.warning("ampinspect does not watch this job, which goes on as it is. %s", self._unsupported)
+            self._detach()
+            return
+        if self._examiner.ranks:
+            self._examiner.ranks.leave()
+        self._examiner.ranks = ranks_watching(backend.modules, "verdicts")
+        self._examiner.rank = own_rank()
+        self._models = weakref.WeakSet(backend.roots)
+        loop = Loop(backend, self)
+        self._following = weakref.ref(loop)
+        _attach(loop, self._hooks, self._settings.turn)
+
+    def _keep(self, loop: Loop) -> None:
+        """The model is gone, and has left something unread."""
+        self._following = lambda: loop
 
     def _join(self, launcher: "Watcher") -> None:
         """A launched script has opened this watcher. The two are one run, and the script's choices hold."""
@@ -349,85 +384,105 @@ class Watcher(Readable):
             self._scouting.callback(setattr, finder, "heals", True)
         if not self._settings.replay:
             launcher._settings = replace(launcher._settings, replay=False)
-            if launcher._tracker:
-                launcher._tracker.reporter.replay = False
-
-    def _after_failure(self) -> None:
-        """Write the results at once, since a dying job is often killed."""
-        self._settings.after_failure(self)
-        self._publish()
-
-    def _before_search(self) -> None:
-        if self._settings.launched and len(self._findings.failures) == 1:
-            self._results.add(DIAGNOSIS_NAME, json.dumps(self._findings.failures[0].to_dict(), indent=2) + "\n")
-            self._publish()
-
-    def _publish(self) -> None:
-        if not self._results.has_news:
-            return
-        config = self._results.folder / CONFIG_NAME
-        is_used = config.resolve() == self._settings.patch or self._uses(config)
-        try:
-            self._results.publish(keep=[CONFIG_NAME] if is_used else [])
-        except Error as error:
-            log.error("ampinspect could not write its results: %s", error)
-
-    def _follow(self, backend: Backend) -> None:
-        """Watch this job from now on, in place of any earlier one."""
-        settings, earlier, monitor = self._settings, self._tracker, Monitor(backend.modules)
-        if earlier:
-            unseen(lambda: earlier.finish(None, leaving=True))
-            self._unfollow()
-        self._thread, self._unsupported = threading.current_thread(), backend.why_unsupported()
-        if self._unsupported:
-            log.warning("ampinspect does not watch this job, which goes on as it is. %s", self._unsupported)
-            self._detach()
-            return
-        self._rank = own_rank()
-        monitor.history.records = list(self.history)
-        parts = Recorder(backend, TAPE.provenance), monitor, ranks_watching(backend.modules), settings.out
-        replay = settings.replay and not settings.trace
-        reporter = Reporter(backend, *parts, settings.max_captures, replay, self._findings, self._finder)
-        reporter.trace = self._trace
-        owner = Owner(self._detach, self._follow, self._after_failure, self._before_search)
-        step = earlier.step if earlier else settings.first_step
-        self._tracker = StepTracker(reporter, step, settings.on_failure == "raise", owner)
-        if earlier:
-            reporter.latest, self._tracker.warnings = earlier.reporter.latest, earlier.warnings
-            self._tracker.blind_spot = earlier.blind_spot
-        for root in backend.roots:
-            self._hooks.callback(lodge(idle_table(root), self))
-        _attach(self._tracker, self._hooks, settings.turn)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         """For a trainer that runs backward inside `optimizer.step`, where no hook comes between the two."""
-        if self._is_open and (tracker := self._tracker) and not tracker.backend.scaler:
-            unseen(lambda: tracker.before_update(optimizer))
+        if self._is_open and (loop := self._loop) and not loop.backend.scaler:
+            unseen(lambda: loop.before_update(optimizer))
+
+    # Failures.
+
+    def _run(self, is_over: bool) -> Run:
+        """Whether a step may be replayed now."""
+        settings = self._settings
+        if settings.trace or not settings.replay:
+            return Run.NEVER_REPLAYS
+        return Run.MAY_REPLAY if is_over or settings.on_failure != "warn" else Run.GOES_ON
+
+    def _raises(self) -> bool:
+        return self._settings.on_failure == "raise"
+
+    def _catch_up(self, asks: bool) -> None:
+        if THREAD.inside or (self._is_open and threading.current_thread() is not self._thread):
+            return
+        if self._is_open and (loop := self._loop):
+            unseen(functools.partial(loop.catch_up, _latest_error(), asks))
+        self._examine(asks)
+        if self._trace:
+            with contextlib.suppress(TrainingFailure):
+                self._trace.catch_up()
+
+    def _examine(self, is_over: bool) -> None:
+        """Replay what waits, although its job may be gone."""
+        if self._examiner.waiting and self._run(is_over) is Run.MAY_REPLAY:
+            with untraced():
+                unseen(self._examiner.examine)
+
+    def _step(self) -> int | None:
+        return self._journal.step if self._following else None
+
+    def _name_of(self, module: nn.Module) -> str | None:
+        return loop.backend.name_of(module) if (loop := self._loop) else None
+
+    def _saw_harm(self, diagnosis: Diagnosis) -> None:
+        """The trace has found a failure, which may have been reported already."""
+        examiner = self._examiner
+        examiner.rank = diagnosis.rank
+        with untraced():
+            unseen(lambda: examiner.report(diagnosis))
+        failure, examiner.newest_failure = examiner.newest_failure, None
+        if failure and self._raises():
+            raise failure
+
+    def _publish(self) -> None:
+        """Write the results at once, since a dying job is often killed."""
+        settings, results = self._settings, self._results
+        first = next(iter(self._examiner.findings.failures), None)
+        is_wanted = settings.launched or settings.max_captures > 0
+        # With the diagnosis, a later fix of this rank's joins the other rank's files.
+        if first and is_wanted and (first.rank == self._examiner.rank or results.has_news):
+            results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
+        config = results.folder / CONFIG_NAME
+        for path in filter(None, [config, settings.patch]):
+            if (loop := self._loop) and is_in_force(path, loop.backend.model):
+                self._configs_in_use.add(path)
+        settings.after_failure(self)
+        is_used = config.resolve() == settings.patch or config in self._configs_in_use
+        try:
+            results.publish(keep=[CONFIG_NAME] if is_used else [])
+        except Error as error:
+            log.error("ampinspect could not write its results: %s", error)
+
+    # The end.
 
     def _close(self, error: BaseException | None, leaving: bool) -> None:
+        is_pre_empted = leaving and error is not None and is_from_signal_handler(error)  # it has no time for replays
         try:
-            if self._is_open and (tracker := self._tracker):
-                unseen(lambda: tracker.finish(error, leaving))
+            if self._is_open and os.getpid() == self._process:
+                if loop := self._loop:
+                    unseen(lambda: loop.finish(error, leaving, is_over=not is_pre_empted))
+                self._examine(is_over=not is_pre_empted)
         finally:
+            loop = self._loop
             self._detach()
-            unfollow(self._tracker)  # a fault of ours detaches inside a call, where the tape cannot be taken off
-            self._close_trace(error, leaving)
-
-    def _close_trace(self, error: BaseException | None, leaving: bool) -> None:
-        if self._trace:
-            with contextlib.suppress(TrainingFailure) if leaving else contextlib.nullcontext():
-                self._trace.close(error)
+            unfollow(loop)  # a fault of ours detaches inside a call, where the tape cannot be taken off
+            if self._trace:
+                with contextlib.suppress(TrainingFailure) if leaving else contextlib.nullcontext():
+                    self._trace.close(error)
 
     def _detach(self) -> None:
         self._scouting.close()
         self._unfollow()
+        if self._examiner.ranks:
+            self._examiner.ranks.leave()
         if self._is_open:
             del _OPEN[self._key]
 
     def _unfollow(self) -> None:
+        if loop := self._loop:
+            self._following = weakref.ref(loop)
+            loop.undo.close()
         self._hooks.close()
-        if self._tracker and (ranks := self._tracker.reporter.ranks):
-            ranks.leave()
 
 
 @atexit.register

@@ -132,7 +132,7 @@ def test_it_leaves_room_for_the_users_checkpoints(monkeypatch, caplog):
 def test_a_full_tmpdir_does_not_cost_the_diagnosis_or_the_capture(monkeypatch):
     little_room(monkeypatch, free=2**20, only_in=tempfile.gettempdir())
     watcher = fail(loud_model().extend([nn.Linear(1, 1600), nn.Linear(1600, 1600)]))
-    assert watcher.diagnosis.module == "1" and list(OUT.iterdir()) == [watcher.capture]
+    assert watcher.diagnosis.module == "1" and list(OUT.glob("capture*")) == [watcher.capture]
 
 
 def test_a_run_deletes_only_its_own_captures():
@@ -143,7 +143,7 @@ def test_a_run_deletes_only_its_own_captures():
             with half():
                 layer(torch.tensor([1e6])).float().sum().backward()
     assert len(watcher.failures) == 4
-    own = sorted(set(OUT.iterdir()) - set(earlier))
+    own = sorted(set(OUT.glob("capture*")) - set(earlier))
     assert all(path.exists() for path in earlier) and [path.name.split("-")[1] for path in own] == ["step0", "step3"]
 
 

@@ -184,7 +184,7 @@ def test_it_warns_once_before_the_failure(name, tmp_path, caplog):
     kinds = [warning.kind for warning in watcher.warnings]
     assert "low_headroom" in kinds and all(warning.step < watcher.diagnosis.step for warning in watcher.warnings)
     assert CASES[name].EXPECT["module"] in [warning.module for warning in watcher.warnings]
-    assert [record.levelno for record in caplog.records] == [logging.WARNING] * len(kinds) + [logging.ERROR]
+    assert [record.levelno for record in caplog.records] == [logging.WARNING] * len(kinds) + [logging.ERROR] * 2
 
 
 @pytest.mark.parametrize(

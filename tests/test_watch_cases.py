@@ -89,5 +89,6 @@ def test_latents_that_are_zeroed_get_a_warning():
 )
 def test_without_a_replay_the_capture_is_diagnosed_when_it_is_opened(name):
     watcher, _ = watched(name, replay=False)
-    assert watcher.diagnosis.cause is None and "was not replayed" in str(watcher.diagnosis)
+    assert watcher.diagnosis.fp32_fixes is None
+    assert ("was traced" if name == "rsqrt_backward_overflow" else "was not replayed") in str(watcher.diagnosis)
     assert_expected(reopened(watcher, name).diagnosis, JOBS[name])

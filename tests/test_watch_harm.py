@@ -252,10 +252,11 @@ def test_another_threads_random_numbers_are_not_rewound():
         def run(self):
             print(random.random(), np.random.random())
 
-    def during_a_replay(module, *_):
+    def during_a_replay(module, _, output):
         if module is not live():
             (thread := Drawing()).start()
             thread.join()
+        return output
 
     live = weakref.ref(model := nn.Linear(8, 1))
     model.register_forward_hook(during_a_replay)
@@ -368,7 +369,7 @@ def test_elsewhere_the_next_capture_removes_an_old_draft(tmp_path, monkeypatch):
     old, busy = (tmp_path / f".{digit * 32}.tmp" for digit in "01")
     old.touch(), busy.touch(), os.utime(old, (0, 0))
     watcher = run(nn.Linear(8, 1), 1, loud_at=[0], out=tmp_path)
-    assert set(tmp_path.iterdir()) == {busy, watcher.capture}
+    assert set(tmp_path.iterdir()) == {busy, watcher.capture, tmp_path / "diagnosis.json"}
 
 
 class Stop(Exception):

@@ -82,8 +82,9 @@ def test_the_model_keeps_a_watcher_alive_that_has_no_name(caplog):
     ampinspect.watch(model, optimizer, scaler)
     gc.collect()
     train(model, optimizer, scaler, loud=True)
-    assert "fp16 overflow" in caplog.text
+    assert "the loss turned NaN" in caplog.text
     ampinspect.watch(model).close()  # which replaces the first
+    assert "fp16 overflow" in caplog.text
 
 
 def test_no_module_looks_compiled():

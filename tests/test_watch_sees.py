@@ -374,7 +374,7 @@ def test_inspect_goes_on_from_the_latest_failure_and_leaves_the_run_alone():
         one_step(nn.Linear(8, 1), square_loss).inspect()
 
 
-def test_a_failure_that_repeats_is_logged_and_captured_once(caplog, tmp_path):
+def test_a_failure_that_repeats_is_logged_only_when_more_is_known(caplog, tmp_path):
     model = loud_model()
     optimizer, scaler = tools(model)
     with ampinspect.watch(model, optimizer, scaler) as watcher:
@@ -382,7 +382,9 @@ def test_a_failure_that_repeats_is_logged_and_captured_once(caplog, tmp_path):
             with half():
                 loss = square_loss(model, batch(loud=True))
             update(loss, optimizer, scaler)
-    assert len(watcher.failures) == len(caplog.records) == len(list(tmp_path.glob("*/*"))) == 1
+    assert len(watcher.failures) == len(list(tmp_path.glob("*/capture*"))) == 1
+    seen, traced, replayed = caplog.messages
+    assert "not known yet" in seen and "traced in step 2" in traced and "fine in fp32" in replayed
 
 
 @pytest.mark.parametrize("asking", [False, True])

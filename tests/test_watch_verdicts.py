@@ -70,20 +70,23 @@ def on_sigterm():
 def signalling_in_replays(number):
     live = loud_model()
 
-    def hook(module, *_):
+    def hook(module, _, output):
         if module is not live[0]:
             signal.raise_signal(number)
+        return output
 
     live[0].register_forward_hook(hook)
     return live
 
 
-def test_ctrl_c_in_a_diagnosis_leaves_no_verdict(request):
+def test_ctrl_c_in_a_diagnosis_leaves_what_was_seen(request):
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     with pytest.raises(KeyboardInterrupt), ampinspect.watch() as watcher:
         train(signalling_in_replays(signal.SIGINT), batch(), batch(loud=True))
-    assert str(watcher).startswith("There is no verdict on this run. Step 1 looked wrong")
+    assert str(watcher).startswith(
+        "Step 1: the loss turned NaN or inf, and the cause is unknown because its replay was"
+    )
 
 
 @pytest.mark.parametrize("handler", [preempt, preempt_once, functools.partial(preempt)])
@@ -171,5 +174,6 @@ def test_nan_from_an_averaged_copy_is_not_called_healthy(loud, layers):
         train(model, batch(), batch())
         with torch.no_grad(), half():
             square_loss(averaged, batch(loud)).item()
-    assert [warning.kind for warning in watcher.warnings] == (["unwatched_nan"] if loud else [])
+    assert [(found.cause, found.op) for found in watcher.failures] == ([("overflow", "addmm")] if loud else [])
+    assert ("Sequential.1" in str(watcher)) == loud
     assert ("without a failure" in str(watcher)) != loud

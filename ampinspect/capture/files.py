@@ -14,17 +14,17 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import nn
 
 from ..diagnose.diagnosis import Diagnosis, diagnosis_from_json, diagnosis_to_json
 from ..disk import StrPath, replacing
 from ..errors import FileError, UsageError, is_out_of_memory
 from ..measure.hooks import History, StepRecord
 from ..nested import map_tensors, tensors_in
-from ..numerics.formats import HALF_DTYPES, recipe_named
+from ..numerics.formats import recipe_named
 from ..numerics.scalers import LossScaler
 from ..patch.rules import Patch
 from ..replay.rng import RngState
-from ..replay.state import TrainingState
 from .allowed import ALLOWED, map_arguments
 from .playback import READ, WEIGHT, RecordedCall, Recording
 from .schema import StoredCall, StoredCapture, StoredRng, StoredScaler, check_fields
@@ -50,18 +50,22 @@ class Capture:
     devices: Mapping[torch.Tensor, torch.device] = field(default_factory=dict)  # of the tensors that were on another
 
     @classmethod
-    def of(cls, state: TrainingState, recording: Recording, history: History, diagnosis: Diagnosis) -> "Capture":
-        """The capture, on the host, of a recording that began in this state. Its model must have no wrappers."""
-        model = state.job.model
-        tensors = dict(model.named_buffers()) | dict(model.named_parameters()) | state.named_tensors()
-        if (dtype := recording.recipe.model_dtype) in HALF_DTYPES:  # the replay gave a half model master weights
-            tensors |= {name: tensors[name].to(dtype) for name, p in model.named_parameters() if p.is_floating_point()}
+    def of(
+        cls,
+        model: nn.Module,
+        devices: Mapping[str, torch.device],
+        device: torch.device,
+        history: History,
+        diagnosis: Diagnosis,
+        recording: Recording,
+    ) -> "Capture":
+        """The capture, on the host, of a step of this model, which has no wrappers. `devices` are by tensor name."""
+        named = dict(model.named_buffers()) | dict(model.named_parameters())
+        tensors = {name: tensor.detach() for name, tensor in named.items()}
         frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
         evaluating = [name for name, module in model.named_modules() if not module.training]
-        live = dict(model.named_buffers()) | dict(model.named_parameters())
-        devices = {tensors[name]: tensor.device for name, tensor in live.items()}
-        capture = cls(recording, tensors, frozen, evaluating, Patch.on(model), history, diagnosis, state.job.device)
-        return capture._on_the_host(devices)
+        capture = cls(recording, tensors, frozen, evaluating, Patch.on(model), history, diagnosis, device)
+        return capture._on_the_host({tensor: devices.get(name, tensor.device) for name, tensor in tensors.items()})
 
     def with_only(self, recording: Recording, without: Collection[str]) -> "Capture":
         """The same step with another recording, and without the buffers that have these names."""

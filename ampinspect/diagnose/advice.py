@@ -9,6 +9,7 @@ from .failure import Failure, Remedy
 
 # %% ../../nbs/diagnose/03_advice.ipynb #advice-text
 USE_LOSS_FN = "To replay the loss code too, give your loss_fn to from_capture, or to Inspector with a checkpoint."
+USE_TRACE = "To find the op that made the value: ampinspect run --trace, or watch(trace=True)."
 SEARCH = "suggest_fix() finds the {} to keep in fp32."
 SEARCHED_FOR = {Remedy.PATCH_MODULES: "modules", Remedy.UPCAST_LINE: "lines"}
 _ADVICE = {
@@ -43,6 +44,10 @@ _ADVICE = {
     "non-deterministic kernels.",
     Remedy.RUN_WITH_REWIND: "Start again from a checkpoint, with rewind=True.",
     Remedy.OPEN_CAPTURE: "Open the capture with Inspector.from_capture, which replays the step and diagnoses it.",
+    Remedy.WAIT_FOR_REPLAY: "The step is replayed when the run ends, or when you read the watcher's `diagnosis`.",
+    Remedy.TRACE: USE_TRACE,
+    Remedy.TRACE_THE_UPDATE: "To find the op that wrote it: ampinspect run --trace --steps {window}, or "
+    "watch(trace=True).",
     Remedy.WATCH_OTHER_MODEL: "That model is not watched. Call it under `with ampinspect.fp32():`, or give watch a "
     "dict that has it too, to find the modules that need fp32.",
     Remedy.CHECK_PYTHON: "Look at the Python or NumPy code that computes the result, and at the values it starts from.",
@@ -50,7 +55,7 @@ _ADVICE = {
     "to get the cause.",
     Remedy.FREE_MEMORY: "Free some memory, or use a smaller batch or a larger device, and run the step again.",
     Remedy.REPLAY_LOSS_CODE: USE_LOSS_FN,
-    Remedy.REPLAY_UPDATE: "Let the optimizer update fp32 weights. Inspector replays the update, and names the op.",
+    Remedy.REPLAY_UPDATE: "If the weights are in half precision, let the optimizer update fp32 weights.",
 }
 
 
@@ -64,14 +69,13 @@ def advice(failure: Failure) -> str:
         given=failure.given and failure.given.name,
         format=failure.format.name,
         op=failure.place.op,
+        window=f"{max(failure.step - 1, 0)}:{failure.step + 1}",
         in_fp32=failure.fp32_fails_at,
         by_hand=advice_by_hand(failure),
         besides=besides(failure),
         domain=_domain_advice(failure),
         eps=eps * bool(lost),
     )
-    if failure.watched and remedy is Remedy.MAKE_REPEATABLE:
-        return f"{text} {USE_LOSS_FN}"
     if failure.maybe_rounded and remedy not in (Remedy.FIND_INPUT_SOURCE, Remedy.STEP_THROUGH_SCALER):
         look = f"Look at {failure.maybe_rounded} before its cast to fp16."
         return f"{look} If the cast spoils it, keep it in fp32 or rescale it. Otherwise: {text}".strip()

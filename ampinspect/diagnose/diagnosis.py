@@ -59,6 +59,7 @@ class Diagnosis(Readable):
     _inputs: tuple[tuple[str, Range], ...] = ()
     _graph: tuple[GraphOp, ...] = ()
     _remedy: Remedy | None = field(default=None, compare=False)
+    _is_origin: bool = field(default=True, compare=False)  # or else its op is only where the value was first seen
     _besides: str = field(default="", compare=False)  # the part of the advice that still holds with a patch
 
     def to_dict(self) -> dict[str, Any]:

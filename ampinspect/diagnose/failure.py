@@ -28,6 +28,10 @@ class Unexplained(Enum):
     NOT_REPEATED = auto()  # the replay was healthy, or raised
     NO_REWIND = auto()  # the update has changed weights of which there is no copy
     NOT_REPLAYED = auto()  # the user asked for no replay
+    NOT_YET = auto()  # the run may go on, so the replay waits
+    NOT_HELD = auto()  # there is no copy of the step to replay
+    WRITTEN_EARLIER = auto()  # a weight or buffer turned non-finite during the run, outside the calls that we replay
+    NOT_SAVED = auto()  # the step read it from a tensor of which there is no copy from before the step
     IN_LOSS_CODE = auto()  # some loss code could not be recorded, and the model's outputs were finite
     IN_LOSS_GRADIENT = auto()  # the same, and the gradient that it passed to the model was not finite
     IN_PYTHON = auto()  # an evaluation's result is not finite, and no torch op made it so
@@ -63,6 +67,9 @@ class Remedy(Enum):
     MAKE_REPEATABLE = auto()
     RUN_WITH_REWIND = auto()
     OPEN_CAPTURE = auto()
+    WAIT_FOR_REPLAY = auto()
+    TRACE = auto()
+    TRACE_THE_UPDATE = auto()
     WATCH_OTHER_MODEL = auto()
     REPLAY_LOSS_CODE = auto()
     REPLAY_UPDATE = auto()
@@ -75,6 +82,10 @@ PRECISION_CAUSES = ("overflow", "underflow", "rounding")
 _NEXT_MEASUREMENT = {
     Unexplained.NOT_REPEATED: Remedy.MAKE_REPEATABLE,
     Unexplained.NOT_REPLAYED: Remedy.OPEN_CAPTURE,
+    Unexplained.NOT_YET: Remedy.WAIT_FOR_REPLAY,
+    Unexplained.NOT_HELD: Remedy.TRACE,
+    Unexplained.NOT_SAVED: Remedy.TRACE,
+    Unexplained.WRITTEN_EARLIER: Remedy.TRACE_THE_UPDATE,
     Unexplained.NO_REWIND: Remedy.RUN_WITH_REWIND,
     Unexplained.IN_UPDATE: Remedy.REPLAY_UPDATE,
     Unexplained.IN_PYTHON: Remedy.CHECK_PYTHON,
@@ -121,6 +132,7 @@ class Failure:
     in_other_model: bool = False  # whether the origin is in a model that is not watched
     maybe_rounded: str | None = None  # an input of the origin that was already in half when it was recorded
     input_computed: bool = False  # whether a non-finite input of the model was made by code in the same step
+    observed: str = ""  # a sentence on what the real pass showed
     masked_outputs: bool = False  # whether the model's outputs hold -inf
     bypassed_scaler: bool = False  # whether the optimizer was stepped on overflowed gradients
 
@@ -193,6 +205,8 @@ class Failure:
     def remedy(self) -> Remedy:
         if self.bypassed_scaler:
             return Remedy.STEP_THROUGH_SCALER
+        if self.watched and self.unexplained is Unexplained.NOT_REPEATED:
+            return Remedy.TRACE
         if self.unexplained:
             return _NEXT_MEASUREMENT.get(self.unexplained, Remedy.REPLAY_LOSS_CODE)
         if self.maybe_rounded and self.cause == "bad_input":

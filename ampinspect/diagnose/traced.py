@@ -122,4 +122,5 @@ def describe_harm(harm: Harm) -> Diagnosis:
         _finding=_finding(failure, harm, place),
         _evidence=tuple(filter(None, [how.strip(), f"It reaches {harm.reached}{later}."])),
         _remedy=None,
+        _is_origin=not harm.is_from_outside,
     )

@@ -47,6 +47,14 @@ def _what_was_seen(failure: Failure) -> str:
         case Unexplained.NOT_REPLAYED:
             seen = _damaged(failure) if not failure.outcome.raised else "the model's output"
             return f"{seen} turned NaN or inf, and the cause is unknown because the step was not replayed"
+        case Unexplained.NOT_YET:
+            return f"{_damaged(failure)} turned NaN or inf, and the cause is not known yet"
+        case Unexplained.NOT_HELD:
+            return f"{_damaged(failure)} turned NaN or inf, and the cause is unknown because {error}"
+        case Unexplained.WRITTEN_EARLIER:
+            return f"{spoiled} turned NaN or inf during the run, and the op that wrote it is unknown"
+        case Unexplained.NOT_SAVED:
+            return f"{_damaged(failure)} turned NaN or inf by a value of unknown origin, in {error}"
         case Unexplained.IN_LOSS_CODE:
             state = "hold -inf, which may be a mask" if failure.masked_outputs else "are finite"
             return f"loss code that cannot be replayed made the loss NaN or inf, and the model's outputs {state}"
@@ -71,6 +79,10 @@ def _evidence(failure: Failure) -> list[str]:
     if failure.unexplained is Unexplained.NOT_REPEATED and failure.place.module is not None:
         kind, where = "gradient" if failure.place.phase == "backward" else "activation", failure.place.module
         return [f"The first non-finite {kind} was seen at {module_label(where)}, which may be downstream of the cause."]
+    if failure.unexplained is Unexplained.WRITTEN_EARLIER:
+        return ["An update or other code wrote it before this step. A replay covers only forward and backward."]
+    if failure.unexplained in (Unexplained.NOT_YET, Unexplained.NOT_HELD, Unexplained.NOT_REPLAYED):
+        return [failure.observed]
     if failure.unexplained or failure.bypassed_scaler:
         return []
     first = " ".join(filter(None, [mechanism(failure), _in_fp32(failure)]))

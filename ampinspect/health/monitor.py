@@ -30,7 +30,6 @@ WarningKind = Literal[  # warnings are listed in this order, the gravest first
     "lost_update",
     "gradient_underflow",
     "unrestored_state",
-    "unwatched_nan",
 ]
 LOW_HEADROOM_BITS, MOST_GRADIENTS_LOST, MOST_PER_KIND = 1.0, 0.5, 3
 

@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from ampinspect.torch_internals import (
+    as_caller,
     dispatch_mode_active,
     dropped_arguments,
     function_mode,
@@ -158,17 +159,17 @@ class WriteMeter(TorchFunctionMode):
             return func(*args, **kwargs)
         if type(func) is FunctionType:
             kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
-        return self.call(func, args, kwargs)
+        return self.call(func, args, kwargs, as_caller(func, sys._getframe()))
 
-    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Make a call, and repeat it on the samples."""
+    def call(self, func: Any, args: Any, kwargs: Any, run: Callable[..., Any]) -> Any:
+        """Make a call of `func` through `run`, and repeat it on the samples."""
         kind, writes = _kind_of(str(getattr(func, "__name__", "")))
         if not (args and (kind or writes)) or inside_transform() or dispatch_mode_active() or is_tracing():
-            return func(*args, **kwargs)
+            return run(*args, **kwargs)
         samples: list[tuple[torch.Tensor | None, _Sample | None]] = []
         with contextlib.suppress(Exception), torch.no_grad():  # a call that cannot be repeated is not measured
             samples = self._batch_norm(func, args, kwargs) if kind == "batch_norm" else self._lanes(func, args, kwargs)
-        result = func(*args, **kwargs)
+        result = run(*args, **kwargs)
         for (target, sample), made in zip(
             samples, itertools.chain(op_tensors([result]), itertools.repeat(None)), strict=False
         ):

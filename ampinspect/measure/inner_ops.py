@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..torch_internals import dropped_arguments, function_mode, inside_transform, untraced
+from ..torch_internals import as_caller, dropped_arguments, function_mode, inside_transform, untraced
 from .hooks import Observer, OpResult
 
 # %% ../../nbs/measure/03_inner_ops.ipynb #growing-ops
@@ -33,7 +33,7 @@ class _ResultMeter(TorchFunctionMode):
         kwargs = kwargs or {}
         if type(func) is FunctionType:
             kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
-        result = func(*args, **kwargs)
+        result = as_caller(func, sys._getframe())(*args, **kwargs)
         op = _OP_NAMES.get(getattr(func, "__name__", ""))
         if op and self._running and type(result) is torch.Tensor and result.dtype == torch.float16:
             self._measure(op, self._running[-1], result)

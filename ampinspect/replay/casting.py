@@ -49,7 +49,7 @@ def _follows_casts(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype not in FP8_DTYPES  # fp8 weights are quantised ones
 
 
-def cast_model(model: nn.Module, dtype: torch.dtype | None) -> None:
+def cast_model(model: nn.Module, dtype: torch.dtype | None, keep_fp64: bool = False) -> None:
     """Cast float parameters and buffers to `dtype`, except the buffers of modules that are kept in fp32."""
     uncast_model(model)
     if dtype is None:
@@ -57,7 +57,8 @@ def cast_model(model: nn.Module, dtype: torch.dtype | None) -> None:
     for module in model.modules():
         for name, tensor in own_tensors(module):
             is_parameter = name in own_parameters(module)
-            if _follows_casts(tensor) and tensor.dtype != dtype and (is_parameter or not runs_in_fp32(module)):
+            stays = tensor.dtype == dtype or (keep_fp64 and tensor.dtype == torch.float64)
+            if _follows_casts(tensor) and not stays and (is_parameter or not runs_in_fp32(module)):
                 _ORIGINALS.setdefault(module, {})[name] = (tensor.data if is_parameter else tensor, dtype)
                 replace_values(module, name, tensor.detach().to(dtype))
         if isinstance(module, nn.RNNBase):
@@ -105,7 +106,7 @@ def cast_job(job: Job) -> None:
     dtype = job.recipe.model_dtype
     has_it = dtype == torch.float32 and all(t.dtype == dtype or not _follows_casts(t) for t in job.inventory().tensors)
     if len(_ORIGINALS) or not has_it:
-        cast_model(job.model, dtype)
+        cast_model(job.model, dtype, keep_fp64=job.recorded)  # a recorded step runs as it ran
 
 
 def use_recipe(job: Job, recipe: Recipe) -> None:

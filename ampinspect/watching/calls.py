@@ -47,6 +47,7 @@ class ModuleCall(TapedCall):
     arrived: dict[str, torch.Tensor] = field(default_factory=dict)  # the gradients at its outputs, in this pass
     result_names: list[str] = field(default_factory=list)
     hooks: list["weakref.ref[Any]"] = field(default_factory=list)
+    silent_hooks: dict[int, bool] = field(default_factory=dict)  # for each hook that fired, whether it only looked
     recorder: object = None  # a token that identifies the recorder of that module
     looked_at: bool = False  # whether its results have been read
     answered: bool = False  # whether it has been used or reported

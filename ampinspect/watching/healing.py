@@ -6,18 +6,29 @@
 import shlex
 from dataclasses import dataclass, field
 
+import torch
+from torch.optim import Optimizer
+
+from ..backends import own_rank
 from ..diagnose.diagnosis import Diagnosis
-from ..errors import Error, error_text, log
+from ..errors import Error, UsageError, error_text, log
 from ..fix.suggest import Fix, suggest_fix, without_next_call
-from ..patch.config import CONFIG_NAME, PrecisionConfig
+from ..patch.config import CONFIG_NAME, PrecisionConfig, config_of
 from ..patch.edits import DIFF_NAME, diff_of
 from ..patch.rules import Patch
+from ..patch.runtime import apply_patch
 from ..replay.casting import patch_of
+from ..replay.job import parameters_of
 from ..replay.replays import Trials
 from ..replay.rng import GENERATORS
 from ..replay.state import preserved
+from ..replay.update import all_finite, gradients_of
 from ..results import Results
+from .clock import Step
+from .findings import Findings, Report
+from .recorder import Recorder
 from .replaying import Examined, playing
+from .updates import spoiled_state
 
 # %% ../../nbs/watching/10_healing.ipynb #healer-class
 MOST_SEARCHES = 8
@@ -31,7 +42,6 @@ class FixFinder:
     heals: bool
     fix: Fix | None = None  # the latest that was verified
     searches: int = 0
-    examined: set[tuple[int, int]] = field(default_factory=set)  # the rank and step of each new failure seen here
     notes: list[str] = field(default_factory=list)  # to be logged after the diagnosis
 
     def will_answer(self, diagnosis: Diagnosis) -> bool:
@@ -40,8 +50,6 @@ class FixFinder:
 
     def patch_for(self, examined: Examined, diagnosis: Diagnosis, is_new: bool) -> dict[str, str]:
         """The modules that the live model should keep in fp32 from now on, with their reasons. Empty if none."""
-        if is_new:
-            self.examined.add((diagnosis.rank, diagnosis.step))
         if not (self.heals or (is_new and self.fix is None)):
             return {}
         try:
@@ -65,15 +73,16 @@ class FixFinder:
         return {}
 
     def _search(self, examined: Examined, diagnosis: Diagnosis) -> tuple[Fix | None, str]:
-        state, recording = examined.state, examined.recording
+        staged = examined.staged
         # A kernel may refuse fp32. A patch of other modules can still help, and the search verifies it by itself.
         fp32_did_not_run = diagnosis.fp32_fixes is None and examined.failure and examined.failure.replay_error
-        if not ((diagnosis.fp32_fixes or fp32_did_not_run) and state and recording) or recording.partial:
+        if not ((diagnosis.fp32_fixes or fp32_did_not_run) and staged):
             hopeless = diagnosis.fp32_fixes is False
             return None, "No patch helps, since fp32 fails too." if hopeless else "No replay could show what fp32 does."
         self.searches += 1
         if self.searches > MOST_SEARCHES:
             return None, f"It has already searched {MOST_SEARCHES} times."
+        state, recording = staged.state, staged.recording
         with playing(state, recording, diagnosis.step, GENERATORS) as replay, preserved(state.job, similar=state):
             given = patch_of(state.job)
             fix = suggest_fix(Trials(replay, lambda _: recording.calls), 1, tick=lambda _: None)
@@ -82,11 +91,11 @@ class FixFinder:
         return fix, ""
 
     def _add_files(self, fix: Fix, examined: Examined) -> str:
-        assert examined.recording
+        assert examined.staged
         self.fix = fix
         said = []
         if fix.modules:  # they include those that the model already keeps
-            config = PrecisionConfig(Patch.of(fix._patch.reasons), examined.recording.recipe.name)
+            config = PrecisionConfig(Patch.of(fix._patch.reasons), examined.staged.recording.recipe.name)
             path = self.results.add(CONFIG_NAME, config.to_json())
             said.append(f"Wrote {path}. Give it to `ampinspect run --patch`, or to ampinspect.apply(model, path).")
         if fix.lines:
@@ -96,3 +105,67 @@ class FixFinder:
             except Error as error:
                 log.error("ampinspect could not write the fix: %s", error)
         return " ".join(said)
+
+
+# %% ../../nbs/watching/10_healing.ipynb #applier-class
+class Healer:
+    """Patches one live model, and keeps the failed step from changing it."""
+
+    def __init__(self, recorder: Recorder, findings: Findings) -> None:
+        self._recorder = recorder
+        self._findings = findings
+        self._withheld: list[tuple[torch.Tensor, torch.Tensor]] = []  # weights and gradients, during an update
+        self.healed_step: int | None = None  # the latest
+
+    def heal(self, report: Report, now: Step) -> bool:
+        """Apply the report's patch during this step. Returns whether that has changed the model."""
+        model, step = self._recorder.backend.model, report.diagnosis.step
+        new = sorted(report.patch.keys() - config_of(model).patch.modules)
+        if not new:  # our own news, or that of a rank that found the same
+            return False
+        try:
+            apply_patch(model, report.patch)
+        except UsageError as error:
+            log.warning("ampinspect cannot heal step %d, and leaves the run as it is. %s", step, error)
+            return False
+        self.healed_step = now.number
+        if now.suspect:
+            self._recorder.undo_spoiling(now.suspect)
+            self._zero_unguarded_gradients(now.suspect.outcome.scale)
+        self._recorder.refresh()
+        self._findings.healed.update(dict.fromkeys(new, step))
+        if report.diagnosis.rank == own_rank():
+            changes = "".join(f"\n  {name}: {report.patch[name]}" for name in new)
+            log.warning("ampinspect has healed step %d. From now on, in fp32:%s", step, changes)
+        return True
+
+    def withhold_gradients(self, optimizer: Optimizer | None, step: int) -> None:
+        """Keep an optimizer that is about to step from using the gradients of a healed step."""
+        if optimizer is None or step != self.healed_step:
+            return
+        weights = parameters_of(optimizer)
+        if all_finite(gradients_of(weights)):
+            return
+        for weight in weights:
+            if weight.grad is not None:
+                self._withheld.append((weight, weight.grad))
+                weight.grad = None
+
+    def return_gradients(self) -> None:
+        """The loop may read a gradient after the update, so it gets zeros in place of those that were withheld."""
+        while self._withheld:
+            weight, gradient = self._withheld.pop()
+            if weight.grad is None:
+                weight.grad = gradient.detach().zero_()
+
+    def check(self) -> None:
+        """A patch has healed a run only if the model holds no NaN."""
+        if self._findings.healed:
+            self._findings.spoiled = spoiled_state(self._recorder.backend, self._recorder.unread)
+
+    def _zero_unguarded_gradients(self, scale: float) -> None:
+        """Disarm an update that we cannot intercept. A loss scaler must see the overflow, and skips by itself."""
+        backend, gradients = self._recorder.backend, gradients_of(self._recorder.parameters)
+        if not (backend.optimizers or backend.scaler or scale != 1 or all_finite(gradients)):
+            for gradient in gradients:
+                gradient.detach().zero_()

@@ -23,6 +23,7 @@ from ampinspect.torch_internals import (
     backward_pass_id,
     inside_transform,
     is_capturing_graph,
+    is_dense,
     is_faking,
     is_module_call,
     is_tracing,
@@ -33,17 +34,18 @@ from ampinspect.torch_internals import (
     untraced,
 )
 
-from ..backends import Backend, is_engine, unwrapped
+from ..backends import Backend, is_copy_of, is_engine, unwrapped
 from ..distributed_internals import is_fsdp1
 from ..errors import log
 from ..imports import AfterImport
 from ..interrupts import WeakTable
-from ..nested import op_tensors
+from ..measure.ranges import ranges_of
+from ..nested import op_tensors, tensors_in
 from ..replay.step import stepping
-from .calls import ModuleCall, begin_call, finish_call
+from .calls import ModuleCall, begin_call, finish_call, is_broken
 from .guests import ABSENT, lodge
 from .signals import ignoring_faults
-from .tape import Tape, TapeListener
+from .tape import Entry, Provenance, Tape, TapeListener
 
 
 # %% ../../nbs/watching/12_intercept.ipynb #state
@@ -75,6 +77,7 @@ _TURNS = WeakTable[int]()
 class _Scouting(NamedTuple):
     saw_module: Callable[[nn.Module], None]
     saw_compiler: Callable[[Any], None]
+    saw_bad_call: Callable[[ModuleCall, Any, object], None] | None  # with its arguments and its output
 
 
 SCOUTS: list[_Scouting] = []  # each is shown every call of the loop's, and may then start to follow
@@ -161,6 +164,10 @@ def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kw
     work, followers = functools.partial(proceed, *args, **kwargs), _followers()
     if not followers:
         _uninstall()
+        if any(one.saw_bad_call for one in SCOUTS) and _is_inference(module):
+            output = unseen(lambda: _inference(module, work, args, kwargs))
+            resume_tape()  # for a follower that the call has brought
+            return output
     if not (followers and is_loop_code()):
         return unseen(work) if followers else work()
     resume_tape()
@@ -191,6 +198,8 @@ def _is_taped(module: nn.Module, followers: list[Follower]) -> bool:
     parts = list(module.modules())
     if any(follower.backend.name_of(part) is not None for follower in followers for part in parts):
         return True
+    if any(is_copy_of(module, root) for follower in followers for root in follower.backend.roots):
+        return False  # such as an average of the weights
     weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
     is_small = len(parts) <= _MOST_TAPED_MODULES and sum(weight.numel() for weight in weights) <= _MOST_TAPED_WEIGHTS
     return is_small and not any(isinstance(part, (*FAST_PATH, nn.RNNBase)) for part in parts)
@@ -204,6 +213,36 @@ def _other_model(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: 
     with ignoring_faults(), untraced():
         if call:
             finish_call(call, (args, kwargs), output, TAPE.provenance)
+            for tensor in _results(output):
+                for follower in _followers():
+                    follower.listener.saw_output(TAPE.provenance.use(tensor, Entry(), copy=False), tensor)
+    return output
+
+
+def _results(output: object) -> list[torch.Tensor]:
+    """The first few outputs that no backward pass can use. A key-value cache comes after them."""
+    return [one for one in tensors_in(output) if is_dense(one) and not one.requires_grad][:2]
+
+
+def _is_inference(module: nn.Module) -> bool:
+    weight = next(module.parameters(), None)
+    if weight is None or (torch.is_grad_enabled() and any(one.requires_grad for one in module.parameters())):
+        return False
+    return is_loop_code() and not is_capturing_graph()
+
+
+def _inference(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    """Call a model in a program that has not trained. Nothing is kept of the call, unless it gives NaN or inf."""
+    call = None
+    with ignoring_faults(), untraced():
+        call = begin_call(ModuleCall(module=module), args, kwargs, Provenance())
+    output = work()
+    is_bad = False
+    with ignoring_faults(), untraced():
+        is_bad = any(map(is_broken, ranges_of(_results(output))))
+    for scout in list(SCOUTS):
+        if call and is_bad and scout.saw_bad_call:
+            scout.saw_bad_call(call, (args, kwargs), output)
     return output
 
 
@@ -320,9 +359,16 @@ def install() -> None:
 
 
 @contextlib.contextmanager
-def scouting(look: Callable[[nn.Module], None], compiled: Callable[[Any], None] = lambda _: None) -> Iterator[None]:
-    """Show `look` each module that the loop is about to call, and `compiled` the compiler of each compiled function."""
-    scout = _Scouting(look, compiled)
+def scouting(
+    look: Callable[[nn.Module], None],
+    compiled: Callable[[Any], None] = lambda _: None,
+    bad_call: Callable[[ModuleCall, Any, object], None] | None = None,
+) -> Iterator[None]:
+    """Show `look` each module that the loop is about to call, and `compiled` the compiler of each compiled function.
+
+    While nobody follows, `bad_call` gets each call without gradients whose result is not finite.
+    """
+    scout = _Scouting(look, compiled, bad_call)
     SCOUTS.append(scout)
     install()
     try:
@@ -342,9 +388,9 @@ def follow(follower: Follower, turn: int = 0) -> None:
     in_turn = sorted([*_followers(), follower], key=lambda one: _TURNS.get(one) or 0)
     _FOLLOWERS[:] = map(weakref.ref, in_turn)
     _IS_TAPED.clear()
-    if is_taping_thread() and not THREAD.inside:
-        THREAD.suspended = False
-        place_function_mode(TAPE, True)
+    if is_taping_thread():
+        THREAD.suspended = True
+        resume_tape()
 
 
 def unfollow(follower: Follower | None) -> None:

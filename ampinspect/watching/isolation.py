@@ -5,13 +5,12 @@
 # %% ../../nbs/watching/05_isolation.ipynb #imports
 import contextlib
 import copy
-import dis
 import functools
 import itertools
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -34,21 +33,19 @@ from ampinspect.torch_internals import (
     HOOK_TABLES,
     OpOverload,
     TorchDispatchMode,
-    dispatch_mode_active,
-    forward_hooks_of,
     is_dense,
     own_buffers,
     own_parameters,
 )
 
 from ..backends import Backend, Whole, is_distributed, plain_names, unwrapped
-from ..distributed_internals import computing_device
 from ..interrupts import Restoring
 from ..nested import SEQUENCES, Found, parts_of, set_parts, walk
 from ..patch.rules import Patch, own_forward
 from ..patch.runtime import PATCH_ATTRIBUTES
 from ..replay.casting import own_tensors
 from ..replay.rng import Generators, saved_generator
+from .hooks import hook_tables
 from .snapshots import LARGEST_COPIED, Snapshot, state_names
 
 # %% ../../nbs/watching/05_isolation.ipynb #copier
@@ -63,7 +60,6 @@ class _ModelCopier(Copier):
     def __init__(self, backend: Backend, before: Snapshot, whole: Whole) -> None:
         super().__init__(packages_of(backend.model.modules()), _own_copy)
         self._backend, self._before, self._whole = backend, before, whole
-        self._device = backend.device()
 
     def __call__(self, thing: Any) -> Any:
         return super().__call__(unwrapped(thing) if isinstance(thing, nn.Module) else thing)
@@ -86,13 +82,12 @@ class _ModelCopier(Copier):
         return super().copy(thing)
 
     def _parameter(self, weight: nn.Parameter) -> nn.Parameter:
-        values = self._whole.get(id(weight), weight.data).to(computing_device(weight))
-        made = nn.Parameter(values, weight.requires_grad)
+        made = nn.Parameter(self._whole.get(id(weight), weight.data), weight.requires_grad)
         self.made[id(weight)] = weight, made
-        # Quantised layers keep their scales on the weight, and some kernels write to a `main_grad` there.
+        # Quantised layers keep their scales on a frozen weight. Some kernels write to a `main_grad` on a trained one.
         for name, value in vars(weight).items() if is_dense(weight.data) else ():
-            is_alias = isinstance(value, torch.Tensor) and is_dense(value) and value.data_ptr() == weight.data_ptr()
-            vars(made)[name] = value if is_alias else self(value)
+            is_constant = isinstance(value, torch.Tensor) and not weight.requires_grad
+            vars(made)[name] = value if is_constant else self(value)
         return made
 
     def _module(self, module: nn.Module) -> nn.Module:
@@ -106,8 +101,7 @@ class _ModelCopier(Copier):
         attributes["_parameters"] = {name: p for name, p in own_parameters(module).items() if name not in lent}
         vars(made).update({name: self(value) for name, value in attributes.items() if name not in lent})
         for name in sorted(lent - {"_flat_param"}):
-            own_parameters(made)[name] = weight = self._whole[id(module), name]
-            weight.data = weight.data.to(self._device)
+            own_parameters(made)[name] = self._whole[id(module), name]
         forward_hooks, backward_hooks = HOOK_TABLES
         for name in (*forward_hooks, *backward_hooks):
             hooks = vars(made)[name]
@@ -160,12 +154,16 @@ def _is_operator(name: str, member: object) -> bool:
     return is_special and not re.search("init|state|repr|str|copy|reduce|del__", name)
 
 
-def within_reach(model: nn.Module) -> list[Found]:
-    """Everything that a call of the model can name."""
+def within_reach(model: object, without: Collection[int] = ()) -> list[Found]:
+    """Everything that a call of the model can name. The objects with the ids in `without` are not looked into."""
     used, known = {"forward", "__class__", "__bases__"}, 0
+
+    def inside(thing: Any) -> dict[Any, Any]:
+        return {} if id(thing) in without else _named_by(thing, used)
+
     while known < len(used):  # each round may find code that names more attributes
         known = len(used)
-        found = list(itertools.islice(walk([("model", model)], lambda thing: _named_by(thing, used)), MAX_OBJECTS))
+        found = list(itertools.islice(walk([("model", model)], inside), MAX_OBJECTS))
     return found
 
 
@@ -227,6 +225,37 @@ def _saved_values(thing: Any, assigned: set[str]) -> Iterator[Callable[[], objec
         yield from (_saved_attribute(thing, name, part) for name, part in parts_of(thing).items() if name in assigned)
 
 
+# %% ../../nbs/watching/05_isolation.ipynb #saved-bindings
+Undo = Callable[[], object]
+
+
+def _saved_cell(cell: CellType) -> Undo:
+    if cell == CellType():
+        return lambda: delattr(cell, "cell_contents")
+    return functools.partial(setattr, cell, "cell_contents", cell.cell_contents)
+
+
+def _saved_inputs(shared: list[Any], functions: list[FunctionType]) -> list[Undo]:
+    """Functions that put back all that these functions can read, but for weights and large tensors."""
+    names = {name for function in functions for name in names_in(function.__code__, "_ATTR")}
+    undos: list[Undo] = []
+    for thing in shared:
+        is_left_out = isinstance(thing, nn.Parameter) or (
+            isinstance(thing, torch.Tensor) and thing.numel() > LARGEST_COPIED
+        )
+        if not (is_left_out or isinstance(thing, nn.Module | FunctionType)):
+            undos += _saved_values(thing, names)
+    for function in functions:
+        undos += map(_saved_cell, function.__closure__ or ())
+        undos += [_saved_entry(function.__globals__, name) for name in names_in(function.__code__, "_GLOBAL")]
+    return undos
+
+
+def _run_all(undos: list[Undo]) -> None:
+    for undo in reversed(undos):
+        undo()
+
+
 # %% ../../nbs/watching/05_isolation.ipynb #isolated-class
 class _NoCollectives(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -235,74 +264,75 @@ class _NoCollectives(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class IsolatedCopy:
-    """A copy of a model as it was `before`. `whole` has other values for some parameters."""
-
-    def __init__(self, backend: Backend, before: Snapshot, whole: Whole) -> None:
-        self.model: nn.Module = (copier := _ModelCopier(backend, before, whole))(backend.model)
-        for owner, module in self.model.named_modules():
-            for name, buffer in list(own_buffers(module).items()):
-                values = before.buffers.get(f"{owner}.{name}".lstrip("."), buffer)
-                own_buffers(module)[name] = None if values is None else values.detach().clone()
-        Patch.on(backend.model).renamed(plain_names(backend.model)).install(self.model)
-        own = {id(made) for original, made in copier.made.values() if made is not original}
-        own |= {id(part) for part in [*self.model.modules(), *self.model.parameters(), *self.model.buffers()]}
-        self._found, self._live = within_reach(self.model), list(backend.model.parameters())
-        self._shared = [at.value for at in self._found if id(at.value) not in own]
-
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """Undo whatever a call of the copy does to anything else."""
-        functions, undos = users_functions(self._found), list[Callable[[], object]]()
-        assigned = {name for function in functions for name in names_in(function.__code__, "STORE_ATTR")}
-        imported = [one for function in functions for one in variables_of(function).values() if _is_users_module(one)]
-        with Restoring(lambda: [undo() for undo in reversed(undos)]):
-            for thing in [*self._shared, *imported, *self._live]:
-                undos += _saved_values(thing, assigned)
-            for function in functions:
-                undos += _saved_variables(function)
-            with _NoCollectives() if is_distributed() else contextlib.nullcontext():  # type: ignore[no-untyped-call]
-                yield
-
-    def is_proven(self) -> bool:
-        """Whether its code can be seen to do nothing but compute."""
-        hooks = [hook for hook in forward_hooks_of(self.model.modules()) if _package(hook) != "torch"]
-        if hooks or is_distributed() or dispatch_mode_active() or len(self._found) >= MAX_OBJECTS:
-            return False
-        return all(map(_is_inert, self._shared)) and all(map(_only_computes, users_functions(self._found)))
+def _can_be_written(thing: object) -> bool:
+    return isinstance(thing, torch.Tensor | nn.Module) or (is_plain_data(thing, ()) and not isinstance(thing, tuple))
 
 
 def _is_users_module(thing: object) -> bool:
     return isinstance(thing, ModuleType) and not is_library(thing.__name__)
 
 
-# %% ../../nbs/watching/05_isolation.ipynb #proof-functions
-_PURE_PACKAGES = {"torch", "math", "einops", "itertools", "operator", "_operator"}
-_PURE_BUILTINS = {"abs", "all", "any", "bool", "dict", "divmod", "enumerate", "float", "int", "isinstance", "len"}
-_PURE_BUILTINS |= {"list", "map", "max", "min", "range", "reversed", "round", "sorted", "sum", "super", "tuple", "zip"}
-_INERT = (tuple, torch.dtype, torch.device, MethodType, staticmethod, classmethod, property)
+def needless_hooks(model: nn.Module, silent: Collection[int]) -> frozenset[int]:
+    """The keys of those silent hooks whose work the rest of the model cannot read."""
+    tables = [table for module in model.modules() for table in hook_tables(module)]
+    hooks = {key: hook for table in tables for key, hook in table.items() if key in silent}
+    if not hooks:
+        return frozenset()
+    rest = within_reach(model, without=set(map(id, hooks.values())))
+    readable = {id(at.value) for at in rest if _can_be_written(at.value)} - set(map(id, hooks.values()))
+    needless = set()
+    for key, hook in hooks.items():
+        if readable.isdisjoint(id(at.value) for at in within_reach(hook)):
+            needless.add(key)
+    return frozenset(needless)
 
 
-def _package(thing: object) -> str:
-    return str(getattr(thing, "__module__", "")).partition(".")[0]
+class IsolatedCopy:
+    """A copy of a model as it was `before`. `whole` has other values for some parameters."""
 
+    def __init__(self, backend: Backend, before: Snapshot | None = None, whole: Whole | None = None) -> None:
+        before = before or Snapshot({}, {})
+        copier = _ModelCopier(backend, before, whole or {})
+        self.model: nn.Module = copier(backend.model)
+        for owner, module in self.model.named_modules():
+            for name, buffer in list(own_buffers(module).items()):
+                values = before.buffers.get(f"{owner}.{name}".lstrip("."), buffer)
+                own_buffers(module)[name] = None if values is None else values.detach().clone()
+        Patch.on(backend.model).renamed(plain_names(backend.model)).install(self.model)
+        self._own = {id(made) for original, made in copier.made.values() if made is not original}
+        self._find_shared(without=())
 
-def _is_inert(thing: object) -> bool:
-    if isinstance(thing, type | FunctionType | BuiltinFunctionType):
-        is_users = isinstance(thing, type | FunctionType) and not is_library(thing.__module__)
-        return is_users or thing is object or _package(thing) in _PURE_PACKAGES
-    return thing.numel() <= _LARGEST_RESTORED if isinstance(thing, torch.Tensor) else isinstance(thing, _INERT)
+    def leave_out(self, hooks: Collection[int], for_good: bool = True) -> None:
+        """Stop guarding what only the hooks with these keys use, and remove them if that is `for_good`."""
+        left_out = set()
+        for table in (table for module in self.model.modules() for table in hook_tables(module)):
+            for key in table.keys() & hooks:
+                left_out.add(id(table.pop(key) if for_good else table[key]))
+        if left_out:
+            self._find_shared(without=() if for_good else left_out)
 
+    def saved_inputs(self) -> Undo:
+        """A function that gives the variables which the model shares with the program their present values."""
+        return functools.partial(_run_all, _saved_inputs([*self._shared, *self._imported], self._functions))
 
-def _assigns_only_to_self(code: CodeType) -> bool:
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    inner = all(_assigns_only_to_self(one) for one in code.co_consts if isinstance(one, CodeType))
-    return inner and all(owner.argval == "self" for owner, step in pairs if step.opname == "STORE_ATTR")
+    @contextlib.contextmanager
+    def guard(self, weights: Iterable[torch.Tensor] = ()) -> Iterator[None]:
+        """Undo whatever a call of the copy does to anything else, and to the gradients of these other `weights`."""
+        undos: list[Undo] = []
+        assigned = {name for function in self._functions for name in names_in(function.__code__, "STORE_ATTR")}
+        with Restoring(functools.partial(_run_all, undos)):
+            for thing in [*self._shared, *self._imported, *weights]:
+                undos += _saved_values(thing, assigned)
+            for function in self._functions:
+                undos += _saved_variables(function)
+            with _NoCollectives() if is_distributed() else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+                yield
 
-
-def _only_computes(function: FunctionType) -> bool:
-    code, variables = function.__code__, variables_of(function)
-    packages = {one.__name__.partition(".")[0] for one in variables.values() if isinstance(one, ModuleType)}
-    builtins = {name for name in names_in(code, "LOAD_GLOBAL") if name not in variables and not name.endswith("Error")}
-    rebinds = names_in(code, "(STORE|DELETE)_GLOBAL|IMPORT") or set(names_in(code, "STORE_DEREF")) & {*code.co_freevars}
-    return packages <= _PURE_PACKAGES and builtins <= _PURE_BUILTINS and not rebinds and _assigns_only_to_self(code)
+    def _find_shared(self, without: Collection[int]) -> None:
+        model = self.model
+        own = self._own.union(map(id, [*model.modules(), *model.parameters(), *model.buffers()]))
+        found = [at for at in within_reach(model, without) if id(at.value) not in without]
+        self._shared = [at.value for at in found if id(at.value) not in own]
+        self._functions = users_functions(found)
+        variables = [value for function in self._functions for value in variables_of(function).values()]
+        self._imported = list(filter(_is_users_module, variables))

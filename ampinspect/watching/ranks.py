@@ -31,7 +31,7 @@ class Ranks:
         store.add("present", 1)
 
     def roll_call(self, *flags: bool) -> list[bool] | None:
-        """For each of two flags, whether any rank has raised it. `None` if not all ranks have come."""
+        """For each of up to two flags, whether any rank has raised it. `None` if not all ranks have come."""
         store, result = self._store, _OFF
         with self._while_open():
             if not self._is_open or store.add("present", 0) < self._size:
@@ -114,11 +114,11 @@ class Ranks:
             self._is_open = False
 
 
-def ranks_watching(names: Iterable[str]) -> Ranks | None:
-    """The ranks that watch a model with these modules. `None` unless this process is one of several."""
+def ranks_watching(names: Iterable[str], topic: str) -> Ranks | None:
+    """The ranks that watch a model with these modules, or `None` for one process. Each topic has its roll calls."""
     distributed = torch.distributed
     if not (is_distributed() and distributed.get_world_size() > 1):
         return None
     model = zlib.crc32(" ".join(names).encode())
-    store = distributed.PrefixStore(f"ampinspect/{model}", process_store())  # type: ignore[attr-defined]
+    store = distributed.PrefixStore(f"ampinspect/{model}/{topic}", process_store())  # type: ignore[attr-defined]
     return Ranks(store, distributed.get_rank(), distributed.get_world_size())

@@ -8,10 +8,10 @@ import math
 import re
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,7 +24,7 @@ from ..nested import SCALARS, op_tensors
 from ..replay.job import parameters_of
 from ..replay.step import NEVER_NUMERIC, Outcome
 from ..replay.update import all_finite, gradient_norm, gradients_of
-from ..torch_internals import factor_of
+from ..torch_internals import factor_of, versions_of
 from .calls import ModuleCall, begin_call, ends_of, finish_call, is_broken
 from .snapshots import Layout
 from .tape import Constant, Entry, Frame, FunctionCall, Provenance, TapedCall, Value, leading_to
@@ -38,7 +38,8 @@ class PassKind(Enum):
     METRIC = auto()  # a non-finite metric of finite outputs; it is a failure only if fp32 fixes it
     SWALLOWED = auto()  # a result was not finite, but the loss that used it was finite
     RAISED = auto()
-    UNWATCHED = auto()  # the loop read a NaN, and no call into our model led to it
+    SIDE_LOSS = auto()  # a non-finite loss that used our model, and whose backward pass reached only other tensors
+    UNWATCHED = auto()  # a NaN loss, or a NaN from another model's weights, that no call into our model led to
 
 
 @dataclass(eq=False)
@@ -54,7 +55,8 @@ class Pass:
     gradients: dict[int, tuple[float, bool]] = field(default_factory=dict)  # by optimizer: norm, and whether finite
     error_id: int = 0  # of the exception that it ended in
     looks_numeric: bool = True  # whether there is any sign, with no replay, that numbers caused that exception
-    lacked_memory: bool = False  # whether its replay ran out of memory
+    has_nan: bool = False  # whether its result holds NaN, and not just an infinity
+    is_number: bool = False  # whether the loop read its result as one Python number
     scale_in_loss: bool = False  # whether the loss code itself takes scaled gradients, as for a gradient penalty
 
 
@@ -109,25 +111,58 @@ def _raised_pass(entries: list[Entry], calls: list[ModuleCall], error: Exception
     return Pass(PassKind.RAISED, outcome, entries, calls, error_id=id(error), looks_numeric=_looks_numeric(error))
 
 
-class Unanswered:
+class _Use(Enum):
+    TEST = auto()  # as by `isnan`
+    READ = auto()
+    OUTPUT = auto()  # of a model that is not watched
+    LOSS = auto()
+
+
+class _Used(NamedTuple):
+    """A value that the loop has looked at."""
+
+    value: Value
+    ends: torch.Tensor  # its lowest and highest entry
+    use: _Use
+
+
+class Pending:
     """The calls into one model, and the values computed from them, that no backward pass has used."""
 
     def __init__(self) -> None:
-        self.token, self._limit = object(), _MOST_WAITING
+        self.token = object()
         self.calls: list[ModuleCall] = []
-        self._tested: list[tuple[Value, torch.Tensor]] = []  # each with its lowest and highest entry
+        self.before_assert: Callable[[Exception], None] = lambda _: None
+        self._limit = _MOST_WAITING
+        self._used: list[_Used] = []
         self._read: tuple[Value, object, Frame] | None = None
         self._raised: Pass | None = None
-        self.before_assert: Callable[[Exception], None] = lambda _: None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._used or self._raised or any(not call.looked_at for call in self.calls))
 
     def saw_test(self, value: Value, tensor: torch.Tensor) -> None:
-        if (ends := ends_of(tensor if tensor.numel() > 1 else tensor.detach().abs())) is not None:
-            self._tested = [*self._tested[-1000:], (value, ends)]
+        self._note(value, tensor, _Use.TEST)
+
+    def saw_output(self, value: Value, tensor: torch.Tensor) -> None:
+        self._note(value, tensor, _Use.OUTPUT)
+
+    def saw_side_loss(self, value: Value, loss: torch.Tensor) -> list[Pass]:
+        """A backward pass has reached none of our weights. Returns it, if its loss is not finite."""
+        others = self._used
+        self._used = []
+        if loss.dtype == torch.float16:  # a scaler's own product may overflow
+            loss = loss.detach().nan_to_num(math.nan, 0, 0)
+        self._note(value, loss, _Use.LOSS)
+        found = self._bad_values(lambda _: True)
+        self._used = others
+        return found
 
     def saw_read(self, value: Value, result: object, frame: Frame) -> None:
         self._read = value, result, frame
         if isinstance(result, float) and not math.isfinite(result):
-            self.saw_test(value, torch.tensor(result))
+            self._note(value, torch.tensor(result), _Use.READ)
 
     def saw_error(self, call: TapedCall, error: Exception) -> None:
         entries = leading_to(call)
@@ -141,51 +176,91 @@ class Unanswered:
     def own_calls(self, entries: Iterable[Entry]) -> list[ModuleCall]:
         return [entry for entry in entries if isinstance(entry, ModuleCall) and entry.recorder is self.token]
 
-    def answer(self, entries: Iterable[Entry]) -> None:
-        """Mark the calls among these entries as used or reported."""
+    def answer(self, entries: Collection[Entry]) -> None:
+        """Mark the calls and the other models' outputs among these entries as used or reported."""
         for call in self.own_calls(entries):
             call.answered = True
         self.calls = [call for call in self.calls if not call.answered]
+        self._used = [one for one in self._used if one.use is not _Use.OUTPUT or one.value.entry not in entries]
 
     def piled_up(self) -> list[Pass]:
         """The non-finite passes whose graphs are gone. Empty until enough results are pending to justify a sync."""
-        if len(self.calls) + len(self._tested) < self._limit:
+        if len(self.calls) + len(self._used) < self._limit:
             return []
         found = self.bad_passes(lambda call: not call.has_graph)
-        self._limit = max(_MOST_WAITING, 2 * (len(self.calls) + len(self._tested)))
+        self._limit = max(_MOST_WAITING, 2 * (len(self.calls) + len(self._used)))
         return found
 
     def bad_passes(self, is_over: Callable[[ModuleCall], bool] = lambda _: True) -> list[Pass]:
         """The pending passes that are finished and not finite, in order. No result is checked twice."""
-        tested, self._tested, found = self._tested, [], list[Pass]()
-        for item, extent in zip(tested, ranges_of(ends for _, ends in tested), strict=True):
-            entries = leading_to(item[0].entry) if is_broken(extent) else []
-            calls = self.own_calls(entries)
-            if extent.has_nan and not calls:
-                found.append(Pass(PassKind.UNWATCHED, _NOT_FINITE, entries, [], item[0]))
-            with_graph = [call for call in calls if call.hooks or call.in_function]
-            if not calls or any(call.answered for call in with_graph):
+        found = self._bad_values(is_over) + self._bad_calls(is_over)
+        return sorted(found, key=lambda one: one.entries[-1].number)
+
+    def _note(self, value: Value, tensor: torch.Tensor, use: _Use) -> None:
+        ends = ends_of(tensor if tensor.numel() > 1 else tensor.detach().abs())
+        if ends is not None:
+            self._used = [*self._used[-1000:], _Used(value, ends, use)]
+
+    def _bad_values(self, is_over: Callable[[ModuleCall], bool]) -> list[Pass]:
+        used = self._used
+        self._used = []
+        found = []
+        for one, extent in zip(used, ranges_of(one.ends for one in used), strict=True):
+            if not is_broken(extent):
                 continue
+            entries = leading_to(one.value.entry)
+            calls = self.own_calls(entries)
             if not all(map(is_over, calls)):
-                self._tested.append(item)
-            elif with_graph:
-                found.append(Pass(PassKind.ABANDONED, _NOT_FINITE, entries, calls, item[0]))
-                self.answer(calls)
-            elif not any(call.gave_nan() or call.got_nan() for call in calls):
-                found.append(Pass(PassKind.METRIC, _NOT_FINITE, entries, calls, item[0]))
+                self._used.append(one)
+            elif kind := self._kind_of(one.use, extent, entries):
+                done = Pass(kind, _NOT_FINITE, entries, calls, one.value, has_nan=extent.has_nan)
+                done.is_number = one.use in (_Use.READ, _Use.LOSS)
+                found.append(done)
+                if kind in (PassKind.ABANDONED, PassKind.SIDE_LOSS):
+                    self.answer(calls)
+        return found
+
+    def _kind_of(self, use: _Use, extent: Range, entries: list[Entry]) -> PassKind | None:
+        """What a non-finite value is to this model, if it is anything new."""
+        calls = self.own_calls(entries)
+        is_other_watchers = len(calls) < sum(isinstance(entry, ModuleCall) for entry in entries)
+        if use is _Use.OUTPUT:
+            return PassKind.EVALUATION if extent.has_nan else None
+        if not calls:
+            is_news = extent.has_nan and use is not _Use.TEST and not is_other_watchers
+            return PassKind.UNWATCHED if is_news else None
+        if use is _Use.LOSS:
+            return None if is_other_watchers else PassKind.SIDE_LOSS
+        with_graph = [call for call in calls if call.hooks or call.in_function]
+        if with_graph:
+            return None if any(call.answered for call in with_graph) else PassKind.ABANDONED
+        return None if any(call.gave_nan() or call.got_nan() for call in calls) else PassKind.METRIC
+
+    def _bad_calls(self, is_over: Callable[[ModuleCall], bool]) -> list[Pass]:
         over = [call for call in self.calls if is_over(call) and not call.looked_at]
         for call in over:
             call.looked_at = True
-        extents = iter(ranges_of(ends for call in over for ends in call.ends.values()))
-        bad = [call for call in over if any([is_broken(next(extents)) for _ in call.ends])]  # noqa: C419 - reads them all
         self.calls = [call for call in self.calls if not call.looked_at or call.has_graph]
-        for call in bad:
-            entries = leading_to(call) if call.got_nan() else [call]
+        extents = iter(ranges_of(ends for call in over for ends in call.ends.values()))
+        found = []
+        for call in over:
+            outputs = list(itertools.islice(extents, len(call.ends)))
+            if not any(map(is_broken, outputs)):
+                continue
+            entries: list[Entry] = leading_to(call) if call.got_nan() else [call]
             if not any(one.answered and one.gave_nan() for one in self.own_calls(entries)):
                 kind = PassKind.ABANDONED if call.hooks and call.training else PassKind.EVALUATION
-                found.append(Pass(kind, _NOT_FINITE, entries, self.own_calls(entries)))
+                has_nan = any(extent.has_nan for extent in outputs)
+                found.append(Pass(kind, _NOT_FINITE, entries, self.own_calls(entries), has_nan=has_nan))
             call.answered = True
-        return sorted(found, key=lambda one: one.entries[-1].number)
+        return found
+
+    def saw_failed_backward(self, loss: Value, error: Exception) -> None:
+        """A backward pass has raised, as it does under `detect_anomaly`."""
+        entries = leading_to(loss.entry)
+        calls = self.own_calls(entries)
+        if calls and not isinstance(error, NEVER_NUMERIC):
+            self._raised = replace(_raised_pass(entries, calls, error), loss=loss)
 
     def ending(self, error: BaseException | None, seen_leaving: bool = False) -> Pass | None:
         """The calls behind an exception: one that a taped call raised, or `error`, if a read led to it."""
@@ -226,15 +301,16 @@ class Recorder:
     """Records the calls of a loop's models, and judges each backward pass."""
 
     def __init__(self, backend: Backend, provenance: Provenance) -> None:
-        self._backend, self._provenance, self._meter = backend, provenance, Meter()
+        self.backend, self._provenance, self._meter = backend, provenance, Meter()
         self._norms: list[torch.Tensor] = []  # of this pass's gradients, where the trainer takes those away
         self._used: deque[list[ModuleCall]] = deque(maxlen=_MOST_WAITING)  # by the latest passes, for `retain_graph`
-        self.unanswered, self.scales = Unanswered(), ScaleReader(known=bool(backend.scaler))
+        self.pending, self.scales = Pending(), ScaleReader(known=bool(backend.scaler))
         self.first_values = {  # each module's numbers and flags, as a freshly built model may have them
             name: {key: value for key, value in vars(module).items() if isinstance(value, SCALARS)}
             for name, module in backend.modules.items()
         }
         self._layouts: dict[str, Layout] = {}
+        self._gradients_before: list[tuple[int, int]] | None = None
         self.unread: set[str] = set()  # as `Job.unread`
         self.refresh()
         buffers = self._whole.buffers()
@@ -242,24 +318,24 @@ class Recorder:
 
     def refresh(self) -> None:
         """List the parameters and the modules' state again."""
-        model, optimizers = self._backend.model, self._backend.optimizers
-        self.parameters: list[torch.Tensor] = list(model.parameters())
+        model, optimizers = self.backend.model, self.backend.optimizers
+        self.parameters: list[torch.Tensor] = [one for one in model.parameters() if one.is_leaf]
         self._outside: set[torch.Tensor] = set()
         self._groups = list(map(parameters_of, optimizers)) if len(optimizers) > 1 else [self.parameters]
-        self._whole = Layout(model, self._backend)
+        self._whole = Layout(model, self.backend)
         self._layouts = {"": self._whole} if self._layouts else {}
 
     def begin(self, name: str, args: Any, kwargs: Any) -> ModuleCall:
         """Note a call that is about to be made."""
-        module = self._backend.modules[name]
+        module = self.backend.modules[name]
         if name not in self._layouts:
-            self._layouts[name] = Layout(module, self._backend)
-        call = ModuleCall(module=module, name=name, layout=self._layouts[name], recorder=self.unanswered.token)
+            self._layouts[name] = Layout(module, self.backend)
+        call = ModuleCall(module=module, name=name, layout=self._layouts[name], recorder=self.pending.token)
         return begin_call(call, args, kwargs, self._provenance)
 
     def finish(self, call: ModuleCall, given: Any, output: object) -> None:
         finish_call(call, given, output, self._provenance)
-        self.unanswered.calls.append(call)
+        self.pending.calls.append(call)
 
     def saw_gradient(self, gradient: torch.Tensor) -> None:
         """A hook for each parameter, under a trainer that has taken the gradients by the end of backward."""
@@ -270,19 +346,24 @@ class Recorder:
         """Backward is about to run. Returns what may be its loss scale, which may be a second scaler's."""
         self._forget_gradients()  # those that came by `autograd.grad` are not the loss's
         self._norms = []
+        has_graph = any(call.has_graph for call in self._candidates())
+        self._gradients_before = None if has_graph else self._gradient_marks()
         by_a_scaler = loss is not None and is_scalers(self._provenance.use(loss, Entry(), copy=False).entry)
-        return factor_of(loss) if loss is not None and by_a_scaler else self._backend.loss_scale(loss)
+        return factor_of(loss) if loss is not None and by_a_scaler else self.backend.loss_scale(loss)
 
     def end_pass(self, loss: torch.Tensor | None, factor: torch.Tensor | None) -> list[Pass]:
         """Earlier non-finite passes that are now finished, followed by this one. Empty for another model's pass."""
-        waiting, value = self.unanswered, None if loss is None else self._provenance.use(loss, Entry(), copy=False)
+        waiting, value = self.pending, None if loss is None else self._provenance.use(loss, Entry(), copy=False)
         entries = leading_to(value.entry) if value else []
         checkpointed = [call for call in [*waiting.calls, *waiting.own_calls(entries)] if call.in_function]
         reached = list({*checkpointed, *(call for call in self._candidates() if call.arrived)})
         constants = (entry.tensor for entry in entries if isinstance(entry, Constant))
         weights = {tensor for tensor in constants if isinstance(tensor, nn.Parameter) and tensor.requires_grad}
-        if not reached and (waiting.own_calls(entries) or weights.isdisjoint(self._whole.parameters)):
-            return []
+        uses_weights = not (waiting.own_calls(entries) or weights.isdisjoint(self._whole.parameters))
+        # Gradient caching runs the model inside a backward hook, where we see no call.
+        has_new_gradients = self._gradients_before not in (None, self._gradient_marks() if not reached else None)
+        if not (reached or uses_weights or has_new_gradients):
+            return waiting.saw_side_loss(value, loss) if value and loss is not None else []
         done = Pass(PassKind.TRAINING, _NOT_FINITE, entries, sorted(reached, key=lambda call: call.number), value)
         done.arrived = {call: dict(call.arrived) for call in reached}
         self._forget_gradients()
@@ -292,31 +373,26 @@ class Recorder:
         hidden = [] if done.outcome.symptom else [call for call in feeding if call.gave_nan()]
         self._used.append([call for call in {*reached, *waiting.own_calls(entries)} if call.has_graph])
         self._drop_spent_calls()
-        waiting.answer([*reached, *entries])
+        waiting.answer({*reached, *entries})
         caught = waiting.ending(None)
         names = {call.name for call in reached}
         over = waiting.bad_passes(lambda call: call.name in names or not call.has_graph)
         swallowed = [Pass(PassKind.SWALLOWED, _NOT_FINITE, [call], [call]) for call in hidden]
+        for one in swallowed:
+            one.has_nan = any(extent.has_nan for extent in ranges_of(one.calls[0].ends.values()))
         return [*filter(None, [caught]), *over, *swallowed, done]
 
-    def failed_backward(self, loss: torch.Tensor | None, error: Exception) -> Pass | None:
-        """The pass that ended in this exception, as with `detect_anomaly`."""
-        if loss is None or isinstance(error, NEVER_NUMERIC):
-            return None
-        entries = leading_to((value := self._provenance.use(loss, Entry(), copy=False)).entry)
-        calls = self.unanswered.own_calls(entries)
-        return replace(_raised_pass(entries, calls, error), loss=value) if calls else None
+    def failed_backward(self, loss: torch.Tensor | None, error: Exception) -> None:
+        if loss is not None:
+            self.pending.saw_failed_backward(self._provenance.use(loss, Entry(), copy=False), error)
 
-    def involves_other_model(self, done: Pass) -> bool:
-        """Whether a model that is not watched had a part in this pass. The tape goes on inside a small one."""
-        for entry in done.entries:
-            if not isinstance(entry, Constant):
-                continue
-            if any(isinstance(source, ModuleCall) for source in entry.parents):
-                return True
-            if isinstance(entry.tensor, nn.Parameter) and entry.tensor not in self._whole.parameters:
-                return True
-        return False
+    def adopt(self, call: ModuleCall, given: Any, output: object) -> None:
+        """Note a call of the whole model that was made just before the watching began."""
+        call.name = ""
+        call.layout = self._whole
+        call.recorder = self.pending.token
+        call.before = self._whole.snapshot()
+        self.finish(call, given, output)
 
     def undo_spoiling(self, done: Pass) -> None:
         """Restore the buffers that a pass made non-finite to their values before it."""
@@ -328,7 +404,12 @@ class Recorder:
 
     def end_step(self) -> None:
         self._drop_spent_calls()
-        self.unanswered.forget_step()
+        self.pending.forget_step()
+
+    def _gradient_marks(self) -> list[tuple[int, int]]:
+        """What changes when a backward pass adds to a gradient."""
+        gradients = gradients_of(self.parameters)
+        return list(zip(map(id, gradients), versions_of(gradients), strict=True))
 
     def _drop_spent_calls(self) -> None:
         for calls in self._used:
@@ -339,19 +420,21 @@ class Recorder:
             call.arrived.clear()
 
     def _candidates(self) -> list[ModuleCall]:
-        return [*itertools.chain(*self._used), *self.unanswered.calls]
+        return [*itertools.chain(*self._used), *self.pending.calls]
 
     def _gradients(self, done: Pass, weights: Set[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
         """By optimizer. The loss code itself uses the `weights`, which need not be the model's."""
-        if self._backend.guards:
+        if self.backend.guards:
             return {0: self._norms}
         if len(self._groups) > 1:
             used = [weights, *{id(call.layout): call.layout.parameters for call in done.calls if call.layout}.values()]
+            if not any(used):
+                used = [self._whole.parameters]
             reached = (n for n, group in enumerate(self._groups) if any(not one.isdisjoint(group) for one in used))
             return {n: gradients_of(self._groups[n]) for n in reached}
         if outside := weights - self._whole.parameters - self._outside:
             self._outside |= outside
-            self.parameters += [one for one in parameters_of(*self._backend.optimizers) if one in outside]
+            self.parameters += [one for one in parameters_of(*self.backend.optimizers) if one in outside]
         return {0: gradients_of(self.parameters)}
 
     def _judge(
@@ -372,7 +455,7 @@ class Recorder:
         finite = [all_finite(one, norm) for one, norm in zip(gradients.values(), norms, strict=True)]
 
         dtypes = [dtype for call in done.calls for dtype in (call.autocast, call.autocast_inside)]
-        in_fp16 = torch.float16 in (dtypes if any(dtypes) or not scale else self._backend.weight_dtypes())
+        in_fp16 = torch.float16 in (dtypes if any(dtypes) or not scale else self.backend.weight_dtypes())
         last_call = done.loss.entry if done.loss else None
         total, scaled_by = value.high if value else math.nan, (scale.high if scale else None) or 1.0
         scaled_by = self.scales.scale(scaled_by, last_call, in_fp16) if scale else 1.0

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..backends import Models, torch_optimizer, unwrapped
+from ..backends import Models, is_copy_of, torch_optimizer, unwrapped
 from ..interrupts import WeakTable
 from ..nested import SCALARS
 from ..replay.job import parameters_of
@@ -83,8 +83,8 @@ class Parts(NamedTuple):
     def model(self) -> Models:
         return self.models if len(self.models) > 1 else next(iter(self.models.values()))
 
-    def ids(self) -> set[int]:
-        return set(map(id, [*map(unwrapped, self.models.values()), *self.optimizers, self.scaler]))
+    def members(self) -> list[object]:
+        return [*map(unwrapped, self.models.values()), *self.optimizers, *filter(None, [self.scaler])]
 
 
 def _trainable(module: nn.Module) -> set[torch.Tensor]:
@@ -104,6 +104,11 @@ def parts_among(things: list[tuple[str, Any]], called: list[nn.Module]) -> Parts
     stepped = set(parameters_of(*optimizers))
     if not optimizers or any(in_models.isdisjoint(parameters_of(one)) for one in optimizers):
         stepped |= set().union(*map(_trainable, called))
+    for module in called:  # the optimizer may hold the master weights of a copy that is never called
+        for _, master, weights in modules:
+            is_idle = weights and weights <= stepped and all(weights.isdisjoint(_trainable(one)) for one in called)
+            if is_idle and is_copy_of(module, master):
+                stepped = (stepped - weights) | _trainable(module)
     models: dict[str, nn.Module] = {}
     for name, module, weights in sorted(modules, key=lambda one: (-len(one[2]), -len([*one[1].modules()]))):
         if weights & stepped:
@@ -124,12 +129,21 @@ class Scout:
     """Calls `found` with the job whenever that has changed."""
 
     def __init__(self, found: Callable[[Parts], None]) -> None:
-        self._found, self._ids, self._is_stale, self._calls = found, set[int](), False, 0
+        self._found = found
+        self._members: list[weakref.ref[object]] = []  # of the job
+        self._is_stale = False
+        self._calls = 0
         self._has_optimizer = False
         self._known = WeakTable[bool]()  # whether each module is part of the job
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._stepped = weakref.WeakKeyDictionary[Optimizer, int]()  # numbered in the order of their first steps
         self._numbers = itertools.count()
+
+    @property
+    def _ids(self) -> set[int]:
+        """Those of the job's parts that are still alive. A new object may get the id of one that is gone."""
+        members = [reference() for reference in self._members]
+        return {id(member) for member in members if member is not None}
 
     def saw_step(self, optimizer: Optimizer, *_: object) -> None:
         """A hook for every optimizer."""
@@ -165,8 +179,9 @@ class Scout:
         things += [("", one) for one in unseen]
         idle = {id(thing) for _, thing in things if self._is_superseded(thing)}
         parts = parts_among([(name, thing) for name, thing in things if id(thing) not in idle], list(self._called))
-        if parts.models and (idle & self._ids or not parts.ids() <= self._ids):
-            self._ids, self._has_optimizer = parts.ids(), bool(parts.optimizers)
+        if parts.models and (idle & self._ids or not self._ids.issuperset(map(id, parts.members()))):
+            self._members = [weakref.ref(member) for member in parts.members()]
+            self._has_optimizer = bool(parts.optimizers)
             self._known.clear()
             self._called = weakref.WeakSet(one for one in self._called if one is module or id(one) in in_sight)
             for part in (part for model in parts.models.values() for part in model.modules()):

@@ -49,6 +49,20 @@ def ignoring_faults() -> Iterator[None]:
 
 
 # %% ../../nbs/watching/17_signals.ipynb #passing-signals
+Context = Callable[[], contextlib.AbstractContextManager[object]]
+_AROUND_HANDLERS: list[Context] = []
+
+
+@contextlib.contextmanager
+def outside_handlers(undone: Context) -> Iterator[None]:
+    """For a block that changes what a handler can see. A handler that interrupts it runs inside `undone()`."""
+    _AROUND_HANDLERS.append(undone)
+    try:
+        yield
+    finally:
+        _AROUND_HANDLERS.remove(undone)
+
+
 class _Relay:
     """Stands in for one signal's handler, and turns its exception into an interrupt."""
 
@@ -58,7 +72,10 @@ class _Relay:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         try:
-            self.handler(number, frame)
+            with contextlib.ExitStack() as stack:
+                for undone in reversed(_AROUND_HANDLERS):
+                    stack.enter_context(undone())
+                self.handler(number, frame)
         except Exception as error:
             if self.raised is None:
                 raise

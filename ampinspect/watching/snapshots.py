@@ -18,6 +18,7 @@ from ..nested import SCALARS, Contents, parts_of, walk
 from ..numerics.formats import HALF_DTYPES
 from ..replay.python_state import MODULE_SETTINGS, Copier, is_plain_data, packages_of
 from ..torch_internals import own_buffers
+from .hooks import hook_tables
 
 # %% ../../nbs/watching/00_snapshots.ipynb #snapshot-class
 LARGEST_COPIED = 2**20  # elements; a larger tensor is taken to be a constant, such as a mask
@@ -62,6 +63,7 @@ class Layout:
         self.is_half = any(weight.dtype in HALF_DTYPES for weight in self.parameters) or bool(self.call_dtype)
         self.is_trained = any(weight.requires_grad for weight in self.parameters)
         self._tables = [(name, own_buffers(part)) for name, part in self.modules.items() if own_buffers(part).keys()]
+        self.hook_tables = [table for part in self.modules.values() for table in hook_tables(part)]
         self._own_code = [name for name, part in self.modules.items() if packages_of([part])]
         state = [(name, key, vars(part)[key]) for name, part in self.modules.items() for key in state_names(part)]
         state = [(name, key, value) for name, key, value in state if key not in self._lent.get(name, ())]

@@ -20,6 +20,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ampinspect.torch_internals import (
+    as_caller,
     dropped_arguments,
     inside_custom_function,
     inside_transform,
@@ -73,6 +74,7 @@ class Constant(Entry):
     tensor: torch.Tensor
     version: int = 0  # of `tensor`, which may not be a copy
     computed: bool = False  # whether code in this step made it, as opposed to loading it
+    derived: bool = False  # whether arithmetic that was not taped made it, in whichever step
     cuts_graph: bool = False  # whether gradients flow on behind it
 
 
@@ -129,6 +131,7 @@ def leading_to(*ends: Entry) -> list[Entry]:
 
 # %% ../../nbs/watching/01_tape.ipynb #provenance-class
 _MOST_BYTES_WITHOUT_GRAPH = 2**26
+_ONLY_MOVING = {name for name in ALLOWED if bare(name) in MOVES | CASTS}
 _FAITHFUL = re.compile("Checkpoint|DDPSink")
 
 
@@ -137,6 +140,7 @@ class Provenance:
 
     def __init__(self) -> None:
         self._values, self._writes = WeakTable[Value](), WeakTable[Value]()  # the second has each storage's last
+        self._derived = WeakTable[bool]()
         self.clear()
 
     def clear(self) -> None:
@@ -155,6 +159,12 @@ class Provenance:
         """Whether this step has computed it."""
         known = self._values.get(tensor)
         return known is not None and (not isinstance(known.entry, Constant) or known.entry.computed)
+
+    def note_untaped(self, name: str, args: Any, result: object) -> None:
+        """Remember which tensors come from arithmetic, since their NaN need not be in the data."""
+        only_moves = name in _ONLY_MOVING
+        if type(result) is torch.Tensor and (not only_moves or (args and args[0] in self._derived)):
+            self._derived[result] = True
 
     def has_seen(self, tensor: torch.Tensor) -> bool:
         return tensor in self._values
@@ -180,6 +190,7 @@ class Provenance:
             return Value(Constant(tensor=tensor, version=versions_of([tensor])[0]), "", 0, tensor.requires_grad)
         held, has_graph = tensor.detach().clone() if copy else tensor.detach(), tensor.grad_fn is not None
         constant = Constant(tensor=held, parents=[source] if source else [], cuts_graph=has_graph)
+        constant.derived = tensor in self._derived
         constant.version, constant.computed = versions_of([held])[0], has_graph or facts.get("computed", False)
         self.hold(0 if tensor.requires_grad else held.numel() * held.element_size())
         return self.add(tensor, constant, "")
@@ -223,6 +234,7 @@ _PLAIN, _RESULTS = (torch.Tensor, nn.Parameter), (torch.Tensor, tuple, list, flo
 
 class TapeListener(Protocol):
     def saw_test(self, value: Value, tensor: torch.Tensor) -> None: ...
+    def saw_output(self, value: Value, tensor: torch.Tensor) -> None: ...
     def saw_read(self, value: Value, result: object, frame: Frame) -> None: ...
     def saw_error(self, call: TapedCall, error: Exception) -> None: ...
 
@@ -239,7 +251,8 @@ class Tape(TorchFunctionMode):
         self.meter: Callable[[], WriteMeter | None] = lambda: None  # a weak reference to one that wants the calls too
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, call = kwargs or {}, None
+        kwargs = kwargs or {}
+        call = name = None
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         if type(func) is MethodWrapperType and func.__self__ is _GRAD and type(args[0]) is nn.Parameter:
@@ -253,7 +266,8 @@ class Tape(TorchFunctionMode):
         try:
             meter = self.meter()
             meter = None if meter and is_capturing_graph() else meter
-            result = meter.call(func, args, kwargs) if meter and not meter.in_optimizer else func(*args, **kwargs)
+            run = as_caller(func, sys._getframe())
+            result = meter.call(func, args, kwargs, run) if meter and not meter.in_optimizer else run(*args, **kwargs)
         except Exception as error:
             if call:
                 for listener in self._listeners():
@@ -261,7 +275,10 @@ class Tape(TorchFunctionMode):
             raise
         if call:
             self._safely(self._finish, call, args, result)
-        elif is_known and args and type(args[0]) is not nn.Parameter and isinstance(result, _RESULTS):
+            return result
+        if name:
+            self.provenance.note_untaped(name, args, result)
+        if is_known and args and type(args[0]) is not nn.Parameter and isinstance(result, _RESULTS):
             self._safely(self._saw_other, func, args, result)
         return result
 

@@ -19,6 +19,7 @@ from ampinspect.torch_internals import (
     backward_pass_id,
     dispatch_mode_active,
     eager_when_needed,
+    has_compiled_anything,
     inside_transform,
     is_mode_active,
     leave_mode,
@@ -41,6 +42,12 @@ from .signals import is_from_signal_handler
 
 
 # %% ../../nbs/watching/22_tracing.ipynb #live-trace
+def _remove_filter(entry: object) -> None:
+    filters: Any = warnings.filters
+    if entry in filters:
+        filters.remove(entry)
+
+
 class LiveTrace:
     """Traces this thread, and its backward passes, until it is closed.
 
@@ -106,9 +113,7 @@ class LiveTrace:
         with self._looking():
             harms = self._harms
             harms.in_state(self._models.values())
-            if outcome.error:
-                harm = harms.in_exception(outcome.error) or harms.in_output
-            elif outcome.symptom is Symptom.GRADIENTS:
+            if outcome.symptom is Symptom.GRADIENTS:
                 harm = harms.in_gradients(weights)
             else:
                 candidates = filter(None, [harms.latest.get("the loss"), *harms.latest.values(), harms.in_output])
@@ -153,6 +158,7 @@ class LiveTrace:
 
     def _attach(self) -> None:
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")  # ours
+        self._undo.callback(_remove_filter, warnings.filters[0])
         self._undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_call))
         self._undo.enter_context(nn.modules.module.register_module_forward_hook(self._after_call, always_call=True))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
@@ -278,3 +284,38 @@ class LiveTrace:
                 self._harms.in_state(self._models.values(), parameters_of(optimizer))
             self._tell()
         self._tick()
+
+
+# %% ../../nbs/watching/22_tracing.ipynb #window-class
+_MOST_STEPS, _MOST_CALLS = 3, 200
+
+
+class TraceWindow:
+    """The trace of the few steps that follow a repeated failure. Do not call it inside `untraced`."""
+
+    def __init__(self, clock: Callable[[], int], known_name: Callable[[nn.Module], str | None]) -> None:
+        self._clock = clock
+        self._known_name = known_name
+        self._calls = 0
+        self._last_step = 0
+        self.since: int | None = None  # the first of the failed steps, for as long as a trace is wanted
+        self.trace: LiveTrace | None = None
+
+    def before_call(self) -> None:
+        """The loop is about to call its model."""
+        step = self._clock()
+        if self.since is not None and self.trace is None and not has_compiled_anything():
+            self._calls = 0
+            self._last_step = step + _MOST_STEPS - 1
+            window = range(step, self._last_step + 1)
+            self.trace = LiveTrace(lambda _: None, self._clock, self._known_name, step, window)
+        self._calls += 1
+        if self.trace is None or step > self._last_step or self._calls > _MOST_CALLS:
+            self.since = None
+        self.close_if_done()
+
+    def close_if_done(self) -> None:
+        if self.trace and self.since is None:
+            trace = self.trace
+            self.trace = None
+            trace.close(None)

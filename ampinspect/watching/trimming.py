@@ -27,7 +27,7 @@ from ..replay.update import Probe
 from ..torch_internals import TorchDispatchMode, delegate_of, forward_hooks_of, is_dense
 from ..trace.calls import computes_nothing
 from .isolation import users_functions, within_reach
-from .replaying import Examined, playing
+from .replaying import Staged, playing
 
 
 # %% ../../nbs/watching/20_trimming.ipynb #unnamed-function
@@ -222,18 +222,17 @@ class _Trial(Probe):
 
 
 def _figures(
-    examined: Examined, calls: list[RecordedCall], zeroed: Collection[str] = (), trial: _Trial | None = None
+    staged: Staged, calls: list[RecordedCall], zeroed: Collection[str] = (), trial: _Trial | None = None
 ) -> tuple[str, list[float]]:
     """How the forward pass ends and each module's peak, with zeros in these attributes and buffers."""
 
     def with_zeros(owner: str, values: dict[str, Any]) -> dict[str, Any]:
         return {n: map_tensors(torch.zeros_like, v) if _path(owner, n) in zeroed else v for n, v in values.items()}
 
-    assert examined.state and examined.recording
-    recording = replace(examined.recording, calls=_with_attributes(calls, with_zeros))
-    options: dict[str, Any] = dict(forward_only=True, probe=trial or _Trial(examined.state.job, zeroed))
+    recording = replace(staged.recording, calls=_with_attributes(calls, with_zeros))
+    options: dict[str, Any] = dict(forward_only=True, probe=trial or _Trial(staged.state.job, zeroed))
     try:
-        with playing(examined.state, recording, 0, examined.generators) as replay:
+        with playing(staged.state, recording, 0, staged.generators) as replay:
             outcome = replay.reference(**options).outcome or replay.run(**options)
     except OutOfTime:
         raise
@@ -259,17 +258,16 @@ def _without_inputs(calls: list[RecordedCall], unread: Collection[object]) -> li
     return list(map(emptied, calls))
 
 
-def _by_replay(examined: Examined, calls: list[RecordedCall]) -> tuple[list[RecordedCall], frozenset[str]]:
-    assert examined.state and examined.recording
-    trial = _Trial(examined.state.job)
-    with_all = _figures(examined, calls, trial=trial)
+def _by_replay(staged: Staged, calls: list[RecordedCall]) -> tuple[list[RecordedCall], frozenset[str]]:
+    trial = _Trial(staged.state.job)
+    with_all = _figures(staged, calls, trial=trial)
     if not with_all[1]:  # the replay does not work, so it shows nothing
-        return _by_rule(examined.state.job.model, calls)
+        return _by_rule(staged.state.job.model, calls)
     unread = trial.unread()
 
     def does_as_well(fewer: list[RecordedCall], zeroed: Collection[str] = ()) -> bool:
         is_same = all(map(operator.is_, fewer, calls)) and not zeroed
-        return is_same or _agree(with_all, _figures(examined, fewer, zeroed))
+        return is_same or _agree(with_all, _figures(staged, fewer, zeroed))
 
     attributes = [(_path(at, n), v) for call in calls for at, own in call.attributes.items() for n, v in own.items()]
     read = {path for path, value in attributes if not unread.issuperset(tensors_in(value))}
@@ -277,7 +275,7 @@ def _by_replay(examined: Examined, calls: list[RecordedCall]) -> tuple[list[Reco
     if not does_as_well(calls, unused):
         unused = frozenset(path for path in sorted(unused)[:_MOST_TRIED_SINGLY] if does_as_well(calls, [path]))
     # Without the real loss we cannot tell which inputs it needs.
-    if examined.recording.loss and does_as_well(fewer := _without_inputs(calls, unread)):
+    if staged.recording.loss and does_as_well(fewer := _without_inputs(calls, unread)):
         calls = fewer
     for keep_options, keep_numbers in ((False, False), (True, False), (False, True), (True, True)):
         if does_as_well(fewer := [_without_text(call, keep_options, keep_numbers) for call in calls]):
@@ -291,20 +289,18 @@ def _by_rule(model: nn.Module, calls: list[RecordedCall]) -> tuple[list[Recorded
     return [_without_text(call, keep_options=True) for call in calls], unused
 
 
-def trimmed(examined: Examined, may_replay: bool) -> Trimmed:
-    """The failed step without what it did not use."""
-    assert examined.state and examined.recording
-    given, found = examined.recording.calls, None
+def trimmed(recording: Recording, model: nn.Module, staged: Staged | None = None) -> Trimmed:
+    """The failed step without what it did not use. If it is `staged`, replays check that."""
+    given, found = recording.calls, None
     with contextlib.suppress(RuntimeError, TypeError, LookupError):  # a table that we cannot follow stays whole
-        given = only_picked_rows(given, examined.recording.loss)
+        given = only_picked_rows(given, recording.loss)
     with contextlib.suppress(OutOfTime):
-        found = _by_replay(examined, given) if may_replay else None
-    calls, unused = found or _by_rule(examined.state.job.model, given)
-
+        found = _by_replay(staged, given) if staged else None
+    calls, unused = found or _by_rule(model, given)
     holds = ["the weights", "the step's tensors"]
     if any(_without_text(call, keep_options=True) is not call for call in calls):
         holds.append("the text that the model read")
     calls = _with_attributes(calls, lambda at, own: {n: v for n, v in own.items() if _path(at, n) not in unused})
     if held := _held(calls):
         holds.append(f"the values of {some_of(held, limit=3)}")
-    return Trimmed(replace(examined.recording, calls=calls), unused, [*holds, "a few lines of your source"])
+    return Trimmed(replace(recording, calls=calls), unused, [*holds, "a few lines of your source"])

@@ -6,7 +6,7 @@
 import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -53,34 +53,70 @@ def spoiled_state(backend: Backend, unread: Collection[str]) -> list[str]:
     return spoiled
 
 
+class Growth(NamedTuple):
+    """The largest weight of a run that has diverged."""
+
+    name: str
+    before: float
+    after: float
+
+
+class WeightFacts(NamedTuple):
+    """How the weights of a failed step differ from those that the run began with."""
+
+    bad_at_first: frozenset[str] = frozenset()  # the weights and buffers that never were finite
+    spoiled: tuple[str, ...] = ()  # the weights that have turned non-finite since
+    growth: Growth | None = None
+    is_first_look: bool = True
+
+
+_TELLING_GROWTH = 1000
+
+
 class UpdateCheck:
-    """Finds the first update that leaves a weight or an optimizer's state non-finite."""
+    """Compares the weights with those at the first look."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self.is_over = backend, False
+        self._backend = backend
         self._first_ranges: dict[str, Range] | None = None
+        self._bad_at_first: frozenset[str] = frozenset()
+        self.is_over = False  # whether an update has spoiled the weights
 
-    def before(self, optimizer: Optimizer) -> None:
+    def look_first(self) -> None:
+        """Call this before each update. Only the first call reads anything."""
         if self._first_ranges is None:
-            weights = self._weights()
+            weights = self._backend.named_weights()
             self._first_ranges = dict(zip(weights, ranges_of(weights.values()), strict=True))
+            self._bad_at_first = frozenset(spoiled_state(self._backend, ()))
+
+    def facts(self) -> WeightFacts:
+        if self._first_ranges is None:
+            return WeightFacts()
+        weights, before = self._backend.named_weights(), self._first_ranges
+        now = dict(zip(weights, ranges_of(weights.values()), strict=True))
+        spoiled = tuple(name for name in now if name in before and is_spoiled(weights[name], now[name], before[name]))
+        finite = {name: extent.max_abs for name, extent in now.items() if extent.finite and name in before}
+        largest = max(finite, key=finite.__getitem__, default="")
+        first_peak = max((extent.max_abs for extent in before.values() if extent.finite), default=0.0)
+        has_grown = largest and finite[largest] > _TELLING_GROWTH * max(first_peak, 1)
+        growth = Growth(largest, before[largest].max_abs, finite[largest]) if has_grown else None
+        return WeightFacts(self._bad_at_first, spoiled, growth, is_first_look=False)
 
     def after(self, optimizer: Optimizer, step: int) -> Failure | None:
-        weights, before = self._weights(), self._first_ranges or {}
-        now = zip(weights.items(), ranges_of(weights.values()), strict=True)
-        bad = {name: name for (name, weight), extent in now if is_spoiled(weight, extent, before.get(name))}
-        names, state = {id(weight): name for name, weight in weights.items()}, optimizer_tensors(optimizer)
+        """The failure of an update that has just left a weight or the optimizer's state non-finite."""
+        before = self._first_ranges or {}
+        bad = {name: name for name in self.facts().spoiled}
+        names = {id(weight): name for name, weight in self._backend.named_weights().items()}
+        state = optimizer_tensors(optimizer)
         for (weight, key, _), extent in zip(state, ranges_of(values for *_, values in state), strict=True):
-            if not extent.finite and (name := names.get(id(weight))) and before.get(name, Range()).finite:
+            name = names.get(id(weight))
+            if name and not extent.finite and before.get(name, Range()).finite:
                 bad.setdefault(name, f"its {key} for {name}")
         if not bad:
             return None
-        self.is_over, place = True, Place("optimizer", next(iter(bad)).rpartition(".")[0])
+        self.is_over = True
+        place = Place("optimizer", next(iter(bad)).rpartition(".")[0])
         return Failure.seen(step, Outcome(math.nan, spoiled=tuple(bad.values())), place, Unexplained.IN_UPDATE)
-
-    def _weights(self) -> dict[str, torch.Tensor]:
-        modules = self._backend.modules.items()
-        return {f"{n}.{key}".lstrip("."): p for n, m in modules for key, p in m.named_parameters(recurse=False)}
 
 
 # %% ../../nbs/watching/13_updates.ipynb #write-sampler

@@ -72,10 +72,16 @@ def arguments_of(function: Callable[..., Any], magic: str, line: str, variables:
 # %% ../nbs/11_magics.ipynb #watch-helpers
 @contextlib.contextmanager
 def _brief_failures() -> Iterator[None]:
+    announced: set[int] = set()
+
     def shorten(record: logging.LogRecord) -> bool:
-        if (step := getattr(record, "failed_step", None)) is not None:
-            record.msg, record.args = f"Step {step:,} has failed. The diagnosis follows when this cell ends.", ()
-        return True
+        step = getattr(record, "failed_step", None)
+        if step is None:
+            return True
+        record.msg, record.args = f"Step {step:,} has failed. The diagnosis follows when this cell ends.", ()
+        is_first = step not in announced
+        announced.add(step)
+        return is_first
 
     log.addFilter(shorten)
     try:

@@ -58,6 +58,7 @@ class Results:
         self.folder = folder
         self._written: dict[str, bytes] = {}
         self._new: dict[str, bytes] = {}
+        self._backups: dict[str, Path] = {}  # the latest that this run has made
 
     @property
     def has_news(self) -> bool:
@@ -87,6 +88,7 @@ class Results:
             for name, content in files.items():
                 with replacing(self.folder / name) as file:
                     file.write(content)
+            self._drop_equal_backups(own)
         self._written = own
         self._new = {}
 
@@ -106,8 +108,16 @@ class Results:
             return
         paths = [self.folder / name for name in _NAMES if name in lost + others]
         backups = back_up_together(paths, relatives=[self.folder / name for name in _NAMES])
+        self._backups = {path.name: backup for path, backup in zip(paths, backups, strict=True)}
         names = ", ".join(backup.name for backup in backups)
         log.warning("%s held files that this run did not write. They are backed up as %s.", self.folder, names)
+
+    def _drop_equal_backups(self, own: Mapping[str, bytes]) -> None:
+        """A run that is repeated comes to the same files again, by way of a first diagnosis that differs."""
+        if all(name in own and _content_of(backup) == own[name] for name, backup in self._backups.items()):
+            for backup in self._backups.values():
+                backup.unlink()
+            self._backups = {}
 
     def _is_own(self, name: str) -> bool:
         return name in self._written and _content_of(self.folder / name) == self._written[name]

@@ -208,7 +208,8 @@ def test_watch_does_not_take_a_lack_of_memory_for_back_off(caplog):
     job["model"][0].weight.register_hook(lambda gradient: gradient * math.inf)
     with ampinspect.watch(job["model"], job["optimizer"]) as watcher:
         train(job, steps=6)
-    assert caplog.text.count("no memory to replay") == 1 and watcher.diagnosis is None
+    assert caplog.text.count("may be more than back-off") == 1 and watcher.diagnosis is None
+    assert "out of memory" in str(watcher) and "without a failure" not in str(watcher)
 
 
 class Quantised(nn.Linear):

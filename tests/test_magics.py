@@ -146,7 +146,7 @@ for batch in batches:
     shell.run_cell("import torch")
     shell.run_cell(f"%%amp_watch model out=caught{loop}").raise_error()
     assert "Step 2: fp16 overflow in 0" in capsys.readouterr().out and "loss" in shell.user_ns
-    assert list((tmp_path / "caught").iterdir()) == [tmp_path / shell.user_ns["amp_watcher"].capture]
+    assert list((tmp_path / "caught").glob("capture*")) == [tmp_path / shell.user_ns["amp_watcher"].capture]
     assert isinstance(shell.run_cell("%%amp_watch model\n1 / 0").error_in_exec, ZeroDivisionError)
     with pytest.raises(UsageError, match="Did you mean 'optimizer'"):
         shell.run_cell_magic("amp_watch", "model optimiser", "pass")

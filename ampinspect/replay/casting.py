@@ -30,7 +30,7 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 def replace_values(module: nn.Module, name: str, values: torch.Tensor) -> None:
     """Give a parameter or buffer other values, of any dtype and on any device."""
-    parameter = own_parameters(module).get(name)
+    parameter = dict(own_parameters(module).items()).get(name)  # TorchScript's table has no `get`
     if parameter is None:
         own_buffers(module)[name] = values
         return

@@ -13,6 +13,7 @@ import torch
 
 from ..backends import as_given
 from ..capture.files import Capture
+from ..diagnose.advice import USE_TRACE
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.failure import Unexplained
 from ..diagnose.wording import offering
@@ -115,6 +116,7 @@ class Examiner:
         self.ranks: Ranks | None = None
         self.rank = 0  # kept, because torch forgets it when the script destroys its process group
         self.finder = finder
+        self._awaits_other_ranks = False  # whether one of them has said that it will replay a step
         self._journal = journal
         self._files = files
         self._publish = publish
@@ -132,7 +134,9 @@ class Examiner:
         def make() -> Report:
             assert incident and diagnosis
             report = self._saved(diagnosis, incident, Examined(), math.inf if together else deadline_alone())
+            report = report._replace(is_provisional=why is Unexplained.NOT_YET)
             self._announce(report, incident, post=not together)
+            incident.is_shared = self.ranks is not None  # the others now wait for its answer
             return report
 
         self.hear(_agreed(together, _claim(diagnosis, incident), make))
@@ -144,11 +148,13 @@ class Examiner:
     def hear(self, report: Report | None) -> None:
         """Take note of a report, which may be another rank's."""
         if report:
+            self._awaits_other_ranks |= report.is_provisional and report.diagnosis.rank != self.rank
             self._announce(report, None, post=False)
 
     def examine(self) -> list[Report]:
         """Replay every incident that waits. Returns the failures among them."""
-        ranks = self.ranks if any(one.is_shared for one in self.waiting) else None
+        ranks = self.ranks if self._awaits_other_ranks or any(one.is_shared for one in self.waiting) else None
+        self._awaits_other_ranks = False
         if ranks and ranks.roll_call() is None:
             ranks = None
         deadline = math.inf if ranks else deadline_alone()
@@ -192,8 +198,8 @@ class Examiner:
             self._warn_of_swallowed(incident, examined)
         elif incident and (incident.held or not incident.is_shared):
             diagnosis = _diagnosis(incident, examined)
-        if incident and examined.is_cleared and not incident.is_failure:
-            self._count_as_checked(incident)
+        if incident and not (incident.is_failure or diagnosis or incident.kind is PassKind.SWALLOWED):
+            self._count_suspect(incident, examined)
 
         def make() -> Report:
             assert incident and diagnosis
@@ -252,11 +258,18 @@ class Examiner:
         if is_news or replaced:
             self._publish()
 
-    def _count_as_checked(self, incident: Incident) -> None:
-        if incident.seen.outcome.symptom is Symptom.GRADIENTS:
-            self._journal.unchecked_skips -= 1
-        else:
-            self._journal.unchecked_results -= 1
+    def _count_suspect(self, incident: Incident, examined: Examined) -> None:
+        """No replay has shown it to be a failure. Only one that has cleared it allows a verdict of health."""
+        journal, is_skip = self._journal, incident.seen.outcome.symptom is Symptom.GRADIENTS
+        if examined.is_cleared and is_skip:
+            journal.unchecked_skips -= 1
+        elif examined.is_cleared:
+            journal.unchecked_results -= 1
+        elif is_skip and not incident.is_shared and not journal.blind_spot:  # a rank may only have received it
+            why = f"its replay raised {examined.error}" if examined.error else "no replay repeated it"
+            why = why if incident.held else incident.why_not_held
+            journal.blind_spot = f"The overflow in step {incident.step:,} may be more than back-off, but {why}."
+            log.warning("%s %s", journal.blind_spot, USE_TRACE)
 
     def _warn_of_swallowed(self, incident: Incident, examined: Examined) -> None:
         failure = examined.failure

@@ -24,14 +24,15 @@ class Report(NamedTuple):
     capture: Path | None = None
     patch: Mapping[str, str] = {}
     holds: str = ""  # what is in the capture
+    is_provisional: bool = False  # whether a replay is to follow
 
     def to_message(self) -> list[Any]:
-        return [diagnosis_to_json(self.diagnosis), self.capture and str(self.capture), self.patch]
+        return [diagnosis_to_json(self.diagnosis), self.capture and str(self.capture), self.patch, self.is_provisional]
 
     @classmethod
     def from_message(cls, message: Any) -> "Report":
-        fields, path, patch = message
-        return cls(diagnosis_from_json(fields), path and Path(path), patch)
+        fields, path, patch, is_provisional = message
+        return cls(diagnosis_from_json(fields), path and Path(path), patch, is_provisional=is_provisional)
 
 
 # %% ../../nbs/watching/11_findings.ipynb #findings-class

@@ -31,6 +31,7 @@ class Incident:
     history: History  # up to its step
     traced: Diagnosis | None = None  # what the live trace says of it
     bypassed_scaler: bool = False
+    follows_a_failure: bool = False
     held: HeldStep | None = None
     other_model: HeldStep | None = None  # the call of a model that is not watched, if that gave NaN
     why_not_held: str = "the step was not recorded"
@@ -48,9 +49,9 @@ def with_growth(diagnosis: Diagnosis, growth: Growth | None) -> Diagnosis:
         return diagnosis
     sizes = f"from {number(growth.before)} to {number(growth.after)}"
     evidence = (*diagnosis._evidence, f"The largest value in {growth.name} has grown {sizes} during this run.")
-    advice = "The run has diverged. Lower the learning rate, or clip the gradients."
-    if diagnosis.fp32_fixes:
-        advice += f" fp32 would only put it off: {diagnosis.advice}"
+    advice = "Lower the learning rate, or clip the gradients: updates that large make a run diverge."
+    if diagnosis.fp32_fixes or diagnosis.cause is None:
+        advice += f" {diagnosis.advice}"
     return replace(diagnosis, _evidence=evidence, advice=advice)
 
 
@@ -67,7 +68,8 @@ def _within_the_evidence(failure: Failure, incident: Incident) -> Failure:
         return failure
     if given.kind == "other":
         return replace(incident.seen, unexplained=Unexplained.NOT_SAVED, replay_error=given.name)
-    if weights.is_first_look or given.name in weights.bad_at_first:
+    is_spoiled_by_a_failure = given.kind == "buffer" and incident.follows_a_failure
+    if weights.is_first_look or given.name in weights.bad_at_first or is_spoiled_by_a_failure:
         return failure
     return _written_earlier(incident, (given.name,))
 

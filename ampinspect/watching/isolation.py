@@ -238,6 +238,7 @@ def _saved_cell(cell: CellType) -> Undo:
 def _saved_inputs(shared: list[Any], functions: list[FunctionType]) -> list[Undo]:
     """Functions that put back all that these functions can read, but for weights and large tensors."""
     names = {name for function in functions for name in names_in(function.__code__, "_ATTR")}
+    names = {name for name in names if not name.startswith("__")}
     undos: list[Undo] = []
     for thing in shared:
         is_left_out = isinstance(thing, nn.Parameter) or (

@@ -116,14 +116,13 @@ class Triage:
         else:
             sign, streak = at_least if sign is Sign.NONE else sign, Streak()
         action = decide(sign, run, streak)
-        if action is not Action.RECORD and self._examiner.findings.reports and self._updates.facts().spoiled:
-            action = Action.RECORD  # it follows from a failure that we know
+        if action is not Action.RECORD and self._has_been_lost(step):
+            action = Action.RECORD
         return Case(done, step, run, sign, look, action, applied)
 
     def act_alone(self, case: Case) -> bool:
         """Returns whether the pass is known to have failed."""
         if case.is_held:
-            self.hear_news(now=True)  # another rank may have spoiled the weights
             incident = self._incident(case)
             if is_alone() or not self._recorder.backend.sharded():
                 self._hold(incident, case, None)
@@ -175,6 +174,15 @@ class Triage:
         if not record.failed:
             self.window.since = None
 
+    def _has_been_lost(self, step: int) -> bool:
+        """Whether the weights are NaN because of a failure that we know, which may be another rank's."""
+        self.hear_news(now=True)
+        failures, records = self._examiner.findings.failures, self._journal.history.records
+        if not failures:
+            return False
+        has_recovered = failures[-1].step < step - 1 and bool(records) and not records[-1].failed
+        return not has_recovered and bool(self._updates.facts().spoiled)
+
     def _use(self, report: Report) -> None:
         if report.patch:
             self._heal(report)
@@ -203,6 +211,7 @@ class Triage:
         incident = Incident(done.kind, case.look, case.sign is Sign.FAILED, seen, self._updates.facts(), history)
         is_overflow = done.outcome.symptom is Symptom.GRADIENTS
         incident.bypassed_scaler = case.applied and is_overflow and self._recorder.backend.scaler is not None
+        incident.follows_a_failure = bool(self._examiner.findings.reports)
         incident.traced = self._traced(self._trace, case)
         return incident
 

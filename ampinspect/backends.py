@@ -240,12 +240,11 @@ class Backend:
         return bool(self._handles) or any(local_shard(one) is not one for one in self.model.parameters())
 
     def named_weights(self) -> dict[str, torch.Tensor]:
-        """The parameters by their plain names. Under FSDP1 those are not in their modules, and are left out."""
+        """The parameters by their plain names. Sharded ones hold only this rank's part."""
         weights: dict[str, torch.Tensor] = {}
         for owner, module in self.modules.items():
             for name, weight in module.named_parameters(recurse=False):
-                if name not in self.flattened.get(module, ()):
-                    weights[f"{owner}.{name}".lstrip(".")] = weight
+                weights[f"{owner}.{name}".lstrip(".")] = weight
         return weights
 
     def whole_size(self) -> int:

@@ -192,6 +192,7 @@ def _compare_with_fp32(replay: Replay, failure: Failure) -> None:
     failure.half_by_hand = bool(other and other.origin.node.dtype in HALF_DTYPES and not replay.job.recorded)
     if other and other.origin.node.place != node.place:
         failure.fp32_fails_at = other.origin.node.place
+        failure.fp32_fails_on = other.given
     if failure.origin.kind == "unmeasured" and failure.fp32_fixes:
         _measure_in_fp32(failure, tracer)
     elif failure.magnitude and not node.source and not node.scaled:

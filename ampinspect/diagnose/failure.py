@@ -117,6 +117,7 @@ class Failure:
     # From the fp32 run.
     fp32_fixes: bool | None = None
     fp32_fails_at: Place | None = None
+    fp32_fails_on: Source | None = None  # the tensor that was not finite from the start, if that is why
     half_by_hand: bool = False  # whether it failed on a half tensor, which only the code itself can make
     # About the batches and the job.
     samples: tuple[int, ...] = ()

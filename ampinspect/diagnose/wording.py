@@ -152,6 +152,10 @@ def _in_fp32(failure: Failure) -> str:
         return f"Only the fp16 values of {failure.maybe_rounded} were recorded, so true fp32 could not be tried."
     if failure.recipe == FP32 and not failure.fp32_fixes:
         return ""
+    if failure.fp32_fixes is None and failure.fp32_fails_on:
+        return (
+            "fp32 could not be tried: the step also reads a tensor that is NaN now, and may have written that itself."
+        )
     if failure.fp32_fixes is None:
         return no_reference(failure.replay_error)
     if failure.fp32_fixes:

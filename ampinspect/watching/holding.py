@@ -26,7 +26,7 @@ from ..numerics.scalers import LossScaler
 from ..replay.casting import own_tensors, replace_values
 from ..replay.step import Outcome, Symptom
 from ..replay.storing import bytes_of
-from ..torch_internals import is_dense
+from ..torch_internals import is_dense, is_freed
 from .budget import check_memory
 from .calls import ModuleCall
 from .isolation import IsolatedCopy, needless_hooks
@@ -114,9 +114,9 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torc
 
 
 def _are_same(one: torch.Tensor | None, other: torch.Tensor) -> bool:
-    if one is None or not is_dense(one):
+    if one is None or not is_dense(one) or one.is_inference():
         return False
-    is_alike = (one.dtype, one.device, one.shape) == (other.dtype, other.device, other.shape)
+    is_alike = not is_freed(one) and (one.dtype, one.device, one.shape) == (other.dtype, other.device, other.shape)
     return is_alike and bytes_of(one).equal(bytes_of(other))
 
 
@@ -190,14 +190,16 @@ class HeldStep:
 
 # %% ../../nbs/watching/10_holding.ipynb #hold-function
 def _devices_of(backend: Backend, model: nn.Module) -> dict[str, torch.device]:
-    """Where the live model computes with each tensor of its copy. FSDP1's weights are only in the copy."""
+    """Where the live model computes with each tensor of its copy. FSDP1 has one device for all."""
     live = backend.named_weights()
     devices = {}
     for path, _, _, tensor in _named_tensors(model):
         if not isinstance(tensor, nn.Parameter):
             devices[path] = tensor.device
+        elif backend.flattened or path not in live:
+            devices[path] = backend.device()
         else:
-            devices[path] = computing_device(live[path]) if path in live else backend.device()
+            devices[path] = computing_device(live[path])
     return devices
 
 

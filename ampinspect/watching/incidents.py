@@ -32,6 +32,7 @@ class Incident:
     traced: Diagnosis | None = None  # what the live trace says of it
     bypassed_scaler: bool = False
     follows_a_failure: bool = False
+    has_not_recovered: bool = False  # whether no step has been healthy since that failure
     held: HeldStep | None = None
     other_model: HeldStep | None = None  # the call of a model that is not watched, if that gave NaN
     why_not_held: str = "the step was not recorded"
@@ -68,7 +69,7 @@ def _within_the_evidence(failure: Failure, incident: Incident) -> Failure:
         return failure
     if given.kind == "other":
         return replace(incident.seen, unexplained=Unexplained.NOT_SAVED, replay_error=given.name)
-    is_spoiled_by_a_failure = given.kind == "buffer" and incident.follows_a_failure
+    is_spoiled_by_a_failure = incident.follows_a_failure if given.kind == "buffer" else incident.has_not_recovered
     if weights.is_first_look or given.name in weights.bad_at_first or is_spoiled_by_a_failure:
         return failure
     return _written_earlier(incident, (given.name,))

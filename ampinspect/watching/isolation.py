@@ -82,7 +82,8 @@ class _ModelCopier(Copier):
         return super().copy(thing)
 
     def _parameter(self, weight: nn.Parameter) -> nn.Parameter:
-        made = nn.Parameter(self._whole.get(id(weight), weight.data), weight.requires_grad)
+        values = self._whole.get(id(weight), weight.data)
+        made = nn.Parameter(values.clone() if values.is_inference() else values, weight.requires_grad)
         self.made[id(weight)] = weight, made
         # Quantised layers keep their scales on a frozen weight. Some kernels write to a `main_grad` on a trained one.
         for name, value in vars(weight).items() if is_dense(weight.data) else ():

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ..backends import Backend
+from ..capture.allowed import CASTS, MOVES, bare
 from ..capture.playback import READ
 from ..errors import error_text, raising_frame
 from ..measure.ranges import Meter, Range, float_values, is_spoiled, range_of, ranges_of
@@ -126,6 +127,18 @@ class _Used(NamedTuple):
     use: _Use
 
 
+def _may_be_a_loss(value: Value) -> bool:
+    """Whether backward could start from it, or from a value that it is only a copy of."""
+    while not value.requires_grad:
+        call = value.entry
+        if not (isinstance(call, FunctionCall) and bare(call.function) in MOVES | CASTS and call.args):
+            return False
+        if not isinstance(call.args[0], Value):
+            return False
+        value = call.args[0]
+    return True
+
+
 class Pending:
     """The calls into one model, and the values computed from them, that no backward pass has used."""
 
@@ -212,7 +225,7 @@ class Pending:
             calls = self.own_calls(entries)
             if not all(map(is_over, calls)):
                 self._used.append(one)
-            elif kind := self._kind_of(one.use, extent, entries):
+            elif kind := self._kind_of(one, extent, entries):
                 done = Pass(kind, _NOT_FINITE, entries, calls, one.value, has_nan=extent.has_nan)
                 done.is_number = one.use in (_Use.READ, _Use.LOSS)
                 found.append(done)
@@ -220,9 +233,9 @@ class Pending:
                     self.answer(calls)
         return found
 
-    def _kind_of(self, use: _Use, extent: Range, entries: list[Entry]) -> PassKind | None:
+    def _kind_of(self, used: _Used, extent: Range, entries: list[Entry]) -> PassKind | None:
         """What a non-finite value is to this model, if it is anything new."""
-        calls = self.own_calls(entries)
+        calls, use = self.own_calls(entries), used.use
         is_other_watchers = len(calls) < sum(isinstance(entry, ModuleCall) for entry in entries)
         if use is _Use.OUTPUT:
             return PassKind.EVALUATION if extent.has_nan else None
@@ -232,8 +245,10 @@ class Pending:
         if use is _Use.LOSS:
             return None if is_other_watchers else PassKind.SIDE_LOSS
         with_graph = [call for call in calls if call.hooks or call.in_function]
-        if with_graph:
-            return None if any(call.answered for call in with_graph) else PassKind.ABANDONED
+        if any(call.answered for call in with_graph):
+            return None
+        if with_graph and (_may_be_a_loss(used.value) or any(call.in_function for call in with_graph)):
+            return PassKind.ABANDONED
         return None if any(call.gave_nan() or call.got_nan() for call in calls) else PassKind.METRIC
 
     def _bad_calls(self, is_over: Callable[[ModuleCall], bool]) -> list[Pass]:

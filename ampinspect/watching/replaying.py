@@ -110,6 +110,8 @@ def _judged(examined: Examined) -> Examined:
         return Examined(is_cleared=True)
     if recording.loss and place.derivative and (place.file, place.line) in held.custom_lines:
         return Examined()
+    if failure.fp32_fails_on and failure.fp32_fails_on.kind == "other":
+        failure.fp32_fixes = failure.fp32_fails_at = None
     is_tape = recording.loss is not None or bool(recording.calls[-1].links)
     is_computed = held.loss_input_is_computed if is_tape else held.model_input_is_computed
     if failure.given and failure.cause == "bad_input" and is_computed:
@@ -121,9 +123,10 @@ def _judged(examined: Examined) -> Examined:
 
 # %% ../../nbs/watching/07_replaying.ipynb #buffer-functions
 def _blames_uncopied_buffer(failure: Failure, staged: Staged) -> bool:
-    if failure.cause != "bad_weights" or failure.given is None:
+    blamed = failure.given if failure.cause == "bad_weights" else failure.fp32_fails_on
+    if blamed is None:
         return False
-    buffer = dict(staged.held.copy.model.named_buffers()).get(failure.given.name)
+    buffer = dict(staged.held.copy.model.named_buffers()).get(blamed.name)
     return buffer is not None and buffer.numel() > LARGEST_COPIED
 
 

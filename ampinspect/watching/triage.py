@@ -116,8 +116,8 @@ class Triage:
         else:
             sign, streak = at_least if sign is Sign.NONE else sign, Streak()
         action = decide(sign, run, streak)
-        if action is not Action.RECORD and self._has_been_lost(step):
-            action = Action.RECORD
+        if action is not Action.RECORD and self._has_not_recovered(step) and self._updates.facts().spoiled:
+            action = Action.RECORD  # that failure has spoiled the weights
         return Case(done, step, run, sign, look, action, applied)
 
     def act_alone(self, case: Case) -> bool:
@@ -174,14 +174,11 @@ class Triage:
         if not record.failed:
             self.window.since = None
 
-    def _has_been_lost(self, step: int) -> bool:
-        """Whether the weights are NaN because of a failure that we know, which may be another rank's."""
+    def _has_not_recovered(self, step: int) -> bool:
+        """Whether there has been a failure, which may be another rank's, and no healthy step since."""
         self.hear_news(now=True)
         failures, records = self._examiner.findings.failures, self._journal.history.records
-        if not failures:
-            return False
-        has_recovered = failures[-1].step < step - 1 and bool(records) and not records[-1].failed
-        return not has_recovered and bool(self._updates.facts().spoiled)
+        return bool(failures) and (failures[-1].step >= step - 1 or not records or records[-1].failed)
 
     def _use(self, report: Report) -> None:
         if report.patch:
@@ -212,6 +209,7 @@ class Triage:
         is_overflow = done.outcome.symptom is Symptom.GRADIENTS
         incident.bypassed_scaler = case.applied and is_overflow and self._recorder.backend.scaler is not None
         incident.follows_a_failure = bool(self._examiner.findings.reports)
+        incident.has_not_recovered = self._has_not_recovered(case.step)
         incident.traced = self._traced(self._trace, case)
         return incident
 

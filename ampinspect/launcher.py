@@ -86,17 +86,15 @@ def _fix_status(watcher: "Watcher") -> str:
     return f"That was with {patch}, which does not cure it." if patch in watcher._configs_in_use else ""
 
 
-_NOT_CHECKED = (
-    "Checked: losses, gradients and models' outputs, for NaN and inf. Not checked: rounding, child processes."
-)
+_NOT_CHECKED = "Checked for NaN: losses, gradients, outputs and weights. Not checked: rounding, child processes."
 
 
 def _last_line(watcher: "Watcher | None") -> str:
     has_job = watcher and (watcher._following or watcher._trace or watcher._unsupported or watcher._journal.blind_spot)
     if not (watcher and has_job):
         return (
-            "No training was seen in this process, and no model gave NaN or inf. Child processes are not watched. "
-            "To check every op, add --trace."
+            "No training was seen in this process, and no call of a model gave NaN or inf. "
+            "Child processes are not watched. To check every op, add --trace."
         )
     failures = watcher._examiner.findings.failures
     if not failures:
@@ -110,6 +108,8 @@ def _last_line(watcher: "Watcher | None") -> str:
     if report is None and first.rank != watcher._examiner.rank:
         report = watcher._results.folder / REPORT_NAME  # that rank has written it
     sentences = [f"{headline(first)}.", _fix_status(watcher)]
+    if len(failures) > 1:
+        sentences.append(f"The last of {len(failures)} failures: {headline(failures[-1])}.")
     if first.cause is None and not watcher._trace:
         sentences.append("To find its origin, add --trace.")
     if report:

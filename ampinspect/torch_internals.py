@@ -333,6 +333,15 @@ def as_caller(function: Any, handler: FrameType) -> Callable[..., Any]:
     return functools.partial(FunctionType(code, caller.f_globals), function)
 
 
+def drop_mode_frames(error: BaseException) -> None:
+    """Take our frames off the front of a traceback, with that of `as_caller`. A bare `raise` leaves them off."""
+    trace = error.__traceback__
+    while trace and str(trace.tb_frame.f_globals.get("__name__")).startswith("ampinspect."):
+        trace = trace.tb_next
+    if trace and trace.tb_frame.f_code.co_varnames == _relay_at("", "", 1).co_varnames:
+        error.__traceback__ = trace.tb_next
+
+
 def untraced() -> contextlib.AbstractContextManager[object]:
     """Hide our own measurements from an op trace that may be running."""
     return _disable_current_modes() if dispatch_mode_active() else contextlib.nullcontext()

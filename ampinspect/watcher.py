@@ -57,7 +57,7 @@ from .watching.policy import Run
 from .watching.ranks import ranks_watching
 from .watching.recorder import Recorder
 from .watching.saving import CaptureFiles
-from .watching.scouting import Scout
+from .watching.scouting import Parts, Scout
 from .watching.signals import is_from_signal_handler
 from .watching.tracing import LiveTrace
 
@@ -325,7 +325,18 @@ class Watcher(Readable):
         return self._following() if self._following else None
 
     def _scout(self) -> None:
-        scout = Scout(lambda parts: self._follow(Backend(parts.model, parts.optimizers, parts.scaler)))
+        def found(parts: Parts) -> None:
+            self._journal.step += parts.has_missed_a_step
+            self._follow(Backend(parts.model, parts.optimizers, parts.scaler))
+            if loop := self._loop:
+                loop.copies.update(parts.copies)
+
+        scout = Scout(found)
+
+        def saw_step(optimizer: Optimizer, *_: object) -> None:
+            if not torch.compiler.is_compiling():
+                with self._scouting_safely():
+                    scout.saw_step(optimizer)
 
         def look(module: nn.Module) -> None:
             with self._scouting_safely():
@@ -338,7 +349,7 @@ class Watcher(Readable):
                 loop.adopt(call, given, output)
 
         self._scouting.enter_context(scouting(look, bad_call=None if self._trace else adopt))
-        self._scouting.enter_context(register_optimizer_step_pre_hook(scout.saw_step))
+        self._scouting.enter_context(register_optimizer_step_pre_hook(saw_step))
 
     @contextlib.contextmanager
     def _scouting_safely(self) -> Iterator[None]:
@@ -460,7 +471,7 @@ class Watcher(Readable):
         try:
             if self._is_open and os.getpid() == self._process:
                 if loop := self._loop:
-                    unseen(lambda: loop.finish(error, leaving, is_over=not is_pre_empted))
+                    unseen(functools.partial(loop.finish, error, leaving, is_over=not is_pre_empted))
                 self._examine(is_over=not is_pre_empted)
         finally:
             loop = self._loop

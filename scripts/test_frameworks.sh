@@ -13,7 +13,7 @@ if [ "$(cat $env/.recipe 2>/dev/null)" != "$recipe" ]; then
     $python -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11) and "Python 3.11 is needed: make PYTHON=python3.11 test-frameworks")'
     $python -m venv --clear $env
     install 'pip<24.1'  # later ones refuse omegaconf 2.0.6's metadata
-    install torch==2.13.0 numpy safetensors tqdm chardet xopen pytest
+    install torch==2.13.0 numpy safetensors psutil tqdm chardet xopen pytest
     install hydra-core==1.0.7 omegaconf==2.0.6 bitarray cffi regex sacrebleu soundfile  # for fairseq
     install configargparse pyonmttok rapidfuzz pyahocorasick six  # for OpenNMT-py
     install matplotlib ipywidgets torchviz transformers accelerate peft datasets  # for reports, TRL and diffusers

@@ -88,8 +88,8 @@ SETUPS = {
     "patch.md#without-ampinspect": exported_snippet,
     "symptoms.md#nan-after-hours-of-training": early_checkpoints,
     "symptoms.md#probability-tensor-contains-either-inf-nan-or-element--0": loud_gpt2,
-    "watch.md#opening-a-capture": capture,
-    "watch.md#trainers": trainers,
+    "captures.md#opening-a-capture": capture,
+    "trainers.md#trainers": trainers,
 }
 
 

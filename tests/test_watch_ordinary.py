@@ -219,3 +219,88 @@ def test_a_nan_loss_that_no_model_is_part_of():
         (-torch.ones(1, requires_grad=True)).sqrt().backward()
 
     assert "the run had a NaN" in str(watched(script)) and "--trace" in str(watched(script))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_both_drivers_keep_a_cast_that_is_written_by_hand(dtype):
+    def loss_fn(model, x):
+        return (model(x).half() * 1e6).float().mean()
+
+    def script():
+        with torch.autocast("cpu", dtype):
+            loss_fn(model, x).backward()
+
+    model, x = nn.Linear(8, 4), batch()
+    precision = "fp16-mixed" if dtype == torch.float16 else "bf16-mixed"
+    inspected = ampinspect.Inspector(model, [x], loss_fn, precision=precision).run(1)
+    found = watched(script).diagnosis
+    assert (found.fp32_fixes, found.advice) == (inspected.fp32_fixes, inspected.advice) and "cast" in found.advice
+
+
+def test_the_last_update_is_checked():
+    def script():
+        model = nn.Sequential(nn.Linear(8, 1, bias=False))
+        optimizer = Normalised(model.parameters(), {})
+        for step in range(9):
+            optimizer.zero_grad()
+            model(batch() * (step != 8)).sum().backward()
+            optimizer.step()
+
+    found = watched(script).diagnosis
+    assert (found.step, found.cause, found.module) == (8, None, "0")
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+def test_an_average_that_has_turned_nan(is_called):
+    model = nn.Linear(8, 1)
+    average = copy.deepcopy(model).requires_grad_(False)
+
+    def script():
+        train(model, batch(), batch(), batch())
+        average.bias.div_(0).mul_(0)
+        if is_called:
+            average(batch())
+
+    [found] = watched(script).failures
+    assert found.cause is None and "average" in str(found) and "--trace" in found.advice
+    assert "Initialise" not in found.advice
+
+
+def test_an_infinity_from_a_target_network_is_not_put_down_to_the_data():
+    def script():
+        model = nn.Linear(8, 1)
+        target = copy.deepcopy(model)
+        target.bias.data.fill_(-math.inf)
+        optimizer = torch.optim.SGD(model.parameters())
+        with torch.no_grad():
+            wanted = 0.9 * target(batch())
+        (model(batch()) - wanted).square().mean().backward()
+        optimizer.step()
+
+    found = watched(script).diagnosis
+    assert found.cause is None and "on purpose" not in str(found) and "pipeline" not in found.advice
+
+
+def test_a_loop_that_calls_forward_itself():
+    def script():
+        model = Logarithm(8, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        for step in range(4):
+            nn.init.constant_(model.bias, 20 if step < 3 else -20)
+            model.forward(batch()).mean().backward()
+            optimizer.step()
+
+    found = watched(script).diagnosis
+    assert (found.step, found.op) == (3, "log")
+
+
+def test_a_mean_of_nothing_is_called_that():
+    found = watched(lambda: nn.Linear(8, 1)(batch())[:0].mean().backward()).diagnosis
+    assert "its input is empty" in str(found)
+
+
+def test_a_traceback_from_the_loss_code_has_no_frame_of_ours():
+    model = nn.Linear(8, 1)
+    with ampinspect.watch(model), pytest.raises(RuntimeError) as raised:
+        model(batch()) @ batch()
+    assert len(raised.traceback) == 1

@@ -361,3 +361,24 @@ def test_a_low_scale_that_works_is_no_failure():
                 update(model(torch.ones(1)).float().sum() * 200_000, optimizer, scaler)
     assert scaler.get_scale() < 1 and not watcher.failures and "without a failure" in str(watcher)
     assert not OUT.exists() and math.isfinite(watcher.history[-1].grad_norm)
+
+
+def test_a_late_replay_sees_the_counters_of_a_librarys_object():
+    def by_the_schedule(x):
+        return x * (1000 if schedule.last_epoch == 3 else 1) / (schedule.last_epoch < 6)
+
+    model = nn.Sequential(Apply(by_the_schedule), *loud_model())
+    optimizer, scaler = tools(model)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    with ampinspect.watch() as watcher:
+        for _ in range(6):
+            with half():
+                update(square_loss(model, batch()), optimizer, scaler)
+            schedule.step()
+    assert (watcher.diagnosis.module, watcher.diagnosis.cause, schedule.last_epoch) == ("2", "overflow", 6)
+
+
+def test_what_a_replay_cannot_rewind_is_named():
+    with ampinspect.watch() as watcher:
+        train(Counted(), *batches(3))
+    assert "could not rewind numbers" in str(watcher.diagnosis)

@@ -237,6 +237,12 @@ class RecordedLoss:
         outputs = cast_floats(outputs, torch.float32) if call.widens_outputs else outputs
         return dict(named_tensors((args, kwargs), "input")) | outputs
 
+    def _is_by_hand(self, call: RecordedCall) -> bool:
+        """Under autocast, a cast of a model's result is a part of the code, and no other precision takes it away."""
+        calls = self.recording.calls
+        last = max((at for at, one in enumerate(calls) if one.module is not None), default=len(calls))
+        return self.recording.recipe.autocast and any(at >= last for at, _ in call.links.values())
+
     def _function(self, call: RecordedCall, args: Any, kwargs: Any) -> dict[str, Any]:
         name, recipe = call.function or "", self.job.recipe
         if name == READ:
@@ -244,7 +250,7 @@ class RecordedLoss:
                 kind, _, message = (self.recording.raised or "").partition(": ")
                 raise type(kind, (Exception,), {})(message)
             return {}
-        if name in _CASTS_TO:
+        if name in _CASTS_TO and not self._is_by_hand(call):
             name, args, kwargs = "Tensor.to", (args[0], _CASTS_TO[name]), {}
 
         def adapted(value: Any) -> Any:

@@ -44,7 +44,7 @@ _ADVICE = {
     "non-deterministic kernels.",
     Remedy.RUN_WITH_REWIND: "Start again from a checkpoint, with rewind=True.",
     Remedy.OPEN_CAPTURE: "Open the capture with Inspector.from_capture, which replays the step and diagnoses it.",
-    Remedy.WAIT_FOR_REPLAY: "The step is replayed when the run ends, or when you read the watcher's `diagnosis`.",
+    Remedy.WAIT_FOR_REPLAY: "The step is replayed when the run ends.",
     Remedy.TRACE: USE_TRACE,
     Remedy.TRACE_THE_UPDATE: "To find the op that wrote it: ampinspect run --trace --steps {window}, or "
     "watch(trace=True).",

@@ -189,7 +189,7 @@ def _compare_with_fp32(replay: Replay, failure: Failure) -> None:
         return
     failure.fp32_fixes, node = not exact.failed, failure.origin.node
     other, tracer = trace_failure(replay, exact if exact.failed else failure.outcome, in_fp32=True)
-    failure.half_by_hand = bool(other and other.origin.node.dtype in HALF_DTYPES and not replay.job.recorded)
+    failure.half_by_hand = bool(other and other.origin.node.dtype in HALF_DTYPES)
     if other and other.origin.node.place != node.place:
         failure.fp32_fails_at = other.origin.node.place
         failure.fp32_fails_on = other.given

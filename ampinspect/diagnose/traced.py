@@ -44,7 +44,7 @@ class Harm:
 
 
 # %% ../../nbs/diagnose/05_traced.ipynb #advice
-_TO_PROVE = "To compare with fp32 and search for a fix, run without the trace."
+_TO_PROVE = "A run without --trace compares with fp32 when it ends, and searches for a fix."
 _MASTER_WEIGHTS = "Let the optimizer update fp32 weights, with fp32 state."
 _OUTSIDE = (
     "No traced op made it. It may be older than the trace, or come from a file, NumPy, another process or thread, "
@@ -75,7 +75,10 @@ def _advice(failure: Failure, harm: Harm) -> str:
     if failure.origin.is_literal:
         return advice(failure)
     if harm.is_from_outside:
-        return "Check the tensors that go into that line, where they are loaded or made."
+        return (
+            "Check the tensors that go into that line, where they are loaded or made. "
+            "To trace a data loader, set num_workers=0."
+        )
     if failure.cause == "overflow":
         return _for_overflow(failure)
     if failure.place.phase == "optimizer" and harm.origin.node.dtype == torch.float16:

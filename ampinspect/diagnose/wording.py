@@ -80,7 +80,7 @@ def _evidence(failure: Failure) -> list[str]:
         kind, where = "gradient" if failure.place.phase == "backward" else "activation", failure.place.module
         return [f"The first non-finite {kind} was seen at {module_label(where)}, which may be downstream of the cause."]
     if failure.unexplained is Unexplained.WRITTEN_EARLIER:
-        return ["An update or other code wrote it before this step. A replay covers only forward and backward."]
+        return ["An update or other code wrote it. A replay covers only forward and backward."]
     if failure.unexplained in (Unexplained.NOT_YET, Unexplained.NOT_HELD, Unexplained.NOT_REPLAYED):
         return [failure.observed]
     if failure.unexplained or failure.bypassed_scaler:
@@ -129,10 +129,12 @@ def mechanism(failure: Failure) -> str:
         return f"{subject} cannot be run again in a wider format, which would show whether it overflowed."
     if failure.origin.kind == "unmasked":
         return f"{subject} turned a deliberate infinity, such as a mask, into NaN."
-    if failure.origin.kind == "mask":
-        return "The code writes this infinity on purpose, as for a mask, but no later op removes it."
     if failure.given or failure.origin.is_literal:
         return ""
+    if failure.origin.kind == "mask":
+        return "The code writes this infinity on purpose, as for a mask, but no later op removes it."
+    if failure.origin.empty_input:
+        return f"{subject} has no finite result, because its input is empty."
     if failure.origin.empty_row:
         return "Its mask hides every key from some query, and this kernel returns NaN for such a row."
     ranges = " and ".join(f"[{number(extent.low)}, {number(extent.high)}]" for _, extent in failure.origin.inputs)

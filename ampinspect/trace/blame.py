@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..measure.ranges import Range, float_values, range_of, ranges_of
+from ..nested import op_tensors
 from ..numerics.formats import FORMATS, FP8_DTYPES
 from .calls import Call
 from .ops import Place
@@ -89,6 +90,7 @@ class Origin:
     magnitude: float | None = None
     inputs: tuple[tuple[torch.dtype, Range], ...] = ()
     bad_indices: list[list[int]] = field(default_factory=list)  # along each dimension, where it is not finite
+    empty_input: bool = False
     empty_row: bool = False  # whether the op got a mask that hides every key from some query
     nan_argument: bool = False  # whether the op was given a Python number that is NaN
     tested: bool = False  # whether the code has looked for it, as with `isnan`, and found it
@@ -148,6 +150,7 @@ def _born(call: Call, which: int, output: torch.Tensor, node: Node, tamed: Seque
         return Origin("mask", node)
     origin = _described(Origin("singular", node), call, output)
     origin.nan_argument = any(map(math.isnan, call.scalars))
+    origin.empty_input = any(tensor.numel() == 0 for tensor in op_tensors(call.arguments.values()))
     origin.empty_row = _has_an_empty_row(call)
     exact = _tamed(call, tamed, exact=True)
     extent = range_of(exact[which]) if exact and exact[which].shape == output.shape else None

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from ampinspect.torch_internals import (
     as_caller,
+    drop_mode_frames,
     dropped_arguments,
     inside_custom_function,
     inside_transform,
@@ -74,7 +75,7 @@ class Constant(Entry):
     tensor: torch.Tensor
     version: int = 0  # of `tensor`, which may not be a copy
     computed: bool = False  # whether code in this step made it, as opposed to loading it
-    derived: bool = False  # whether arithmetic that was not taped made it, in whichever step
+    derived: bool = False  # whether it is a weight, or the result of arithmetic that was not taped
     cuts_graph: bool = False  # whether gradients flow on behind it
 
 
@@ -187,10 +188,11 @@ class Provenance:
         self, tensor: torch.Tensor, copy: bool = False, source: Entry | None = None, **facts: bool
     ) -> Value:
         if isinstance(tensor, nn.Parameter):  # no weak reference, since that would stop `swap_tensors`
-            return Value(Constant(tensor=tensor, version=versions_of([tensor])[0]), "", 0, tensor.requires_grad)
+            weight = Constant(tensor=tensor, version=versions_of([tensor])[0], derived=True)
+            return Value(weight, "", 0, tensor.requires_grad)
         held, has_graph = tensor.detach().clone() if copy else tensor.detach(), tensor.grad_fn is not None
         constant = Constant(tensor=held, parents=[source] if source else [], cuts_graph=has_graph)
-        constant.derived = tensor in self._derived
+        constant.derived = tensor in self._derived or source is not None
         constant.version, constant.computed = versions_of([held])[0], has_graph or facts.get("computed", False)
         self.hold(0 if tensor.requires_grad else held.numel() * held.element_size())
         return self.add(tensor, constant, "")
@@ -272,6 +274,7 @@ class Tape(TorchFunctionMode):
             if call:
                 for listener in self._listeners():
                     self._safely(listener.saw_error, call, error)
+            drop_mode_frames(error)
             raise
         if call:
             self._safely(self._finish, call, args, result)

@@ -39,21 +39,21 @@ check-export: export
 		|| { echo "The library does not match the notebooks. Run 'make export' and commit the result."; exit 1; }
 
 tutorials: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python scripts/run_tutorials.py
+	PYTHONPATH=tests/support $(BIN)/python scripts/run_tutorials.py
 	scripts/export.sh
 
 outputs: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python scripts/run_tutorials.py nbs/index.ipynb $$(find nbs -name '[0-9][0-9]_*.ipynb' ! -path '*/.*')
+	PYTHONPATH=tests/support $(BIN)/python scripts/run_tutorials.py nbs/index.ipynb $$(find nbs -name '[0-9][0-9]_*.ipynb' ! -path '*/.*')
 	scripts/export.sh
 
 screenshot: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python scripts/screenshots.py
+	PYTHONPATH=tests/support $(BIN)/python scripts/screenshots.py
 
 # Choose some with `make bench PARTS="steps search"`.
 PARTS ?= steps memory growth search audit dashboard logs
 bench: .venv/.dev
 	$(INSTALL) torchlens
-	for part in $(PARTS); do PYTHONPATH=tests $(BIN)/python benchmarks/$$part.py || exit; done
+	for part in $(PARTS); do PYTHONPATH=tests/support $(BIN)/python benchmarks/$$part.py || exit; done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'

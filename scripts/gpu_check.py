@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-SEARCHED = [str(ROOT), str(ROOT / "tests")]
+SEARCHED = [str(ROOT), str(ROOT / "tests/support")]
 FIELDS = ("cause", "phase", "module", "line", "fp32_fixes")
 NOT_RUN = "not run: out of time"
 

@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
         "test_browser",
         "test_docs",
         "test_published_models",
-        "test_dashboard_truth",
+        "test_dashboard_consistency",
         "test_cli",
         "test_launcher",
     ]

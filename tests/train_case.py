@@ -2,7 +2,7 @@
 
 import sys
 
-import plain_loop
+from support import plain_loop
 
 if __name__ == "__main__":
     device = sys.argv[2] if len(sys.argv) > 2 else "cpu"

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_loops import job_with, python, train
-from helpers import TESTS, Apply, assert_same
+from helpers import SUPPORT, Apply, assert_same
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -187,8 +187,9 @@ def test_one_rank_under_nccl(kind, nccl):
 
 ASSERTS = f"""
 import sys
-sys.path[:0] = [{str(TESTS)!r}, {str(TESTS / "gpu")!r}]
-from test_refusals import job_ending_in, train
+sys.path[:0] = [{str(SUPPORT)!r}]
+from gpu_loops import train
+from refusing_jobs import job_ending_in
 train(job_ending_in(sys.argv[1]))
 """
 

@@ -6,25 +6,10 @@ import torch
 import torch.nn.functional as F
 from gpu_loops import job_with, train
 from helpers import Apply, classify, overflowing_job
+from refusing_jobs import ASSERTING, job_ending_in
 from torch import nn
 
 from ampinspect import Inspector
-
-
-def cross_entropy(logits):
-    with torch.autocast("cuda", enabled=False):
-        return F.binary_cross_entropy(logits.float().sigmoid(), torch.zeros_like(logits, dtype=torch.float32))
-
-
-ASSERTING = {
-    "multinomial": lambda logits: logits.gather(1, logits.float().softmax(-1).multinomial(1)).float().mean(),
-    "bernoulli": lambda logits: (logits * torch.bernoulli(logits.float().sigmoid().detach())).mean(),
-    "binary_cross_entropy": cross_entropy,
-}
-
-
-def job_ending_in(name):
-    return overflowing_job(loss_fn=lambda model, batch: ASSERTING[name](model(batch[0])))
 
 
 @pytest.mark.parametrize("name", ASSERTING)

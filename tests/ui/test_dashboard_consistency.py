@@ -8,7 +8,7 @@ import ipywidgets as widgets
 import pytest
 import torch
 from helpers import CASES, JOBS, classify, healthy_job, inspect_case, overflowing_job
-from test_dashboard import Page, saved_outputs  # noqa: F401
+from pages import Page, saved_outputs  # noqa: F401
 from torch import nn
 
 import ampinspect

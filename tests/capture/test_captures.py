@@ -9,8 +9,8 @@ import torch
 from helpers import CASES, TESTS, assert_same, healthy_job, overflowing_job
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from test_watch import train
 from torch import nn
+from usual_loop import train
 
 import ampinspect
 from ampinspect import Inspector

@@ -10,7 +10,7 @@ import torch
 from helpers import assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_no_trace import STATES, Stateful
+from stateful import STATES, Stateful
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

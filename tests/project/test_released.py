@@ -12,9 +12,9 @@ import plain_loop
 import pytest
 import torch
 from helpers import TESTS, inspect_silent, overflowing_job
-from test_magics import shell  # noqa: F401
-from test_watch import train
+from shells import shell  # noqa: F401
 from torch import nn
+from usual_loop import train
 
 import ampinspect
 from ampinspect import Inspector

@@ -10,8 +10,8 @@ import pytest
 import torch
 from helpers import CASES, Apply, assert_same, fp32_set, overflowing_job
 from loops import half, loud_model, square_loss
-from test_watch import train
 from torch import nn
+from usual_loop import train
 
 import ampinspect
 from ampinspect.watching import healing

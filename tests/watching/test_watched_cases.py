@@ -4,14 +4,13 @@ import plain_loop
 import pytest
 import torch
 from helpers import CASES, JOBS, assert_expected
+from watched_cases import CAUSE_UNKNOWN, FAILING
 
 import ampinspect
 from ampinspect import Inspector
 
 # The update overwrites the weights that a replay needs, and the cast to half came before the watching.
-CAUSE_UNKNOWN = {"adam_eps_pure_fp16", "frozen_variance_underflow"}
 NO_FIX = {"freelb_norm_underflow", "timestep_rounds_up", "text_encoder_outside"}
-FAILING = [name for name, job in JOBS.items() if job.EXPECT and not hasattr(job, "DAMAGE")]
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 

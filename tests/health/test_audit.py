@@ -23,7 +23,7 @@ from helpers import (
     overflowing_job,
     state_of,
 )
-from test_dashboard import Page, tags_in
+from pages import Page, tags_in
 from torch import nn
 
 import ampinspect

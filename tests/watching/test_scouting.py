@@ -10,9 +10,9 @@ import plain_loop
 import pytest
 import torch
 from helpers import JOBS, assert_expected, assert_same, classify, healthy_job, overflowing_job
-from test_watch import train
-from test_watch_cases import CAUSE_UNKNOWN, FAILING
 from torch import nn
+from usual_loop import train
+from watched_cases import CAUSE_UNKNOWN, FAILING
 
 import ampinspect
 

@@ -11,9 +11,9 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_same, classify, global_state, overflowing_job, state_of
-from test_jobs import gan, gan_state
-from test_no_trace import STATES, Stateful
+from gans import gan, gan_state
+from helpers import TESTS, assert_same, classify, global_state, overflowing_job, state_of
+from stateful import STATES, Stateful
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -25,7 +25,7 @@ from ampinspect.measure.ranges import Meter
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 ROUNDS = int(os.environ.get("INTERRUPT_ROUNDS", "12"))
 OURS = os.path.dirname(ampinspect.__file__)
-FOLLOWED = (OURS, os.path.dirname(torch.__file__), os.path.dirname(__file__), sys.modules["contextlib"].__file__)
+FOLLOWED = (OURS, os.path.dirname(torch.__file__), str(TESTS), sys.modules["contextlib"].__file__)
 
 
 @pytest.fixture(autouse=True)

@@ -1,53 +1,18 @@
 """The dashboard's widgets and the static views, without a browser."""
 
 import json
-from html.parser import HTMLParser
 from pathlib import Path
-from unittest import mock
 
 import ipywidgets as widgets
 import pytest
 import torch
 from helpers import Apply, classify, healthy_job, inspect_case, overflowing_job
-from IPython.core.events import EventManager, available_events
 from matplotlib.figure import Figure
+from pages import Page, tags_in
 from torch import nn
 
 from ampinspect import Inspector
 from ampinspect.ui.module_list import MOST_ROWS, ROWS_PER_PAGE
-
-
-class Page:
-    """What a user can see and press."""
-
-    def __init__(self, inspector):
-        self.bundle = inspector._repr_mimebundle_()
-        self.root = inspector._dashboard.box
-
-    def all(self, kind, widget=None):
-        widget = widget or self.root
-        if widget.layout.display == "none":
-            return []
-        return [widget] * isinstance(widget, kind) + [
-            w for c in getattr(widget, "children", ()) for w in self.all(kind, c)
-        ]
-
-    def control(self, description):
-        return next(w for w in self.all((widgets.Button, widgets.Checkbox)) if w.description == description)
-
-    def press(self, label):
-        self.control(label).click()
-
-    @property
-    def html(self):
-        return "".join(widget.value for widget in self.all(widgets.HTML))
-
-
-def tags_in(html):
-    parser, found = HTMLParser(), []
-    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
-    parser.feed(html)
-    return found
 
 
 @pytest.mark.usefixtures("in_a_new_folder")
@@ -212,27 +177,6 @@ def test_what_a_checkpoint_did_not_restore_is_shown():
     job = healthy_job()
     inspector = Inspector(**job, checkpoint={"model": job["model"].state_dict(), "step": 7})
     assert "Not the optimizer" in Page(inspector).html and "Not the optimizer" in inspector._repr_html_()
-
-
-@pytest.fixture
-def saved_outputs():
-    """A stand-in for a kernel. Calling the result ends the cell, and gives the HTML that a notebook would save."""
-    shell, outputs = mock.Mock(events=EventManager(None, available_events)), {}
-
-    def publish(data, transient, **_):
-        outputs[transient["display_id"]] = data
-
-    def end_cell():
-        shell.events.trigger("post_execute")
-        return [data["text/html"] for data in outputs.values() if "text/html" in data]
-
-    with (
-        mock.patch("IPython.get_ipython", return_value=shell),
-        mock.patch("IPython.core.interactiveshell.InteractiveShell.initialized", return_value=True),
-        mock.patch("IPython.core.display_functions.publish_display_data", publish),
-    ):
-        yield end_cell
-        end_cell()
 
 
 def test_the_saved_view_follows_python_calls_up_to_a_failure_and_every_click(saved_outputs):

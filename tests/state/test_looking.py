@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import PRECISIONS, assert_same, classify, healthy_job, overflowing_job, state_of
-from test_watch import train
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from usual_loop import train
 
 import ampinspect
 from ampinspect import Inspector

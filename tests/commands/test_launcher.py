@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import TESTS
+from helpers import SUPPORT, TESTS
 
 from ampinspect.cli import main
 
@@ -46,7 +46,7 @@ import plain_loop
 
 def train():
     time.sleep(1)
-    plain_loop.train(plain_loop.load(sys.argv[1] + "/cases/t5_ffn_overflow.py"))
+    plain_loop.train(plain_loop.load(sys.argv[1] + "/../cases/t5_ffn_overflow.py"))
 
 idle = concurrent.futures.ThreadPoolExecutor(1)
 idle.submit(int)
@@ -56,7 +56,7 @@ threading.Thread(target=train).start()
 
 def test_it_waits_for_the_scripts_threads_as_python_does():
     Path("train.py").write_text(IN_A_THREAD)
-    done = python(*LAUNCHER, "--on-failure", "raise", "train.py", TESTS, timeout=200)
+    done = python(*LAUNCHER, "--on-failure", "raise", "train.py", SUPPORT, timeout=200)
     assert done.returncode == 1 and "fp16 overflow in blocks.2.ffn.down" in done.stderr
 
 
@@ -214,7 +214,7 @@ train(loud_model(), batch(loud=True))
 
 def test_a_job_that_is_killed_in_the_search_leaves_its_diagnosis():
     Path("job.py").write_text(KILLED_IN_THE_SEARCH)
-    done = python(*LAUNCHER, "job.py", TESTS)
+    done = python(*LAUNCHER, "job.py", SUPPORT)
     assert done.returncode == 137 and "Step 0: fp16 overflow in 1" in done.stderr
     assert json.loads((OUT / "diagnosis.json").read_text())["module"] == "1" and list(OUT.glob("capture-*"))
 
@@ -235,5 +235,5 @@ print(torch._dynamo.config.verbose)
 
 def test_the_script_is_the_first_to_import_the_compiler():
     Path("job.py").write_text(LATE_COMPILER)
-    done = python(*LAUNCHER, "job.py", TESTS)
+    done = python(*LAUNCHER, "job.py", SUPPORT)
     assert done.stdout.split() == ["False", "True"] and "Step 1: fp16 overflow in 1" in done.stderr

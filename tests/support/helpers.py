@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from ampinspect import Inspector
 from ampinspect.patch.rules import Patch
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 ROOT = TESTS.parent
 PRECISIONS = ["fp16-mixed", "fp16-master", "fp16-true", "bf16-mixed", "bf16-master", "bf16-true", "fp32"]
 CPU_FSDP2 = torch.__version__ >= "2.6"

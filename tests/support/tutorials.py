@@ -6,7 +6,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-TUTORIALS = sorted((Path(__file__).parent.parent / "nbs/tutorials").glob("*.ipynb"))
+TUTORIALS = sorted((Path(__file__).parents[2] / "nbs/tutorials").glob("*.ipynb"))
 
 
 def executed(path):

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from cuda_stand_ins import cuda_kernels
 from helpers import JOBS, Apply, assert_expected, healthy_job, inspect_case, overflowing_job
-from test_watch import train
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from usual_loop import train
 
 import ampinspect
 from ampinspect import Inspector

@@ -1,0 +1,62 @@
+"""A dashboard as its user sees it, without a browser."""
+
+from html.parser import HTMLParser
+from unittest import mock
+
+import ipywidgets as widgets
+import pytest
+from IPython.core.events import EventManager, available_events
+
+
+class Page:
+    """What a user can see and press."""
+
+    def __init__(self, inspector):
+        self.bundle = inspector._repr_mimebundle_()
+        self.root = inspector._dashboard.box
+
+    def all(self, kind, widget=None):
+        widget = widget or self.root
+        if widget.layout.display == "none":
+            return []
+        return [widget] * isinstance(widget, kind) + [
+            w for c in getattr(widget, "children", ()) for w in self.all(kind, c)
+        ]
+
+    def control(self, description):
+        return next(w for w in self.all((widgets.Button, widgets.Checkbox)) if w.description == description)
+
+    def press(self, label):
+        self.control(label).click()
+
+    @property
+    def html(self):
+        return "".join(widget.value for widget in self.all(widgets.HTML))
+
+
+def tags_in(html):
+    parser, found = HTMLParser(), []
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(html)
+    return found
+
+
+@pytest.fixture
+def saved_outputs():
+    """A stand-in for a kernel. Calling the result ends the cell, and gives the HTML that a notebook would save."""
+    shell, outputs = mock.Mock(events=EventManager(None, available_events)), {}
+
+    def publish(data, transient, **_):
+        outputs[transient["display_id"]] = data
+
+    def end_cell():
+        shell.events.trigger("post_execute")
+        return [data["text/html"] for data in outputs.values() if "text/html" in data]
+
+    with (
+        mock.patch("IPython.get_ipython", return_value=shell),
+        mock.patch("IPython.core.interactiveshell.InteractiveShell.initialized", return_value=True),
+        mock.patch("IPython.core.display_functions.publish_display_data", publish),
+    ):
+        yield end_cell
+        end_cell()

@@ -9,6 +9,7 @@ import logging
 import numbers
 import re
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from types import FrameType
 
 # %% ../nbs/00_errors.ipynb #classes
@@ -71,18 +72,40 @@ def error_text(error: BaseException) -> str:
 
 
 # %% ../nbs/00_errors.ipynb #out-of-memory
-def is_out_of_memory(error: BaseException | str) -> bool:
-    """Whether an exception, or its `error_text`, is an out-of-memory error."""
-    text = error if isinstance(error, str) else error_text(error)
-    return bool(re.search(r"^\w*(MemoryError|OutOfRoom)|(?i:out of|t allocate|not enough) memory|_ALLOC_FAILED", text))
+class ErrorKind(Enum):
+    MEMORY = auto()
+    DEVICE = auto()  # a fault of a GPU's kernel, after which no tensor on that GPU can be used again
+    CONSTANT = auto()  # a Python number does not fit in half precision
+    DTYPE = auto()
+    OTHER = auto()
+
+
+_SIGNS = {  # the first that matches holds
+    ErrorKind.MEMORY: r"^\w*(MemoryError|OutOfRoom)|(?i:out of|t allocate|not enough) memory|_ALLOC_FAILED",
+    ErrorKind.DEVICE: r"CUDA error",
+    ErrorKind.CONSTANT: r"type \S*Half without overflow",
+    ErrorKind.DTYPE: r"(?i)dtype|scalar ?type|autocast|\bhalf\b|b?float16|halftensor",
+    ErrorKind.OTHER: r"",
+}
+
+
+class Raised(str):
+    """An exception's `error_text`, and what that says. A capture stores only the text."""
+
+    def __init__(self, text: str) -> None:
+        self.class_name, _, self.message = text.partition(": ")
+        self.kind = next(kind for kind, sign in _SIGNS.items() if re.search(sign, text))
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        return cls(error_text(error))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return Raised.of(error).kind is ErrorKind.MEMORY
 
 
 # %% ../nbs/00_errors.ipynb #whole-number
-def ended_the_context(error: BaseException) -> bool:
-    """Whether this is a fault of a GPU's kernel, after which no tensor on that GPU can be used again."""
-    return "CUDA error" in error_text(error) and not is_out_of_memory(error)
-
-
 def whole_number(name: str, value: object, least: int) -> int:
     """`value` as an int. Raises `UsageError` unless it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:

@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from ampinspect.ui.dashboard import Dashboard
+from .replay.sources import LossFunction
 
 # %% ../nbs/10_inspector.ipynb #step-count
 _RECENT: list["weakref.ref[Inspector]"] = []
@@ -188,7 +189,7 @@ class Inspector:
     @classmethod
     def _of_pairs(cls, arguments: dict[str, Any], has_pairs: bool) -> Self:
         inspector = cls(**arguments)
-        inspector._session.job.name_input = name_in_pair if has_pairs else str
+        inspector._session.job.source = LossFunction(input_name=name_in_pair if has_pairs else str)
         return inspector
 
     @classmethod

@@ -6,203 +6,168 @@
 import atexit
 import contextlib
 import functools
-import json
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ampinspect.watching.intercept import (
     THREAD,
-    follow,
-    intercept,
-    outermost_call,
-    resume_tape,
-    scouting,
-    suspend_tape,
     unfollow,
     unseen,
 )
 
-from .backends import Backend, Models, own_rank, root_of
+from .backends import Backend, Models, root_of
 from .diagnose.diagnosis import Diagnosis
 from .disk import StrPath
-from .errors import Error, TrainingFailure, UsageError, log, some_of, whole_number
+from .errors import TrainingFailure, UsageError, whole_number
 from .health.monitor import NumericWarning
 from .interrupts import Restoring
 from .measure.hooks import StepRecords
-from .numerics.cuda_kernels import check_probabilities
-from .patch.config import CONFIG_NAME
 from .replay.rng import RngState
-from .replay.step import stepping
-from .results import DIAGNOSIS_NAME, Results, is_in_force
+from .results import Results
 from .text import Readable
-from .torch_internals import CALL_SLOT, UnsavedHook, idle_table, step_hook_tables, untraced
-from .watching.calls import ModuleCall
-from .watching.examiner import Examiner
-from .watching.findings import Journal
-from .watching.guests import lodge
-from .watching.healing import FixFinder
-from .watching.loop import Loop
-from .watching.policy import Run
-from .watching.ranks import ranks_watching
-from .watching.recorder import Recorder
-from .watching.saving import CaptureFiles
-from .watching.scouting import Parts, Scout
+from .watching.examiner import FailedStep
+from .watching.following import Following
+from .watching.run import Settings, WatchedRun, summary, what_was_healed
 from .watching.signals import is_from_signal_handler
-from .watching.tracing import LiveTrace
 
-# %% ../nbs/14_watcher.ipynb #attaching
 if TYPE_CHECKING:
     from ampinspect.inspector import Inspector
 
-
-def _untaped(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return unseen(lambda: proceed(*args, **kwargs))
-
-
-def _attach(loop: Loop, lasting: contextlib.ExitStack, turn: int) -> None:
-    """What refers to the weights is undone by the loop's own stack, and the rest by the `lasting` one."""
-    backend, alive, undo = loop.backend, weakref.ref(loop), loop.undo
-
-    def tell(news: Callable[[Loop], object]) -> None:
-        if not (torch.compiler.is_compiling() or stepping()) and (listening := alive()):
-            unseen(lambda: news(listening))
-
-    def scaler_step(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tell(lambda one: one.before_update(args[0] if args else kwargs.get("optimizer"), guarded=True))
-        return _untaped(proceed, args, kwargs)
-
-    def guard_step(guard: Any, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tell(lambda one: one.before_update(guard, guarded=True))
-        return _untaped(proceed, args, kwargs)
-
-    def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        tell(lambda one: one.before_update(optimizer, has_closure=any(map(callable, [*args[1:], *kwargs.values()]))))
-        if not torch.compiler.is_compiling():
-            suspend_tape()
-
-    def after_step(optimizer: Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            resume_tape()
-        tell(lambda one: one.after_update(optimizer))
-
-    for root in backend.roots:
-        undo.callback(lodge(idle_table(root), loop))
-    for module in backend.modules.values():
-        if vars(module).get(CALL_SLOT):  # compiled in place, which goes round the slot of the class
-            around = functools.partial(outermost_call, module)
-            undo.callback(intercept(module, CALL_SLOT, around))
-    if backend.scaler:
-        lasting.callback(intercept(backend.scaler, "step", scaler_step))
-    for guard in backend.guards:
-        undo.callback(intercept(guard, "step", functools.partial(guard_step, guard)))
-    for parameter in (one for one in backend.model.parameters() if one.requires_grad and backend.guards):
-        undo.enter_context(parameter.register_hook(UnsavedHook(Recorder.saw_gradient, loop.recorder)))
-    for optimizer in backend.optimizers:  # with a scaler too, since a loop may go round it
-        undo.callback(intercept(optimizer, "zero_grad", _untaped))
-        for table, hook in zip(step_hook_tables(optimizer), (before_step, after_step), strict=True):
-            undo.callback(lodge(table, hook))  # an optimizer may pickle all its attributes
-        undo.enter_context(optimizer.register_step_pre_hook(before_step))
-        undo.enter_context(optimizer.register_step_post_hook(after_step))
-    if torch.cuda.is_available():  # inside a model we cannot look before the assert, so an exception takes its place
-        lasting.callback(check_probabilities(lambda: THREAD.inside))
-    if loop.ranks:
-        lasting.callback(loop.ranks.leave)
-    lasting.callback(lambda: unfollow(alive()))
-    follow(loop, turn)
-
-
 # %% ../nbs/14_watcher.ipynb #watcher-class
-_OPEN: "weakref.WeakValueDictionary[frozenset[int], Watcher]" = weakref.WeakValueDictionary()  # by the models' ids
+_OPEN: "weakref.WeakValueDictionary[frozenset[int], Watch]" = weakref.WeakValueDictionary()  # by the models' ids
 
 
 def _latest_error() -> BaseException | None:
     return sys.exception() or getattr(sys, "last_value", None)
 
 
-@dataclass(frozen=True)
-class Settings:
-    """Those of `watch`, and the launcher's."""
+def _results_for(settings: Settings) -> Results:
+    """A launched script that writes to the launcher's folder is one run with it."""
+    for other in _OPEN.values():
+        if other.run.settings.launched and other.run.settings.out.resolve() == settings.out.resolve():
+            return other.run.results
+    return Results(settings.out)
 
-    out: Path
-    on_failure: str = "warn"
-    max_captures: int = 5
-    first_step: int = 0
-    replay: bool = True
-    trace: bool = False
-    steps: range | None = None
-    launched: bool = False  # the launcher's also finds a fix where it does not heal, and no other watcher replaces it
-    after_failure: Callable[["Watcher"], None] = lambda _: None  # may add to the results
-    patch: Path | None = None  # the config that the run was started with
+
+class Watch:
+    """A run, from when the watching begins until it is closed."""
+
+    def __init__(self, backend: Backend | None, settings: Settings) -> None:
+        self.run = WatchedRun(settings, _results_for(settings))
+        self.following = Following(self.run, self._forget)
+        self._process = os.getpid()
+        self._key = frozenset([id(self)] if settings.launched else map(id, backend.roots if backend else ()))
+        for other in list(_OPEN.values()):
+            self._make_room_beside(other)
+        _OPEN[self._key] = self
+        if settings.trace:
+            self.run.start_trace()
+        if backend:
+            self.following.follow(backend)
+        else:
+            self.following.scout()
 
     @property
-    def turn(self) -> int:
-        """Of the watchers of one model, those that only look go first, while the failed step can still be held."""
-        if self.on_failure == "warn":
-            return 0
-        return 1 if self.launched else 2
+    def is_open(self) -> bool:
+        return _OPEN.get(self._key) is self
+
+    def catch_up(self, asks: bool) -> None:
+        """Look at what is still unread and, if the user `asks`, replay what waits."""
+        if THREAD.inside or (self.is_open and threading.current_thread() is not self.following.thread):
+            return
+        loop = self.following.loop
+        if self.is_open and loop:
+            unseen(functools.partial(loop.catch_up, _latest_error(), asks))
+        self.run.examine(is_over=asks)
+        if self.run.trace:
+            with contextlib.suppress(TrainingFailure):
+                self.run.trace.catch_up()
+
+    def close(self, error: BaseException | None, leaving: bool) -> None:
+        """`error` is the latest exception. If it is `leaving` the loop, no failure of ours is raised in its place."""
+        is_pre_empted = leaving and error is not None and is_from_signal_handler(error)  # it has no time for replays
+        loop = self.following.loop
+        try:
+            if self.is_open and os.getpid() == self._process:
+                if loop:
+                    unseen(functools.partial(loop.finish, error, leaving, is_over=not is_pre_empted))
+                self.run.examine(is_over=not is_pre_empted)
+        finally:
+            self.following.detach()
+            unfollow(loop)  # a fault of ours detaches inside a call, where the tape cannot be taken off
+            if self.run.trace:
+                with contextlib.suppress(TrainingFailure) if leaving else contextlib.nullcontext():
+                    self.run.trace.close(error)
+
+    def _make_room_beside(self, other: "Watch") -> None:
+        settings, theirs = self.run.settings, other.run
+        if not theirs.settings.launched:
+            # A cell that is run again replaces its watcher. A trace covers every model, so a second would repeat it.
+            if other._key == self._key or (settings.trace and theirs.trace):
+                other.close(_latest_error(), leaving=True)
+            return
+        if settings.on_failure == "heal" and theirs.finder and theirs.finder.heals:
+            theirs.finder.heals = False  # for as long as this one heals
+            self.following.until_detached.callback(setattr, theirs.finder, "heals", True)
+        if not settings.replay:  # the script's choice holds
+            theirs.settings = replace(theirs.settings, replay=False)
+
+    def _forget(self) -> None:
+        if self.is_open:
+            del _OPEN[self._key]
 
 
-def _is_clean_exit(error: BaseException | None) -> bool:
-    return isinstance(error, SystemExit) and error.code in (None, 0)
+@atexit.register
+def _close_all() -> None:
+    for one in list(_OPEN.values()):
+        with contextlib.suppress(TrainingFailure):
+            one.close(_latest_error(), leaving=False)
+
+
+# %% ../nbs/14_watcher.ipynb #public-class
+def _inspector_on(failed: FailedStep) -> "Inspector":
+    from ampinspect.inspector import Inspector
+    from ampinspect.session.reopening import reopen
+
+    device = failed.capture.device
+    assert device
+    isolated = failed.held.on_device({}, all_hooks=True, shares=False)
+
+    @contextlib.contextmanager
+    def isolation() -> Iterator[None]:
+        with failed.held.rewound(), isolated.guard():
+            yield
+
+    with Restoring(RngState.now(device).restore):
+        return Inspector._on(reopen(failed.capture, isolated.model, None, device, isolation))
 
 
 class Watcher(Readable):
     """Watches from the moment that it is made until it is closed. `watch` makes one."""
 
     def __init__(self, backend: Backend | None, settings: Settings) -> None:
-        self._settings = settings
-        self._thread = threading.current_thread()
-        self._process = os.getpid()
-        self._hooks = contextlib.ExitStack()
-        self._scouting = contextlib.ExitStack()
-        self._results = Results(settings.out)
-        for launcher in [other for other in _OPEN.values() if other._settings.launched]:
-            self._join(launcher)
-        heals = settings.on_failure == "heal"
-        self._finder = FixFinder(self._results, heals) if heals or settings.launched else None
-        self._journal = Journal(settings.first_step)
-        files = CaptureFiles(settings.out, settings.max_captures)
-        self._examiner = Examiner(self._journal, files, self._finder, self._publish)
-        self._following: Callable[[], Loop | None] | None = None  # a weak reference, once a job has been found
-        self._models = weakref.WeakSet[nn.Module]()
-        self._configs_in_use: set[Path] = set()
-        self._unsupported: str | None = None
-        self._trace: LiveTrace | None = None
-        self._key = frozenset([id(self)] if settings.launched else map(id, backend.roots if backend else ()))
-        if earlier := _OPEN.get(self._key):  # a cell that is run again replaces its watcher
-            with contextlib.suppress(TrainingFailure):
-                earlier.close()
-        _OPEN[self._key] = self
-        if settings.trace:
-            for other in [one for one in _OPEN.values() if one._trace and not one._settings.launched]:
-                other._close(None, leaving=True)  # a trace covers every model, so a second would only repeat it
-            self._trace = LiveTrace(self._saw_harm, self._step, self._name_of, settings.first_step, settings.steps)
-        if backend:
-            self._follow(backend)
-        else:
-            self._scout()
+        self._watch = Watch(backend, settings)
+        self._run = self._watch.run
 
     @property
     def history(self) -> StepRecords:
         """A list with a record for each step, and `to_frame()`. Past 10,000 the older ones are thinned out."""
-        return StepRecords(self._journal.history.records)
+        return StepRecords(self._run.journal.history.records)
 
     @property
     def failures(self) -> list[Diagnosis]:
         """Each distinct failure, in order, on whichever rank. Reading it replays the steps that wait for that."""
-        self._catch_up(asks=True)
-        return self._examiner.findings.failures
+        self._watch.catch_up(asks=True)
+        return self._run.findings.failures
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -212,26 +177,24 @@ class Watcher(Readable):
     @property
     def capture(self) -> Path | None:
         """The file that holds the first failed step, for `Inspector.from_capture`."""
-        self._catch_up(asks=False)
-        return next((report.capture for report in self._examiner.findings.reports), None)
+        self._watch.catch_up(asks=False)
+        return next((report.capture for report in self._run.findings.reports), None)
 
     @property
     def warnings(self) -> list[NumericWarning]:
         """The first warning of each kind."""
-        return list(self._journal.warnings.values())
+        return list(self._run.journal.warnings.values())
 
     def metrics(self) -> dict[str, float]:
         """The latest loss scale and the headroom of the tightest module, for a logger."""
-        records, tightest = self._journal.history.records, self._journal.tightest
+        records, tightest = self._run.journal.history.records, self._run.journal.tightest
         figures = {"amp/loss_scale": records[-1].scale} if records else {}
         return figures | ({"amp/headroom_bits": tightest.bits} if tightest else {})
 
     def inspect(self) -> "Inspector":
         """An inspector on the latest failed step that was examined. It works on a copy, and leaves the model alone."""
-        from ampinspect.inspector import Inspector
-        from ampinspect.session.reopening import reopen
-
-        failures, failed = self.failures, self._examiner.latest
+        failures = self.failures
+        failed = self._run.reporter.latest
         if not failures:
             raise UsageError("No step has failed, so there is nothing to inspect.")
         if failed is None:
@@ -239,268 +202,43 @@ class Watcher(Readable):
                 f"This process holds no copy of the failed step. It is rank {failures[-1].rank}'s, or the optimizer "
                 "made the NaN, or the weights could not be copied. Use its capture, or a checkpoint and Inspector."
             )
-
-        def opened() -> Inspector:
-            device = failed.capture.device
-            assert device
-            isolated = failed.held.on_device({}, all_hooks=True, shares=False)
-
-            @contextlib.contextmanager
-            def isolation() -> Iterator[None]:
-                with failed.held.rewound(), isolated.guard():
-                    yield
-
-            with Restoring(RngState.now(device).restore):
-                return Inspector._on(reopen(failed.capture, isolated.model, None, device, isolation))
-
-        inspector: Inspector = unseen(opened)
+        inspector: Inspector = unseen(functools.partial(_inspector_on, failed))
         return inspector
 
     def close(self) -> None:
         """Stop watching, and leave nothing on the model, the optimizer or the scaler but a patch that healed it."""
-        self._close(_latest_error(), leaving=False)
+        self._watch.close(_latest_error(), leaving=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None = None, *_: object) -> None:
-        leaving = kind is not None and not _is_clean_exit(error)  # the loop's own error wins over ours
-        self._close(error or _latest_error(), leaving)
+        is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
+        self._watch.close(error or _latest_error(), leaving=kind is not None and not is_clean_exit)
 
     def __str__(self) -> str:
-        self._catch_up(asks=False)
-        reports = self._examiner.findings.reports
-        if reports:
-            failures = [str(TrainingFailure(report.diagnosis, report.capture)) for report in reports]
-            return "\n".join([*failures, *self._healed()])
-        return "\n  ".join([self._verdict(), *self._journal.notes()])
-
-    def _verdict(self) -> str:
-        """On a run in which no failure has been found."""
-        journal, trace, waiting = self._journal, self._trace, self._examiner.waiting
-        if self._unsupported:
-            return f"This job is not watched. {self._unsupported}"
-        if trace and trace.blind_spot:
-            return f"There is no verdict on this run. {trace.blind_spot}"
-        if waiting and not journal.blind_spot:
-            return (
-                f"There is no verdict yet. Step {waiting[0].step:,} looked wrong, and reading `diagnosis` replays it."
-            )
-        if trace and not (journal.history.records or journal.blind_spot):
-            return f"No training of a model was seen, and no failure. {trace.summary}"
-        if not (self._following or journal.blind_spot):
-            return "No training has been seen: no model with trainable weights was called with gradients on."
-        return f"{journal.verdict()} {trace.summary}" if trace else journal.verdict()
-
-    def _healed(self) -> list[str]:
-        findings = self._examiner.findings
-        patched = [f"{name} runs in fp32 since step {at:,}" for name, at in findings.healed.items()]
-        if findings.spoiled:
-            spoiled = some_of(findings.spoiled, limit=2)
-            return [f"Not healed: {one}, but there is NaN or inf in {spoiled}." for one in patched]
-        return [f"Healed: {one}." for one in patched]
+        self._watch.catch_up(asks=False)
+        return summary(self._run)
 
     def _notes(self, besides: Diagnosis | None) -> list[str]:
         """What an inspector with this diagnosis does not show: other failures, the captures and what was healed."""
         notes = []
-        for failure, capture, *_ in self._examiner.findings.reports:
+        for failure, capture, *_ in self._run.findings.reports:
             if not besides or (failure.module, failure.op) != (besides.module, besides.op):
                 notes.append(str(failure))
             if capture:
                 notes.append(f"Step {failure.step:,} is saved in {capture}")
-        return notes + self._healed()
+        return notes + what_was_healed(self._run.findings)
 
     def _watches(self, model: nn.Module) -> bool:
-        watched = {weight for one in self._models for weight in one.parameters()}
+        watched = {weight for one in self._watch.following.models for weight in one.parameters()}
         return not watched.isdisjoint(model.parameters())
-
-    @property
-    def _is_open(self) -> bool:
-        return _OPEN.get(self._key) is self
-
-    # Finding the job, and following it.
-
-    @property
-    def _loop(self) -> Loop | None:
-        return self._following() if self._following else None
-
-    def _scout(self) -> None:
-        def found(parts: Parts) -> None:
-            self._journal.step += parts.has_missed_a_step
-            self._follow(Backend(parts.model, parts.optimizers, parts.scaler))
-            if loop := self._loop:
-                loop.copies.update(parts.copies)
-
-        scout = Scout(found)
-
-        def saw_step(optimizer: Optimizer, *_: object) -> None:
-            if not torch.compiler.is_compiling():
-                with self._scouting_safely():
-                    scout.saw_step(optimizer)
-
-        def look(module: nn.Module) -> None:
-            with self._scouting_safely():
-                scout(module)
-
-        def adopt(call: ModuleCall, given: Any, output: object) -> None:
-            with self._scouting_safely():
-                self._follow(Backend(call.module))
-            if loop := self._loop:
-                loop.adopt(call, given, output)
-
-        self._scouting.enter_context(scouting(look, bad_call=None if self._trace else adopt))
-        self._scouting.enter_context(register_optimizer_step_pre_hook(saw_step))
-
-    @contextlib.contextmanager
-    def _scouting_safely(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            log.exception("ampinspect has stopped watching, because of a fault of its own. Training goes on.")
-            self._journal.blind_spot = "ampinspect stopped watching, because of a fault of its own."
-            self._detach()
-
-    def _follow(self, backend: Backend) -> None:
-        """Watch this job from now on, in place of any earlier one."""
-        if earlier := self._loop:
-            unseen(functools.partial(earlier.finish, None, leaving=True, is_over=False))
-        self._unfollow()
-        self._thread = threading.current_thread()
-        self._unsupported = backend.why_unsupported()
-        if self._unsupported:
-            log.warning("ampinspect does not watch this job, which goes on as it is. %s", self._unsupported)
-            self._detach()
-            return
-        if self._examiner.ranks:
-            self._examiner.ranks.leave()
-        self._examiner.ranks = ranks_watching(backend.modules, "verdicts")
-        self._examiner.rank = own_rank()
-        self._models = weakref.WeakSet(backend.roots)
-        loop = Loop(backend, self)
-        self._following = weakref.ref(loop)
-        _attach(loop, self._hooks, self._settings.turn)
-
-    def _keep(self, loop: Loop) -> None:
-        """The model is gone, and has left something unread."""
-        self._following = lambda: loop
-
-    def _join(self, launcher: "Watcher") -> None:
-        """A launched script has opened this watcher. The two are one run, and the script's choices hold."""
-        if self._settings.out.resolve() == launcher._settings.out.resolve():
-            self._results = launcher._results
-        if self._settings.on_failure == "heal" and (finder := launcher._finder) and finder.heals:
-            finder.heals = False  # for as long as this one heals
-            self._scouting.callback(setattr, finder, "heals", True)
-        if not self._settings.replay:
-            launcher._settings = replace(launcher._settings, replay=False)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         """For a trainer that runs backward inside `optimizer.step`, where no hook comes between the two."""
-        if self._is_open and (loop := self._loop) and not loop.backend.scaler:
-            unseen(lambda: loop.before_update(optimizer))
-
-    # Failures.
-
-    def _run(self, is_over: bool) -> Run:
-        """Whether a step may be replayed now."""
-        settings = self._settings
-        if settings.trace or not settings.replay:
-            return Run.NEVER_REPLAYS
-        return Run.MAY_REPLAY if is_over or settings.on_failure != "warn" else Run.GOES_ON
-
-    def _raises(self) -> bool:
-        return self._settings.on_failure == "raise"
-
-    def _catch_up(self, asks: bool) -> None:
-        if THREAD.inside or (self._is_open and threading.current_thread() is not self._thread):
-            return
-        if self._is_open and (loop := self._loop):
-            unseen(functools.partial(loop.catch_up, _latest_error(), asks))
-        self._examine(asks)
-        if self._trace:
-            with contextlib.suppress(TrainingFailure):
-                self._trace.catch_up()
-
-    def _examine(self, is_over: bool) -> None:
-        """Replay what waits, although its job may be gone."""
-        if self._examiner.waiting and self._run(is_over) is Run.MAY_REPLAY:
-            with untraced():
-                unseen(self._examiner.examine)
-
-    def _step(self) -> int | None:
-        return self._journal.step if self._following else None
-
-    def _name_of(self, module: nn.Module) -> str | None:
-        return loop.backend.name_of(module) if (loop := self._loop) else None
-
-    def _saw_harm(self, diagnosis: Diagnosis) -> None:
-        """The trace has found a failure, which may have been reported already."""
-        examiner = self._examiner
-        examiner.rank = diagnosis.rank
-        with untraced():
-            unseen(lambda: examiner.report(diagnosis))
-        failure, examiner.newest_failure = examiner.newest_failure, None
-        if failure and self._raises():
-            raise failure
-
-    def _publish(self) -> None:
-        """Write the results at once, since a dying job is often killed."""
-        settings, results = self._settings, self._results
-        first = next(iter(self._examiner.findings.failures), None)
-        is_wanted = settings.launched or settings.max_captures > 0
-        # With the diagnosis, a later fix of this rank's joins the other rank's files.
-        if first and is_wanted and (first.rank == self._examiner.rank or results.has_news):
-            results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
-        config = results.folder / CONFIG_NAME
-        for path in filter(None, [config, settings.patch]):
-            if (loop := self._loop) and is_in_force(path, loop.backend.model):
-                self._configs_in_use.add(path)
-        settings.after_failure(self)
-        is_used = config.resolve() == settings.patch or config in self._configs_in_use
-        try:
-            results.publish(keep=[CONFIG_NAME] if is_used else [])
-        except Error as error:
-            log.error("ampinspect could not write its results: %s", error)
-
-    # The end.
-
-    def _close(self, error: BaseException | None, leaving: bool) -> None:
-        is_pre_empted = leaving and error is not None and is_from_signal_handler(error)  # it has no time for replays
-        try:
-            if self._is_open and os.getpid() == self._process:
-                if loop := self._loop:
-                    unseen(functools.partial(loop.finish, error, leaving, is_over=not is_pre_empted))
-                self._examine(is_over=not is_pre_empted)
-        finally:
-            loop = self._loop
-            self._detach()
-            unfollow(loop)  # a fault of ours detaches inside a call, where the tape cannot be taken off
-            if self._trace:
-                with contextlib.suppress(TrainingFailure) if leaving else contextlib.nullcontext():
-                    self._trace.close(error)
-
-    def _detach(self) -> None:
-        self._scouting.close()
-        self._unfollow()
-        if self._examiner.ranks:
-            self._examiner.ranks.leave()
-        if self._is_open:
-            del _OPEN[self._key]
-
-    def _unfollow(self) -> None:
-        if loop := self._loop:
-            self._following = weakref.ref(loop)
-            loop.undo.close()
-        self._hooks.close()
-
-
-@atexit.register
-def _close_all() -> None:
-    for watcher in list(_OPEN.values()):
-        with contextlib.suppress(TrainingFailure):
-            watcher.close()
+        loop = self._watch.following.loop
+        if self._watch.is_open and loop and not loop.backend.scaler:
+            unseen(functools.partial(loop.before_update, optimizer))
 
 
 # %% ../nbs/14_watcher.ipynb #watch-function

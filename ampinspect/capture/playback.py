@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ..backends import Models, plain_modules, root_of
-from ..diagnose.examine import batch_size
+from ..errors import Raised
 from ..nested import cast_floats, map_tensors, named_tensors, parts_of, tensors_in
 from ..numerics.autocast import only_to, override_autocast
 from ..numerics.formats import HALF_DTYPES, Recipe
@@ -27,6 +27,7 @@ from ..replay.casting import own_tensors
 from ..replay.job import Job
 from ..replay.python_state import MODULE_SETTINGS, Copier, packages_of
 from ..replay.rng import RngState
+from ..replay.sources import StepSource, batch_size
 from ..text import module_label
 from ..trace.ops import Place, at_line
 from .allowed import ALLOWED, bare, writes
@@ -162,8 +163,8 @@ def _reads_the_same(tensor: torch.Tensor, recorded: object) -> bool:
 
 
 @dataclass(frozen=True)
-class RecordedLoss:
-    """A loss function whose batch is a recording's calls."""
+class _Player:
+    """Makes a recording's calls, in a job's precision."""
 
     recording: Recording
     job: Job
@@ -247,8 +248,8 @@ class RecordedLoss:
         name, recipe = call.function or "", self.job.recipe
         if name == READ:
             if _reads_the_same(*args):
-                kind, _, message = (self.recording.raised or "").partition(": ")
-                raise type(kind, (Exception,), {})(message)
+                raised = Raised(self.recording.raised or "")
+                raise type(raised.class_name, (Exception,), {})(raised.message)
             return {}
         if name in _CASTS_TO and not self._is_by_hand(call):
             name, args, kwargs = "Tensor.to", (args[0], _CASTS_TO[name]), {}
@@ -279,18 +280,42 @@ def _input_name(calls: list[RecordedCall], path: str) -> str:
     return f"{f'args[{key}]' if found[2] == 'args' else key}{rest} of the call of {callee}{where}"
 
 
+@dataclass(frozen=True)
+class Playback(StepSource):
+    """A step whose batch is a recording's calls."""
+
+    recording: Recording
+
+    moves_tensors = False
+    casts_tensors = False
+    has_fixed_code = True
+
+    def __post_init__(self) -> None:
+        vars(self).update(has_real_loss=self.recording.loss is not None, is_trained_on=not self.recording.evaluation)
+
+    @property
+    def expected_error(self) -> str | None:
+        return Raised(self.recording.raised).class_name if self.recording.raised else None
+
+    @property
+    def catches(self) -> str | None:
+        """Any other exception shows only that the recording does not fit."""
+        return self.expected_error
+
+    def losses(self, job: Job, model: Models, batch: list[RecordedCall]) -> torch.Tensor:
+        return _Player(self.recording, job)(model, batch)
+
+    def name_input(self, path: str) -> str:
+        return _input_name(self.recording.calls, path)
+
+    def batch_size(self, batch: Any) -> int:
+        """That of the first call of the model. The constants of the loss code would mislead."""
+        calls = [call for call in self.recording.calls if call.module is not None]
+        return batch_size((calls[0].args, calls[0].kwargs)) if calls else 0
+
+
 def recorded_job(model: nn.Module, recording: Recording, device: torch.device) -> Job:
     """The job that plays a recording on this model."""
-    job = Job(model, print, device=device, recipe=recording.recipe, scaler=recording.scaler, recorded=True)
+    job = Job(model, device=device, recipe=recording.recipe, scaler=recording.scaler, source=Playback(recording))
     job.like_cuda = recording.like_cuda
-    job.moves_batches = False
-    use_recording(job, recording)
     return job
-
-
-def use_recording(job: Job, recording: Recording) -> None:
-    """Make the job play this recording."""
-    job.loss_fn, job.stand_in_loss = RecordedLoss(recording, job), recording.loss is None
-    job.name_input, job.evaluates = partial(_input_name, recording.calls), recording.evaluation
-    job.batch_size = next((batch_size((one.args, one.kwargs)) for one in recording.calls if one.module is not None), 0)
-    job.catches = recording.raised and recording.raised.partition(":")[0]

@@ -74,13 +74,13 @@ def advice(failure: Failure) -> str:
         by_hand=advice_by_hand(failure),
         besides=besides(failure),
         domain=_domain_advice(failure),
-        eps=eps * bool(lost),
+        eps=eps if lost else "",
     )
     if failure.maybe_rounded and remedy not in (Remedy.FIND_INPUT_SOURCE, Remedy.STEP_THROUGH_SCALER):
         look = f"Look at {failure.maybe_rounded} before its cast to fp16."
         return f"{look} If the cast spoils it, keep it in fp32 or rescale it. Otherwise: {text}".strip()
     hopeless = failure.fp32_fixes is False and remedy not in (Remedy.REMOVE_CAST, Remedy.STEP_THROUGH_SCALER)
-    return "No precision setting will help. " * hopeless + text.strip()
+    return f"No precision setting will help. {text.strip()}" if hopeless else text.strip()
 
 
 # %% ../../nbs/diagnose/03_advice.ipynb #precision-advice
@@ -155,6 +155,16 @@ _USUAL_REASONS = {  # for ops that no clamp or eps repairs
 _SPECTRA = {"linalg_svd": "singular values", "linalg_eigh": "eigenvalues", "linalg_eig": "eigenvalues"}
 
 
+def _zero_parameter(failure: Failure) -> str | None:
+    """The name of an all-zero weight that makes the input of the undefined op zero, if there is one."""
+    origin = failure.origin
+    if origin.kind != "singular" or any(extent.max_abs != 0 for _, extent in origin.inputs[-1:]):
+        return None
+    near = origin.node.ancestors(8, through=lambda node: node.peak == 0)
+    weights = (node.source for node in near if node.source and len(node.shape) > 1)
+    return next((source.name for source in weights if source.kind == "parameter"), None)
+
+
 def _domain_advice(failure: Failure) -> str:
     op, kernel = failure.place.op, failure.origin.node.kernel or ""
     if failure.origin.is_literal and failure.place.phase == "optimizer":
@@ -170,7 +180,7 @@ def _domain_advice(failure: Failure) -> str:
             f"The derivative of {op} divides by the gaps between its {values}, and two of them are equal or zero. "
             "Keep them apart: leave out such matrices, all-zero ones too, or add a small diagonal of unequal entries."
         )
-    if weight := failure.zero_parameter:
+    if weight := _zero_parameter(failure):
         return (
             f"{weight} is all zeros, and so is the input of {op} that comes from it. "
             "Initialise it to small random values."

@@ -7,7 +7,6 @@ import bisect
 import contextlib
 import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from ..errors import is_out_of_memory
-from ..nested import map_tensors, tensors_in
+from ..nested import map_tensors
 from ..numerics.formats import FORMATS, FP32, HALF_DTYPES
 from ..replay.casting import has_half_compute_dtype
 from ..replay.job import Job
@@ -75,20 +74,15 @@ def pass_on_unless_numeric(replay: Replay, outcome: Outcome) -> None:
     """Raise the outcome's exception again, unless it is a failure. Call it inside `preserved`."""
     if outcome.error:
         with contextlib.suppress(Exception):  # a replay that raises something else explains nothing
-            if _is_numeric(replay := replay.ending_in(outcome), trace_failure(replay, outcome)[0]):
+            replay = replay.ending_in(outcome)
+            if _is_numeric(replay, trace_failure(replay, outcome)[0]):
                 return
         raise outcome.error
 
 
 # %% ../../nbs/diagnose/01_examine.ipynb #rearranged
-def batch_size(batch: Any) -> int:
-    """The most common first dimension among the batch's tensors."""
-    sizes = Counter(len(tensor) for tensor in tensors_in(batch) if not tensor.is_nested and tensor.ndim)
-    return sizes.most_common(1)[0][0] if sizes else 0
-
-
 def _size_of_last(replay: Replay) -> int:
-    return batch_size(replay.batches[-1]) if replay.job.batch_size is None else replay.job.batch_size
+    return replay.job.source.batch_size(replay.batches[-1])
 
 
 def rearranged(batch: Any, samples: Sequence[int]) -> Any:
@@ -147,7 +141,9 @@ def guilty_samples(replay: Replay, origin: Origin, failed: Outcome) -> tuple[int
         return ()
     if node.source:
         return tuple(origin.bad_indices[0]) if node.shape[:1] == (size,) and origin.bad_indices else ()
-    if replay.job.recorded and node.place.module is None:  # the tape's targets may no longer have a row for each sample
+    if (
+        replay.job.source.has_fixed_code and node.place.module is None
+    ):  # the tape's targets may no longer have a row for each sample
         shapes = [one.shape for one in node.ancestors(node.index) if one.source and one.source.kind == "batch"]
         if any(math.prod(shape) > 1 and shape[0] != size for shape in shapes):
             return ()
@@ -169,48 +165,76 @@ def guilty_samples(replay: Replay, origin: Origin, failed: Outcome) -> tuple[int
 
 
 # %% ../../nbs/diagnose/01_examine.ipynb #gather-facts
-def _measure_in_fp32(failure: Failure, wide: Tracer) -> None:
+def _with_rounding(replay: Replay, failure: Failure, traced_ops: int) -> Failure:
+    """For an op that is undefined in half precision, the earlier op whose rounding led there."""
+    if failure.origin.kind != "singular" or replay.recipe == FP32:
+        return failure
+    rounded = find_rounding(replay, failure.origin, failure.outcome.best_scale)
+    if rounded and rounded.swallowed and rounded.swallowed.node.index < traced_ops:
+        return replace(failure, origin=rounded.swallowed)
+    return replace(failure, rounded_by=rounded)
+
+
+def _with_magnitude(failure: Failure) -> Failure:
+    size = failure.origin.magnitude
+    if not size:
+        return failure
+    return replace(failure, magnitude=size / failure.outcome.best_scale if failure.scaled else size)
+
+
+def _measured_in_fp32(failure: Failure, wide: Tracer) -> Failure:
     """An op that could not be run again has overflowed if its result in the fp32 run does not fit."""
     node, place = failure.origin.node, failure.origin.node.place
     alike = [one for one in [*wide.nodes, *wide.unseen] if one.shape == node.shape and one.place.phase == place.phase]
     # In fp32 the code may take another path, with other ops.
     same = [one for one in alike if one.place == place] or [one for one in alike if one.place.module == place.module]
     peak = max((one.peak for one in same if not one.masked and math.isfinite(one.peak)), default=0.0)
-    if peak * (failure.outcome.best_scale if failure.scaled else 1) > FORMATS[node.dtype.to_real()].max:
-        failure.origin.kind, failure.magnitude = "overflow", peak
+    scale = failure.outcome.best_scale if failure.scaled else 1
+    if peak * scale <= FORMATS[node.dtype.to_real()].max:
+        return failure
+    failure.origin.kind = "overflow"  # the trace's own record, which every later op refers to
+    return replace(failure, magnitude=peak)
 
 
-def _compare_with_fp32(replay: Replay, failure: Failure) -> None:
-    if failure.recipe == FP32 and (replay.job.recorded or failure.origin.node.dtype not in HALF_DTYPES):
-        failure.fp32_fixes = False
-        return
-    exact, failure.replay_error = replay.reference(update=failure.outcome.symptom is Symptom.STATE)
+def _with_truer_magnitude(failure: Failure, wide: Tracer) -> Failure:
+    """Our fp64 rerun had inputs that were already rounded, so the fp32 run's figure is the truer one."""
+    node, size = failure.origin.node, failure.magnitude
+    if not size or node.source or node.scaled:
+        return failure
+    peaks = [one.peak for one in wide.nodes if (one.place, one.kernel) == (node.place, node.kernel)]
+    close = [peak for peak in peaks if math.isclose(peak, size, rel_tol=0.05) and peak > failure.format.max]
+    return replace(failure, magnitude=max(close, default=size))
+
+
+def _compared_with_fp32(replay: Replay, failure: Failure) -> Failure:
+    node = failure.origin.node
+    if failure.recipe == FP32 and not (replay.job.source.casts_tensors and node.dtype in HALF_DTYPES):
+        return replace(failure, fp32_fixes=False)
+    exact, why_not = replay.reference(update=failure.outcome.symptom is Symptom.STATE)
     if exact is None:
-        return
-    failure.fp32_fixes, node = not exact.failed, failure.origin.node
-    other, tracer = trace_failure(replay, exact if exact.failed else failure.outcome, in_fp32=True)
-    failure.half_by_hand = bool(other and other.origin.node.dtype in HALF_DTYPES)
+        return replace(failure, replay_error=why_not)
+    other, wide = trace_failure(replay, exact if exact.failed else failure.outcome, in_fp32=True)
+    half_by_hand = other is not None and other.origin.node.dtype in HALF_DTYPES
+    failure = replace(failure, fp32_fixes=not exact.failed, half_by_hand=half_by_hand)
     if other and other.origin.node.place != node.place:
-        failure.fp32_fails_at = other.origin.node.place
-        failure.fp32_fails_on = other.given
+        failure = replace(failure, fp32_fails_at=other.origin.node.place, fp32_fails_on=other.given)
     if failure.origin.kind == "unmeasured" and failure.fp32_fixes:
-        _measure_in_fp32(failure, tracer)
-    elif failure.magnitude and not node.source and not node.scaled:
-        # Our fp64 rerun had inputs that were already rounded, so the fp32 run's figure is the truer one.
-        peaks = [one.peak for one in tracer.nodes if (one.place, one.kernel) == (node.place, node.kernel)]
-        close = [peak for peak in peaks if math.isclose(peak, failure.magnitude, rel_tol=0.05)]
-        failure.magnitude = max((peak for peak in close if peak > failure.format.max), default=failure.magnitude)
+        return _measured_in_fp32(failure, wide)
+    return _with_truer_magnitude(failure, wide)
 
 
+# %% ../../nbs/diagnose/01_examine.ipynb #input-facts
 def _name_the_input(job: Job, failure: Failure) -> None:
-    """A recorded loop that casts its own batch does so in an op, where a job's batch is cast before the step."""
+    """Give the origin's node the user's name, if it is an input or the cast of one."""
     node = failure.origin.node
     is_cast = node.kernel == "to_copy" and node.place.module is None and failure.cause == "overflow"
-    cast = node.parents[0] if is_cast and node.parents and job.recorded and not failure.recipe.autocast else None
-    if cast and cast.source and cast.source.kind == "batch" and cast.dtype.is_floating_point:
-        node.source, node.place = cast.source, Place("input")
+    if is_cast and node.parents and not (job.source.casts_tensors or failure.recipe.autocast):
+        cast = node.parents[0]
+        if cast.source and cast.source.kind == "batch" and cast.dtype.is_floating_point:
+            node.source = cast.source
+            node.place = Place("input")
     if node.source and node.source.kind == "batch":
-        node.source = replace(node.source, name=job.name_input(node.source.name))
+        node.source = replace(node.source, name=job.source.name_input(node.source.name))
 
 
 def _rounded_beforehand(origin: Origin) -> str | None:
@@ -223,49 +247,73 @@ def _rounded_beforehand(origin: Origin) -> str | None:
     return next(half, None) if origin.kind == "singular" else None
 
 
+def _with_inputs(job: Job, failure: Failure) -> Failure:
+    _name_the_input(job, failure)
+    if failure.cause == "underflow":
+        return failure
+    failure = replace(failure, rounded_by=None)
+    if job.source.casts_tensors or failure.fp32_fixes is not False:
+        return failure
+    name = _rounded_beforehand(failure.origin)
+    return replace(failure, fp32_fixes=None, maybe_rounded=job.source.name_input(name)) if name else failure
+
+
+# %% ../../nbs/diagnose/01_examine.ipynb #explain-function
+def _with_rounding_behind_exception(replay: Replay, failure: Failure) -> Failure:
+    rounded = nearest_rounding(replay, failure.origin.node) if failure.cause == "rounding" else None
+    return replace(failure, origin=Origin("rounding", rounded), sink=None) if rounded else failure
+
+
+def _with_slow_path(replay: Replay, failure: Failure) -> Failure:
+    if failure.origin.node.kernel in FUSED_LAYERS:
+        with contextlib.suppress(Exception), without_fast_path():
+            return replace(failure, slow_path_fixes=not replay.run(forward_only=True).failed)
+    return failure
+
+
+def _with_job_facts(job: Job, failure: Failure) -> Failure:
+    module = dict(job.model.named_modules()).get(failure.place.module)
+    groups = [group for optimizer in job.optimizers for group in optimizer.param_groups]
+    return replace(
+        failure,
+        scripted=isinstance(module, torch.jit.ScriptModule),
+        own_compute_dtype=has_half_compute_dtype(module),
+        eps=tuple(group["eps"] for group in groups if isinstance(group.get("eps"), float)),
+    )
+
+
+def _with_samples(replay: Replay, failure: Failure, batch_starts: Sequence[int]) -> Failure:
+    number = max(bisect.bisect(batch_starts, failure.origin.node.index) - 1, 0)
+    batches = list(itertools.islice(replay.batches, number + 1))  # later ones would only hide what this one does
+    replay = replace(replay, batches=batches)
+    return replace(
+        failure,
+        samples=() if failure.cause == "rounding" else guilty_samples(replay, failure.origin, failure.outcome),
+        batch_size=_size_of_last(replay),
+        batch_number=number if replay.job.accumulate > 1 else None,
+    )
+
+
 def explain(replay: Replay, outcome: Outcome) -> Failure | None:
     """The origin, cause and samples of a failed outcome. Call it inside `preserved`.
 
     `None` if it does not repeat, or is an exception that neither a non-finite value nor the precision caused.
     """
+    job = replay.job
     failure, tracer = trace_failure(replay, outcome)
     if failure is None or (outcome.raised and not _is_numeric(replay, failure)):
         return None
-    job, failure.evaluation = replay.job, replay.job.evaluates
-    if job.evaluates and failure.given is UNKNOWN and failure.sink is failure.origin.node and not job.recorded:
+    if not job.source.runs_backward and failure.given is UNKNOWN and failure.sink is failure.origin.node:
         return Failure.seen(replay.step, outcome, Place("forward"), Unexplained.IN_PYTHON, evaluation=True)
-    if failure.origin.kind == "singular" and replay.recipe != FP32:
-        failure.rounded_by = rounded = find_rounding(replay, failure.origin, outcome.best_scale)
-        if rounded and rounded.swallowed and rounded.swallowed.node.index < len(tracer.nodes):
-            failure.origin, failure.rounded_by = rounded.swallowed, None
-    if size := failure.origin.magnitude:
-        failure.magnitude = size / outcome.best_scale if failure.scaled else size
-    _compare_with_fp32(replay, failure)
-    if failure.cause == "rounding" and (rounded := nearest_rounding(replay, failure.origin.node)):
-        failure.origin, failure.sink = Origin("rounding", rounded), None
-    if failure.origin.node.kernel in FUSED_LAYERS:
-        with contextlib.suppress(Exception), without_fast_path():
-            failure.slow_path_fixes = not replay.run(forward_only=True).failed
-    _name_the_input(job, failure)
-    if failure.cause != "underflow":
-        failure.rounded_by = None
-        if job.recorded and failure.fp32_fixes is False and (name := _rounded_beforehand(failure.origin)):
-            failure.fp32_fixes, failure.maybe_rounded = None, job.name_input(name)
-
-    module = dict(job.model.named_modules()).get(failure.place.module)
-    failure.scripted = isinstance(module, torch.jit.ScriptModule)
-    failure.own_compute_dtype = has_half_compute_dtype(module)
-    groups = [group for optimizer in job.optimizers for group in optimizer.param_groups]
-    failure.eps = tuple(group["eps"] for group in groups if isinstance(group.get("eps"), float))
-    number = max(bisect.bisect(tracer.batch_starts, failure.origin.node.index) - 1, 0)
-    batches = list(itertools.islice(replay.batches, number + 1))  # later ones would only hide what this one does
-    if failure.cause != "rounding":
-        failure.samples = guilty_samples(replace(replay, batches=batches), failure.origin, outcome)
-    failure.batch_size, failure.batch_number = (
-        _size_of_last(replace(replay, batches=batches)),
-        number if job.accumulate > 1 else None,
-    )
-    return failure
+    failure = replace(failure, evaluation=not job.source.is_trained_on)
+    failure = _with_rounding(replay, failure, len(tracer.nodes))
+    failure = _with_magnitude(failure)
+    failure = _compared_with_fp32(replay, failure)
+    failure = _with_rounding_behind_exception(replay, failure)
+    failure = _with_slow_path(replay, failure)
+    failure = _with_inputs(job, failure)
+    failure = _with_job_facts(job, failure)
+    return _with_samples(replay, failure, tracer.batch_starts)
 
 
 # %% ../../nbs/diagnose/01_examine.ipynb #examine-function
@@ -295,34 +343,43 @@ def judge_with_buffers(replay: Replay, outcome: Outcome) -> Outcome:
     return judge(replay, outcome)
 
 
+def _explained(replay: Replay, outcome: Outcome, error: Exception | None) -> Failure | None:
+    """`None` for an exception that is no failure. If that is the `error` which the caller has caught, it is raised."""
+    try:
+        replay.before.complete()
+        replay.before.offload()  # the fp32 run needs the room
+        with preserved(replay.job, similar=replay.before):
+            failure = explain(replay, outcome)
+    except Exception as other:
+        if not (error or is_out_of_memory(other)):
+            raise
+        failure = None if error else Failure.seen(replay.step, outcome, _first_seen(outcome), Unexplained.NO_MEMORY)
+    if failure is None and error:
+        raise error
+    if failure is None and not outcome.raised:
+        return Failure.seen(replay.step, outcome, _first_seen(outcome), Unexplained.NOT_REPEATED)
+    return failure
+
+
 def examine(replay: Replay, outcome: Outcome) -> tuple[Outcome, Failure | None]:
     """The outcome of this step as judged, and its failure if it has one. The job is left as it is.
 
     An exception that the outcome holds is raised again, unless it is a failure.
     """
-    job, rewinds = replay.job, not (replay.before.light and outcome.updated)
-    replay, error, outcome = replay.ending_in(outcome), outcome.error, replace(outcome, error=None)
-    if error and not rewinds:
+    job, error = replay.job, outcome.error
+    can_rewind = not (replay.before.light and outcome.updated)
+    if error and not can_rewind:
         raise error
-    if not (outcome := judge_with_buffers(replay, outcome)).failed:
+    replay = replay.ending_in(outcome)
+    outcome = judge_with_buffers(replay, replace(outcome, error=None))
+    if not outcome.failed:
         return outcome, None
-    if rewinds:
-        try:
-            replay.before.complete()
-            replay.before.offload()  # the fp32 run needs the room
-            with preserved(job, similar=replay.before):
-                failure = explain(replay, outcome)
-        except Exception as other:
-            if not (error or is_out_of_memory(other)):
-                raise
-            failure = None if error else Failure.seen(replay.step, outcome, _first_seen(outcome), Unexplained.NO_MEMORY)
-        if failure is None and error:
-            raise error
-        if failure is None and outcome.raised:
-            return outcome, None
-        failure = failure or Failure.seen(replay.step, outcome, _first_seen(outcome), Unexplained.NOT_REPEATED)
+    if can_rewind:
+        failure = _explained(replay, outcome, error)
     else:
         place = Place("optimizer" if outcome.loss_finite else "forward")
         failure = Failure.seen(replay.step, outcome, place, Unexplained.NO_REWIND)
-    failure.rank, failure.unrestored = failure.rank if job.rank is None else job.rank, tuple(job.unrestored)
-    return outcome, failure
+    if failure is None:
+        return outcome, None
+    rank = failure.rank if job.rank is None else job.rank
+    return outcome, replace(failure, rank=rank, unrestored=tuple(job.unrestored))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..errors import Raised
 from ..numerics.formats import FP8_DTYPES
 from ..replay.step import Outcome
 from ..text import count
@@ -67,7 +68,8 @@ def _for_overflow(failure: Failure) -> str:
         return f"Keep this value in fp32, or rescale it so that it fits in fp16. {_TO_PROVE}"
     if place.phase == "optimizer":
         return _MASTER_WEIGHTS
-    scaled = "That value includes any loss scale, and a scaler must skip such a step. " * (place.phase == "backward")
+    is_scaled = place.phase == "backward"
+    scaled = "That value includes any loss scale, and a scaler must skip such a step. " if is_scaled else ""
     return f"{scaled}Run this {place.op} in fp32, or train in bf16. {_TO_PROVE}"
 
 
@@ -107,7 +109,7 @@ def _finding(failure: Failure, harm: Harm, place: Place) -> str:
 
 def describe_harm(harm: Harm) -> Diagnosis:
     """The `Diagnosis` for what the live trace has seen."""
-    origin, outcome = harm.origin, Outcome(math.nan, raised=harm.raised)
+    origin, outcome = harm.origin, Outcome(math.nan, raised=Raised(harm.raised) if harm.raised else None)
     failure = Failure(harm.born, outcome, origin, sink=harm.sink, magnitude=origin.magnitude)
     place = origin.node.place
     if place.module is None and (place.phase == "optimizer" or harm.sink is origin.node):

@@ -8,11 +8,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..errors import is_out_of_memory, some_of
+from ..errors import ErrorKind, Raised, some_of
 from ..measure.hooks import StepRecord
 from ..numerics.formats import FORMATS, FP32
 from ..text import count, module_label, number, scale_text
+from ..trace.blame import Node
 from ..trace.graph import CUSTOM_KERNEL
+from ..trace.ops import Place
 from .advice import SEARCH, SEARCHED_FOR, advice, besides, left_its_domain
 from .diagnosis import Diagnosis, GraphOp
 from .failure import Failure, Unexplained
@@ -24,8 +26,10 @@ def _finding(failure: Failure) -> str:
     where, given = failure.place.owner, failure.given and failure.given.name
     if failure.place.phase == "optimizer":
         where = f"the optimizer's update of {where if failure.place.module is not None else 'a parameter'}"
+    if failure.cause is None and failure.unexplained:
+        return _what_was_seen(failure, failure.unexplained)
     if failure.cause is None:
-        return _what_was_seen(failure) if failure.unexplained else f"NaN or inf of unknown cause in {where}"
+        return f"NaN or inf of unknown cause in {where}"
     if failure.cause == "rounding" and failure.sink:  # no op that rounded was found
         return f"an exception in {where} that fp32 does not raise"
     if failure.cause == "bad_input":
@@ -38,39 +42,40 @@ def _finding(failure: Failure) -> str:
     return f"{failure.format.name} {cause} in {f'the cast of {given}' if given else where}"
 
 
-def _what_was_seen(failure: Failure) -> str:
-    spoiled, error = some_of(failure.outcome.spoiled, limit=2), failure.replay_error
-    match failure.unexplained:
-        case Unexplained.NO_REWIND:
-            lost = "with rewind=False the update cannot be undone to find the cause"
-            return f"{spoiled or 'the loss'} turned NaN or inf, and {lost}"
-        case Unexplained.NOT_REPLAYED:
-            seen = _damaged(failure) if not failure.outcome.raised else "the model's output"
-            return f"{seen} turned NaN or inf, and the cause is unknown because the step was not replayed"
-        case Unexplained.NOT_YET:
-            return f"{_damaged(failure)} turned NaN or inf, and the cause is not known yet"
-        case Unexplained.NOT_HELD:
-            return f"{_damaged(failure)} turned NaN or inf, and the cause is unknown because {error}"
-        case Unexplained.WRITTEN_EARLIER:
-            return f"{spoiled} turned NaN or inf during the run, and the op that wrote it is unknown"
-        case Unexplained.NOT_SAVED:
-            return f"{_damaged(failure)} turned NaN or inf by a value of unknown origin, in {error}"
-        case Unexplained.IN_LOSS_CODE:
-            state = "hold -inf, which may be a mask" if failure.masked_outputs else "are finite"
-            return f"loss code that cannot be replayed made the loss NaN or inf, and the model's outputs {state}"
-        case Unexplained.IN_LOSS_GRADIENT:
-            return "the gradient that the loss code hands to the model is NaN or inf"
-        case Unexplained.IN_PYTHON:
-            return "the result is NaN or inf, though the model's outputs are finite and no torch op was seen to make it"
-        case Unexplained.NO_MEMORY:
-            return "the step failed, but there is not enough memory to trace it, so the cause is unknown"
-        case Unexplained.IN_UPDATE:
-            return f"the optimizer's update left NaN or inf in {spoiled}"
-        case _ if failure.watched:
-            what = spoiled or _damaged(failure)
-            why = f"the replay raised {error}" if error else "the replay did not show it"
-            return f"{what} turned NaN or inf, but {why}, so the cause is unknown"
-    return "the step failed, but its replay did not, so the cause is unknown"
+_TURNED = "{damaged} turned NaN or inf"
+_UNEXPLAINED = {
+    Unexplained.NOT_REPEATED: "the step failed, but its replay did not, so the cause is unknown",
+    Unexplained.NO_REWIND: "{spoiled} turned NaN or inf, and with rewind=False the update cannot be undone to find "
+    "the cause",
+    Unexplained.NOT_REPLAYED: _TURNED + ", and the cause is unknown because the step was not replayed",
+    Unexplained.NOT_YET: _TURNED + ", and the cause is not known yet",
+    Unexplained.NOT_HELD: _TURNED + ", and the cause is unknown because {detail}",
+    Unexplained.WRITTEN_EARLIER: _TURNED + " during the run, and the op that wrote it is unknown",
+    Unexplained.NOT_SAVED: _TURNED + " by a value of unknown origin, in {detail}",
+    Unexplained.IN_LOSS_CODE: "loss code that cannot be replayed made the loss NaN or inf, and the model's outputs "
+    "{outputs}",
+    Unexplained.IN_LOSS_GRADIENT: "the gradient that the loss code hands to the model is NaN or inf",
+    Unexplained.IN_PYTHON: "the result is NaN or inf, though the model's outputs are finite and no torch op was seen "
+    "to make it",
+    Unexplained.NO_MEMORY: "the step failed, but there is not enough memory to trace it, so the cause is unknown",
+    Unexplained.IN_UPDATE: "the optimizer's update left NaN or inf in {spoiled}",
+}
+
+
+def _what_was_seen(failure: Failure, unexplained: Unexplained) -> str:
+    damaged = "the model's output" if failure.outcome.raised else _damaged(failure)
+    if failure.watched and unexplained is Unexplained.NOT_REPEATED:
+        why = f"the replay raised {failure.replay_error}" if failure.replay_error else "the replay did not show it"
+        return f"{damaged} turned NaN or inf, but {why}, so the cause is unknown"
+    return _UNEXPLAINED[unexplained].format(
+        damaged=damaged,
+        spoiled=some_of(failure.outcome.spoiled, limit=2) or "the loss",
+        detail=failure.detail,
+        outputs="hold -inf, which may be a mask" if failure.masked_outputs else "are finite",
+    )
+
+
+_SCRIPTED = "That module is TorchScript, so its submodules and its own source lines cannot be seen."
 
 
 def _evidence(failure: Failure) -> list[str]:
@@ -86,67 +91,81 @@ def _evidence(failure: Failure) -> list[str]:
     if failure.unexplained or failure.bypassed_scaler:
         return []
     first = " ".join(filter(None, [mechanism(failure), _in_fp32(failure)]))
-    hidden = "That module is TorchScript, so its submodules and its own source lines cannot be seen." * failure.scripted
+    hidden = _SCRIPTED if failure.scripted else ""
     return [first, hidden, _samples(failure), _exception(failure) or _path(failure), _loss_scale(failure)]
 
 
 def _exception(failure: Failure) -> str:
     at = f" at {failure.refused_at.location}" if failure.refused_at and failure.refused_at.file else ""
-    return f"It ends in an exception{at}. {raised.rstrip(':')}." if (raised := failure.outcome.raised) else ""
+    raised = failure.outcome.raised
+    return f"It ends in an exception{at}. {raised.rstrip(':')}." if raised else ""
 
 
 def _damaged(failure: Failure) -> str:
     if failure.evaluation:
         return "the result"
-    spoiled = failure.spoiled or some_of(failure.outcome.spoiled, limit=2) * bool(failure.unexplained)
+    spoiled = some_of(failure.outcome.spoiled, limit=2) if failure.unexplained else failure.spoiled
     return spoiled or ("the gradients" if failure.outcome.loss_finite else "the loss")
+
+
+# %% ../../nbs/diagnose/04_wording.ipynb #mechanism-text
+def _subject(node: Node) -> str:
+    return f"The {node.kernel} in the derivative of {node.place.op}" if node.place.derivative else f"This {node.kernel}"
+
+
+def _overflow(failure: Failure) -> str:
+    node, name, size = failure.origin.node, failure.format.name, failure.magnitude
+    if failure.refused_constant:
+        return f"The constant{f' {number(size)}' if size else ''} does not fit in {name}."
+    if size is None:
+        return f"{_subject(node)} has a finite true result, but that result or an intermediate value overflows {name}."
+    if failure.scaled:
+        limit = number(failure.format.max)
+        return f"The true gradient is {number(size)} before loss scaling, and {name} ends at {limit}."
+    times = size / failure.format.max
+    excess = "just over" if times < 1.1 else f"{times:.1f} times" if times < 100 else f"{number(times)} times"
+    inside = f", inside the derivative ({node.kernel})" if node.place.derivative else ""
+    return f"The true value is {number(size)}{inside}: {excess} the largest {name} number."
+
+
+def _undefined(failure: Failure) -> str:
+    origin, node, rounded = failure.origin, failure.origin.node, failure.rounded_by
+    if origin.empty_input:
+        return f"{_subject(node)} has no finite result, because its input is empty."
+    if origin.empty_row:
+        return "Its mask hides every key from some query, and this kernel returns NaN for such a row."
+    ranges = " and ".join(f"[{number(extent.low)}, {number(extent.high)}]" for _, extent in origin.inputs)
+    undefined = f"{_subject(node)} has no finite result" + (f" for its inputs, which span {ranges}." if ranges else ".")
+    if node.place.derivative and node.place.op == "sqrt" and any(at.low == 0 for _, at in origin.inputs[-1:]):
+        undefined = "The input of sqrt is exactly 0, and its derivative there is infinite."
+    if not rounded:
+        return undefined
+    culprit = f"the cast of {rounded.source.name}" if rounded.source else str(rounded.place)
+    return f"{undefined} It fails on a value that was rounded to {failure.format.name} by {culprit}."
 
 
 def mechanism(failure: Failure) -> str:
     """How the origin's op came to its result."""
-    node, name, size = failure.origin.node, failure.format.name, failure.magnitude
-    subject = (
-        f"The {node.kernel} in the derivative of {node.place.op}" if node.place.derivative else f"This {node.kernel}"
-    )
+    origin, subject = failure.origin, _subject(failure.origin.node)
     if failure.cause == "rounding":
-        rounds = f" {subject} is the last op before it that rounds its result to {name}." * (failure.sink is None)
-        return f"No value is NaN or inf, but half precision causes an exception.{rounds}"
+        rounds = f" {subject} is the last op before it that rounds its result to {failure.format.name}."
+        return f"No value is NaN or inf, but half precision causes an exception.{'' if failure.sink else rounds}"
     if failure.cause == "overflow":
-        if failure.refused_constant:
-            return f"The constant{f' {number(size)}' if size else ''} does not fit in {name}."
-        if size is None:
-            return f"{subject} has a finite true result, but that result or an intermediate value overflows {name}."
-        if failure.scaled:
-            limit = number(failure.format.max)
-            return f"The true gradient is {number(size)} before loss scaling, and {name} ends at {limit}."
-        times = size / failure.format.max
-        excess = "just over" if times < 1.1 else f"{times:.1f} times" if times < 100 else f"{number(times)} times"
-        inside = f", inside the derivative ({node.kernel})" if node.place.derivative else ""
-        return f"The true value is {number(size)}{inside}: {excess} the largest {name} number."
-    if node.kernel == CUSTOM_KERNEL:
+        return _overflow(failure)
+    if origin.node.kernel == CUSTOM_KERNEL:
         return "No torch op wrote this tensor: a custom kernel did, or it was read uninitialised."
-    if failure.origin.kind == "unmeasured":
+    if origin.kind == "unmeasured":
         return f"{subject} cannot be run again in a wider format, which would show whether it overflowed."
-    if failure.origin.kind == "unmasked":
+    if origin.kind == "unmasked":
         return f"{subject} turned a deliberate infinity, such as a mask, into NaN."
-    if failure.given or failure.origin.is_literal:
+    if failure.given or origin.is_literal:
         return ""
-    if failure.origin.kind == "mask":
+    if origin.kind == "mask":
         return "The code writes this infinity on purpose, as for a mask, but no later op removes it."
-    if failure.origin.empty_input:
-        return f"{subject} has no finite result, because its input is empty."
-    if failure.origin.empty_row:
-        return "Its mask hides every key from some query, and this kernel returns NaN for such a row."
-    ranges = " and ".join(f"[{number(extent.low)}, {number(extent.high)}]" for _, extent in failure.origin.inputs)
-    undefined = f"{subject} has no finite result" + (f" for its inputs, which span {ranges}." if ranges else ".")
-    if node.place.derivative and node.place.op == "sqrt" and any(at.low == 0 for _, at in failure.origin.inputs[-1:]):
-        undefined = "The input of sqrt is exactly 0, and its derivative there is infinite."
-    if not (rounded := failure.rounded_by):
-        return undefined
-    culprit = f"the cast of {rounded.source.name}" if rounded.source else str(rounded.place)
-    return f"{undefined} It fails on a value that was rounded to {name} by {culprit}."
+    return _undefined(failure)
 
 
+# %% ../../nbs/diagnose/04_wording.ipynb #experiments-text
 def _in_fp32(failure: Failure) -> str:
     if failure.maybe_rounded and failure.cause == "bad_input":
         return "It was made outside the model, so making it in fp32 could not be tried."
@@ -162,29 +181,40 @@ def _in_fp32(failure: Failure) -> str:
         return no_reference(failure.replay_error)
     if failure.fp32_fixes:
         return "The same step is fine in fp32."
-    return f"In fp32 the step fails too, at {at}." if (at := failure.fp32_fails_at) else "It fails in fp32 too."
+    if failure.fp32_fails_at:
+        return f"In fp32 the step fails too, at {failure.fp32_fails_at}."
+    return "It fails in fp32 too."
 
 
-def no_reference(error: str) -> str:
-    if is_out_of_memory(error):
+def no_reference(error: Raised | None) -> str:
+    if error and error.kind is ErrorKind.MEMORY:
         return f"There is not enough memory for an fp32 run to compare with ({error})."
     return f"The step raised an error in fp32, so there is no fp32 run to compare with ({error})."
 
 
 def _samples(failure: Failure) -> str:
     samples, size = failure.samples, failure.batch_size
-    which = f"It happens in batch {(failure.batch_number or 0) + 1} of the step." * (failure.batch_number is not None)
+    which = "" if failure.batch_number is None else f"It happens in batch {failure.batch_number + 1} of the step."
     if not samples or size == 1:
         return which
     if len(samples) == size:
         return f"{which} All {size} samples of the batch trigger it.".lstrip()
     listed = some_of([str(sample) for sample in samples], limit=8)
-    return f"{which} Triggered by sample{'s' * (len(samples) > 1)} {listed} of the batch of {size}.".lstrip()
+    noun = "sample" if len(samples) == 1 else "samples"
+    return f"{which} Triggered by {noun} {listed} of the batch of {size}.".lstrip()
+
+
+def _places_passed(failure: Failure) -> tuple[Place, ...]:
+    """The places from the origin to the sink, with one op for each module in between."""
+    if failure.sink is None:
+        return ()
+    trail = [node.place for node in dict.fromkeys([failure.origin.node, *failure.sink.trail()])]
+    return tuple(next(run) for _, run in itertools.groupby(trail, key=lambda place: (place.module, place.phase)))
 
 
 def _path(failure: Failure) -> str:
     damaged = _damaged(failure)
-    labels = (place.owner for place in failure.path if place.phase in ("forward", "backward"))
+    labels = (place.owner for place in _places_passed(failure) if place.phase in ("forward", "backward"))
     stops = [f"module {label}" if label.isdigit() else label for label in dict.fromkeys(labels)][1:]
     if len(stops) > 2:
         return f"It reaches {damaged} through {stops[0]} and {count(len(stops) - 1, 'other module')}."
@@ -199,8 +229,9 @@ def _loss_scale(failure: Failure) -> str:
         return f"No loss scale cures it: gradients overflow at each of {', '.join(map(scale_text, tried))}."
     if tried:
         return f"The loss scale is at its floor, {scale_text(tried[0])}, and gradients still overflow."
-    early = failure.origin.node.index < failure.first_scaled and failure.place.phase in ("input", "forward")
-    return "A lower loss scale cannot help, because this happens before the loss is scaled." * early
+    if failure.origin.node.index < failure.first_scaled and failure.place.phase in ("input", "forward"):
+        return "A lower loss scale cannot help, because this happens before the loss is scaled."
+    return ""
 
 
 # %% ../../nbs/diagnose/04_wording.ipynb #describe-function
@@ -245,9 +276,9 @@ def describe(failure: Failure, history: Sequence[StepRecord] = ()) -> Diagnosis:
         place.op, place.file, place.line, failure.fp32_fixes, failure.rank, failure.magnitude,
         samples=failure.samples,
         advice=f"{_IF_DIVERGING} {text}" if rise else text,
-        path=failure.path,
+        path=_places_passed(failure),
         rounded_at=failure.rounded_by.place if failure.rounded_by else None,
-        raised=failure.outcome.raised,
+        raised=str(failure.outcome.raised) if failure.outcome.raised else None,
         _finding=_finding(failure),
         _excerpt=place.excerpt(),
         _evidence=tuple(filter(None, [*_evidence(failure), *unrestored, rise])),

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..diagnose.examine import pass_on_unless_numeric
-from ..errors import error_text, log, some_of
+from ..errors import ErrorKind, error_text, log, some_of
 from ..measure.hooks import StepRecord
 from ..numerics.formats import FP32, RECIPES, Recipe
 from ..patch.rules import Patch
@@ -20,7 +20,6 @@ from ..replay.job import Job
 from ..replay.replays import Tick, Trials
 from ..text import html_table, text_table
 from ..torch_internals import is_dense
-from ..trace.exceptions import is_about_dtypes
 from ..trace.shadow import nudge_factors
 
 
@@ -98,7 +97,7 @@ def _add_gaps(runs: Comparison, trials: Trials, steps: int, tick: Tick) -> None:
     def later_losses(run: list[StepRecord]) -> NDArray[np.float64] | None:
         return np.array([one.loss for one in run[steps // 2 :]]) if len(run) == steps and not run[-1].failed else None
 
-    if (exact := later_losses(runs[FP32.name])) is None or trials.first.job.stand_in_loss:
+    if (exact := later_losses(runs[FP32.name])) is None or not trials.first.job.source.has_real_loss:
         return
     squares = []
     for seed in range(_NOISE_RUNS):
@@ -126,7 +125,7 @@ def compare(trials: Trials, steps: int, patch: Patch, tick: Tick) -> Comparison:
         runs[label] = []
         try:
             for replay, outcome in trials.run(kept, steps, recipe):
-                if outcome.error and recipe != own and is_about_dtypes(outcome.raised or ""):
+                if outcome.error and recipe != own and outcome.error_kind is ErrorKind.DTYPE:
                     raise outcome.error
                 pass_on_unless_numeric(replay, outcome)
                 runs[label].append(outcome.record(replay.step))

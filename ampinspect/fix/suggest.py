@@ -15,19 +15,19 @@ from ..diagnose.advice import advice, advice_by_hand
 from ..diagnose.examine import explain, pass_on_unless_numeric
 from ..diagnose.failure import Remedy
 from ..diagnose.wording import no_reference
-from ..errors import error_text, is_out_of_memory, some_of
+from ..errors import ErrorKind, error_text, some_of
 from ..numerics.formats import BF16_TRADE, FORMATS
 from ..patch.edits import edit_html, edit_text
 from ..patch.rules import Patch, members_text
 from ..replay.casting import patch_of, use_patch
 from ..replay.replays import Reference, Replay, Tick, Trials
 from ..replay.rng import RngState
+from ..replay.sources import ANY_ERROR
 from ..replay.state import TrainingState
-from ..replay.step import ANY_ERROR, Outcome
+from ..replay.step import Outcome
 from ..text import Readable, count, number, percent, prose_html
 from ..trace.blame import Node
 from ..trace.calls import Call
-from ..trace.exceptions import is_about_dtypes
 from ..trace.ops import Place
 from ..trace.tracer import Tracer
 from .candidates import CallStacks, weight_share
@@ -97,7 +97,7 @@ def _try_bf16(trials: Trials, steps: int, update: bool = True) -> tuple[bool | N
         return None, ""
     try:
         last = [outcome for _, outcome in trials.run(Patch(), steps, recipe, update=update)][-1]
-        if last.error and is_about_dtypes(last.raised or ""):
+        if last.error and last.error_kind is ErrorKind.DTYPE:
             raise last.error
         works = not last.failed
     except Exception as error:  # an older GPU has no bf16, and some code insists on fp16
@@ -123,7 +123,8 @@ def _why_incurable(search: Search, replay: Replay, outcome: Outcome) -> str:
         return advice(failure)
     tried = f"None of the patches tried cured {failure.place}."
     tried += " A patch that keeps the whole model in fp32 was not tried." * search.skipped_whole_model
-    tried += f" {no_reference(failure.replay_error)}" * is_out_of_memory(failure.replay_error)
+    if failure.replay_error and failure.lacked_memory:
+        tried += f" {no_reference(failure.replay_error)}"
     if failure.remedy is Remedy.UPCAST_LINE and not search.lines_tried:
         tried = "No line could be tried. A line needs its source, must be in a def, and must not run the whole model."
     return f"{tried} {advice_by_hand(failure)}"
@@ -185,7 +186,7 @@ def fix_of(
     use_patch(job := first.job, patch)
     loss, matmul_share, peak = measure(first, place)
     inside = CallStacks(first).modules_in(patch) if patch.lines else patch.modules
-    exact, why_not = Reference(None) if job.stand_in_loss else first.reference(forward_only=True)
+    exact, why_not = first.reference(forward_only=True) if job.source.has_real_loss else Reference(None)
     lines = dict(sorted(patch.lines.items(), key=lambda entry: (entry[0].file, entry[0].first)))
     fix = Fix(
         modules=tuple(name for name, _ in job.model.named_modules() if name in patch.modules),
@@ -196,10 +197,10 @@ def fix_of(
         reasons={str(member): reason for member, reason in patch.rules},
         weight_share=weight_share(job.model, inside),
         matmul_share=matmul_share,
-        loss=None if job.stand_in_loss else loss,  # a stand-in loss means nothing to the user
+        loss=loss if job.source.has_real_loss else None,  # a stand-in loss means nothing to the user
         fp32_loss=exact.loss if exact else None,
     )
-    return _with_notes(fix, [*notes, why_not and no_reference(why_not)]), peak
+    return _with_notes(fix, [*notes, no_reference(why_not) if why_not else ""]), peak
 
 
 def _with_notes(fix: Fix, notes: Iterable[str]) -> Fix:
@@ -236,10 +237,11 @@ def _draws_random_numbers(first: Replay) -> bool:
 
 def _plays_with(trials: Trials, patch: Patch, seed: int) -> bool:
     """A recording's loss code has fixed shapes. Where a random mask decides those, it fits only its own seed."""
-    if not trials.first.job.recorded:
+    source = trials.first.job.source
+    if not source.has_fixed_code:
         return True
     _, outcome = next(trials.run(patch, 1, seed=seed, update=False))
-    return not outcome.raised or outcome.raised.partition(":")[0] == trials.first.job.catches
+    return not outcome.raised or outcome.raised.class_name == source.expected_error
 
 
 def suggest_fix(trials: Trials, steps: int, tick: Tick, start: Replay | None = None, note: str = "") -> Fix:

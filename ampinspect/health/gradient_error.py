@@ -41,7 +41,7 @@ class Collector(Probe):
     def saw_inputs(self, batch: Any, given: Any) -> None:
         originals = dict(named_tensors(batch, "batch"))
         for name, tensor in named_tensors(given, "batch") if self._mode else ():
-            self._mode.add_cast(Place("input", None, self._job.name_input(name)), tensor, originals.get(name))  # type: ignore[union-attr]
+            self._mode.add_cast(Place("input", None, self._job.source.name_input(name)), tensor, originals.get(name))  # type: ignore[union-attr]
 
     @contextlib.contextmanager
     def watching(self, phase: Literal["forward", "optimizer"]) -> Iterator[None]:

@@ -18,13 +18,15 @@ from ..measure.histograms import EMPTY, share_lost
 from ..measure.hooks import StepStats
 from ..numerics.formats import FORMATS, FP8_DTYPES, FP16, FP32, RECIPES, Peak, tightest
 from ..replay.replays import Reference, Replay
-from ..replay.step import ANY_ERROR, Outcome
+from ..replay.sources import ANY_ERROR
+from ..replay.step import Outcome
 from ..text import Readable, data_frame, html_table, module_label, number, percent, scale_text, text_table
 from ..trace.blame import Node
 from ..trace.tracer import Tracer
 
 if TYPE_CHECKING:
     import pandas as pd
+from ..errors import Raised
 
 
 # %% ../../nbs/health/00_headroom.ipynb #row-classes
@@ -212,14 +214,14 @@ class Survey:
     nodes: list[Node]
     window: ScaleWindow | None
     thorough: bool = True  # false for a glance
-    no_reference: str = ""  # why there was no fp32 run, and so no window and no count of lost gradients
+    no_reference: Raised | None = None  # why there was no fp32 run, and so no window and no count of lost gradients
     origin: str | None = None  # the module whose backward pass overflowed, if that made the step fail
     underflows: bool = False  # whether gradients are below their format's range, and not only rounded to zero
 
     @property
     def headroom(self) -> Headroom:
         rows = Headroom(sorted(self.rows, key=lambda row: (row.module != self.origin, math.isnan(row.bits), row.bits)))
-        rows._note = self.no_reference and no_reference(self.no_reference)
+        rows._note = no_reference(self.no_reference) if self.no_reference else ""
         return rows
 
     def with_origin(self, diagnosis: Diagnosis | None) -> "Survey":

@@ -106,20 +106,20 @@ def cast_job(job: Job) -> None:
     dtype = job.recipe.model_dtype
     has_it = dtype == torch.float32 and all(t.dtype == dtype or not _follows_casts(t) for t in job.inventory().tensors)
     if len(_ORIGINALS) or not has_it:
-        cast_model(job.model, dtype, keep_fp64=job.recorded)  # a recorded step runs as it ran
+        cast_model(job.model, dtype, keep_fp64=not job.source.casts_tensors)
 
 
 def use_recipe(job: Job, recipe: Recipe) -> None:
     """Put the job on its device and make it ready to train with `recipe`."""
     uncast_model(job.model)
-    moves = job.moves_batches and not is_spread(job.model)
+    moves = job.source.moves_tensors and not is_spread(job.model)
     devices = _devices_of(job.model)
     note_state([*job.optimizers, *job.outside.values()])
     for module in job.model.modules():
         for name, tensor in own_tensors(module):
             needs_fp32 = tensor.requires_grad and (recipe.scales_loss or recipe.master_weights)
             stays = tensor.dtype == recipe.dtype and not needs_fp32
-            widen = tensor.dtype in HALF_DTYPES and not (stays or (job.recorded and recipe.autocast))
+            widen = tensor.dtype in HALF_DTYPES and not (stays or (recipe.autocast and not job.source.casts_tensors))
             place_tensor(module, name, job.device if moves else tensor.device, torch.float32 if widen else tensor.dtype)
     job.recipe = recipe
     move_state([*job.optimizers, *job.outside.values()], devices)
@@ -145,45 +145,41 @@ def has_half_compute_dtype(module: nn.Module | None) -> bool:
     return isinstance(dtype, torch.dtype) and dtype in HALF_DTYPES and "compute_dtype" in vars(module)
 
 
+def _is_half(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and type(tensor) in (torch.Tensor, nn.Parameter) and tensor.dtype in HALF_DTYPES
+
+
+def _widen_inputs(_: nn.Module, args: Any, kwargs: Any) -> Any:
+    return cast_floats((args, kwargs), torch.float32, [])
+
+
 @contextlib.contextmanager
 def others_widened(job: Job) -> Iterator[None]:
     """Inside the block, the half models outside the job that its code calls have fp32 weights and inputs.
 
     Any module with a half `compute_dtype` computes in fp32.
     """
-
-    def is_half(tensor: torch.Tensor | None) -> bool:
-        return tensor is not None and type(tensor) in (torch.Tensor, nn.Parameter) and tensor.dtype in HALF_DTYPES
-
-    others = [
-        one
-        for one in job.outside.values()
-        if isinstance(one, nn.Module) and not isinstance(one, torch.jit.ScriptModule)
-    ]
+    modules = [one for one in job.outside.values() if isinstance(one, nn.Module)]
+    others = [one for one in modules if not isinstance(one, torch.jit.ScriptModule)]
     tables = [table for module in others for table in (own_parameters(module), own_buffers(module))]
-    swapped = [(table, name, tensor) for table in tables for name, tensor in table.items() if is_half(tensor)]
-    dtypes = {m: m.compute_dtype for m in [*job.model.modules(), *others] if has_half_compute_dtype(m)}
+    entries = [(table, name, tensor.float) for table in tables for name, tensor in table.items() if _is_half(tensor)]
+    computing = filter(has_half_compute_dtype, dict.fromkeys([*job.model.modules(), *others]))
+    entries += [(vars(module), "compute_dtype", lambda: torch.float32) for module in computing]
+    before = [(table, name, table[name]) for table, name, _ in entries]
     handles: list[RemovableHandle] = []
 
     def undo() -> None:
-        for module, dtype in dtypes.items():
-            vars(module)["compute_dtype"] = dtype
         for handle in handles:
             handle.remove()
-        for table, name, tensor in swapped:
-            table[name] = tensor
-
-    def widen_inputs(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        return cast_floats((args, kwargs), torch.float32, [])
+        for table, name, value in before:
+            table[name] = value
 
     with Restoring(undo):
         for module in others:
-            if any(is_half(tensor) for _, tensor in own_tensors(module)):
-                handles.append(module.register_forward_pre_hook(widen_inputs, with_kwargs=True))
-        for table, name, tensor in swapped:
-            table[name] = tensor.float()
-        for module in dtypes:
-            vars(module)["compute_dtype"] = torch.float32
+            if any(_is_half(tensor) for _, tensor in own_tensors(module)):
+                handles.append(module.register_forward_pre_hook(_widen_inputs, with_kwargs=True))
+        for table, name, widened in entries:
+            table[name] = widened()
         yield
 
 

@@ -19,8 +19,9 @@ from ..backends import Models
 from ..measure.ranges import float_values, ranges_of
 from ..nested import cast_floats, data_in, tensors_in, walk
 from ..torch_internals import untraced
-from .job import Job, LossFn
+from .job import Job
 from .rng import RngState
+from .sources import StepSource
 
 
 # %% ../../nbs/replay/11_evaluation.ipynb #evaluation-class
@@ -40,25 +41,28 @@ def _as_a_batch(job: Job, _: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(StepSource):
     """`call(model)`, with the random state that it starts from. With `masks`, -inf in a tensor is not a failure."""
 
-    call: Callable[[Any], object]
+    call: Callable[..., object]
     rng: RngState
     masks: bool = False
 
+    has_real_loss = False
+    is_trained_on = False
+    runs_backward = False
+
     def job_from(self, job: Job) -> Job:
         """A job on the same model, whose step is this call."""
-        made = Job(job.model, print, device=job.device, recipe=job.recipe, like_cuda=job.like_cuda)
-        made.stand_in_loss, made.evaluates, made.isolation, made.warned = True, True, job.isolation, job.warned
-        made.lines, made.rng_jumps, made.unread = job.lines, job.rng_jumps, job.unread
-        made.loss_fn = self.loss_fn(made)
+        made = Job(job.model, self.call, device=job.device, recipe=job.recipe, source=self, like_cuda=job.like_cuda)
+        made.isolation = job.isolation
+        made.warned = job.warned
+        made.lines = job.lines
+        made.rng_jumps = job.rng_jumps
+        made.unread = job.unread
         return made
 
-    def loss_fn(self, job: Job) -> LossFn:
-        return functools.partial(self._loss, job, self.call)  # as an argument, `find_references` sees the call
-
-    def _loss(self, job: Job, call: Callable[[Any], object], model: Models, _: None) -> torch.Tensor:
+    def losses(self, job: Job, model: Models, batch: None) -> torch.Tensor:
         outputs: list[torch.Tensor] = []
 
         def look(_: nn.Module, __: object, output: object) -> None:
@@ -71,7 +75,7 @@ class Evaluation:
                     root.register_forward_pre_hook(functools.partial(_as_a_batch, job), with_kwargs=True)
                 )
                 hooks.enter_context(root.register_forward_hook(look))
-            result = call(model)
+            result = self.call(model)
         with untraced():
             for tensor in self._damaged([result, outputs])[:1]:
                 values = typing.cast(torch.Tensor, float_values(tensor))
@@ -82,5 +86,6 @@ class Evaluation:
 
     def _damaged(self, value: object) -> list[torch.Tensor]:
         with untraced():
-            pairs = zip(tensors := tensors_in(value), ranges_of(tensors), strict=True)
+            tensors = tensors_in(value)
+            pairs = zip(tensors, ranges_of(tensors), strict=True)
             return [t for t, at in pairs if not (at.finite or (self.masks and at.could_be_mask and t.numel() > 1))]

@@ -25,6 +25,7 @@ from ..numerics.scalers import SCALERS, LossScaler
 from ..patch.statements import Statement
 from ..torch_internals import own_buffers, own_children, own_parameters
 from .rng import RngState
+from .sources import LossFunction, StepSource
 
 # %% ../../nbs/replay/01_job.ipynb #inventory-class
 SavedTable = tuple[dict[str, Any], dict[str, Any]]  # a module's live table, and a copy of it
@@ -71,7 +72,7 @@ class Job:
     """Everything that a training step needs, except its batches."""
 
     model: nn.Module
-    loss_fn: LossFn
+    loss_fn: LossFn | None = None  # the user's code, if the step has any
     optimizers: Sequence[Optimizer] = ()
     schedulers: Sequence[Any] = ()
     clip_norm: float | None = None
@@ -79,22 +80,16 @@ class Job:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - devices are immutable
     recipe: Recipe = FP32
     scaler: LossScaler = SCALERS["torch"]
-    moves_batches: bool = True  # to `device`; a recorded job's batches are already on the right devices
+    source: StepSource = field(default_factory=LossFunction)
     moved_to_gpu: bool = False  # whether the model came from the CPU
     deadline: float = math.inf  # on the monotonic clock; no attempt starts after it
     room_on_device: bool = True  # for a copy of what an update changes
     like_cuda: bool = True  # whether a CPU is given CUDA's numerics
-    recorded: bool = False  # whether the model and its inputs were taken from a running job, in the dtypes they had
-    stand_in_loss: bool = False  # whether its loss only says if the model's outputs are finite
-    evaluates: bool = False  # whether its step is an evaluation, with no backward pass
     isolation: Isolation | None = None  # entered around each attempt, if a live job shares the process and state
-    catches: str | None = None  # the exception class that is returned as the step's outcome, and not raised
     lines: dict[Statement, str] = field(default_factory=dict)  # the statements that run in fp32, with their reasons
     lines_reached: set[Statement] = field(default_factory=set)
     source_changed: bool = False  # whether its recorded line numbers are of another version of the code
     doubts_optimizer_state: bool = False  # whether to measure fp32 optimizer state too: it was loaded non-finite
-    name_input: Callable[[str], str] = str  # from a tensor's path in the batch to what the user calls it
-    batch_size: int | None = None  # given where constants in the batch keep it from being inferred
     unread: set[str] = field(default_factory=set)  # non-persistent buffers that a trace has shown no loss to use
     rank: int | None = None  # the rank that it was recorded on, if that is not this process
     rng_jumps: dict[nn.Module, tuple[RngState, RngState]] = field(default_factory=dict)  # see `materialise`
@@ -166,7 +161,7 @@ def check_job(job: Job) -> None:
     """Raise a `UsageError` if the parts do not fit together."""
     if any(not nn.parameter.is_lazy(t) and t.is_meta for t in [*job.model.parameters(), *job.model.buffers()]):
         raise UsageError("Some weights are on the meta device, and have no values yet. Load them first.")
-    if not callable(job.loss_fn):
+    if not (job.loss_fn is None or callable(job.loss_fn)):
         raise UsageError(f"loss_fn must be a function of (model, batch), not a {type(job.loss_fn).__name__}.")
     if type(job.loss_fn).__module__ == "torch.nn.modules.loss":
         raise UsageError(
@@ -265,11 +260,13 @@ def each_loss(job: Job, batch: Any, autocast: bool) -> Generator[Loss, None, Non
         with torch.autocast(job.device.type, job.recipe.dtype) if autocast else contextlib.nullcontext():
             return function(*args)
 
-    if not inspect.isgenerator(result := call(job.loss_fn, as_given(job.model), batch)):
+    result = call(job.source.losses, job, as_given(job.model), batch)
+    if not inspect.isgenerator(result):
         yield _checked(job, result, code_follows=False)
         return
     with contextlib.closing(result):
-        if (loss := call(next, result, _DONE)) is _DONE:
+        loss = call(next, result, _DONE)
+        if loss is _DONE:
             raise UsageError("loss_fn is a generator that yielded no loss. Use `yield loss`, not `return loss`.")
         while loss is not _DONE:
             yield _checked(job, loss, code_follows=True)
@@ -285,7 +282,8 @@ def _checked(job: Job, loss: object, code_follows: bool) -> Loss:
             raise UsageError("loss_fn gave an optimizer that the job does not have. Pass them all: optimizer=[...].")
     if not isinstance(loss, torch.Tensor):
         cure = "Leave out .item()." if isinstance(loss, float) else "Return the loss itself, such as output.loss."
-        cure += " To name its optimizer, use `yield loss, optimizer`." * isinstance(loss, tuple)
+        if isinstance(loss, tuple):
+            cure += " To name its optimizer, use `yield loss, optimizer`."
         raise UsageError(
             f"loss_fn must return a scalar tensor with a gradient, and gave a {type(loss).__name__}. {cure}"
         )

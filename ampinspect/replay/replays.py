@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ..errors import OutOfBatches, error_text
+from ..errors import OutOfBatches, Raised
 from ..numerics.formats import FP32, Recipe
 from ..patch.rules import Patch
 from .batches import StepBatches
 from .casting import use_patch, use_recipe
 from .job import Job
 from .rng import RngState, seed_everything
+from .sources import ANY_ERROR
 from .state import TrainingState, preserved
-from .step import ANY_ERROR, Outcome, Symptom, attempt
+from .step import Outcome, Symptom, attempt
 from .update import Probe
 
 
@@ -25,7 +26,7 @@ class Reference(NamedTuple):
     """An fp32 run. Where none can be made, `outcome` is `None` and `why_not` is the error."""
 
     outcome: Outcome | None
-    why_not: str = ""
+    why_not: Raised | None = None
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,22 @@ class Replay:
         """The same batches, state and random numbers, under the current patch. `options` are those of `attempt`."""
         self.before.restore()
         options = dict(update=update, all_fp32=recipe == FP32, catches=self.catches) | options
-        if (recipe := recipe or self.recipe) != self.before.recipe:
+        recipe = recipe or self.recipe
+        if recipe != self.before.recipe:
             use_recipe(self.job, recipe)
             return attempt(self.job, self.batches, **options)
         return attempt(self.job, self.batches, self.before, **options)
 
     def ending_in(self, outcome: Outcome) -> "Replay":
         """A copy whose runs return this outcome's exception as their outcome, and do not raise it."""
-        return replace(self, catches=outcome.raised.partition(":")[0]) if outcome.raised else self
+        return replace(self, catches=outcome.raised.class_name) if outcome.raised else self
 
     def reference(self, **options: Any) -> Reference:
         """The same step in fp32. That may raise: some code casts to half by hand, and fp32 takes more memory."""
         try:
             return Reference(self.run(FP32, **options))
         except Exception as error:
-            return Reference(None, error_text(error))
+            return Reference(None, Raised.of(error))
 
 
 # %% ../../nbs/replay/10_replays.ipynb #judge

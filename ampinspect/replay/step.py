@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,6 +21,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from ampinspect.errors import (
+    Error,
+    ErrorKind,
+    OutOfTime,
+    Raised,
+    UsageError,
+)
 from ampinspect.torch_internals import (
     cudnn_dropout_layers,
     eager,
@@ -33,7 +40,6 @@ from ampinspect.torch_internals import (
 )
 
 from ..backends import is_prepared
-from ..errors import Error, OutOfTime, UsageError, ended_the_context, error_text, is_out_of_memory
 from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
 from ..measure.inner_ops import measuring_ops
@@ -48,8 +54,9 @@ from .casting import cast_job, others_widened
 from .job import Held, Inventory, Job, each_loss
 from .optimizer_state import cast_state
 from .rng import RngState
+from .sources import ANY_ERROR
 from .state import TrainingState
-from .update import Probe, Updates, optimizer_tensors
+from .update import Probe, Update, Updates, optimizer_tensors
 
 
 # %% ../../nbs/replay/09_step.ipynb #outcome-class
@@ -75,12 +82,27 @@ class Outcome:
     updated: bool = False
     updates_midway: bool = False  # whether the loss function named an optimizer, so that any replay changes weights
     stats: StepStats = field(default_factory=StepStats)
-    raised: str | None = None  # the exception's class and message
+    raised: Raised | None = None
     error: Exception | None = field(default=None, compare=False, repr=False)  # kept while it may be re-raised
     # What `judge` finds out about overflowing gradients.
     cured: bool = False
     lower_scale: float | None = None  # one that cures them or, failing that, the lowest that leaves the loss finite
     scales_tried: tuple[float, ...] = ()
+
+    @classmethod
+    def of_pass(cls, loss: float, scale: float, gradients: Sequence[tuple[float, bool]], **rest: Any) -> "Outcome":
+        """From unscaled figures. For each optimizer, `gradients` has their norm and whether they are finite."""
+        norm = math.hypot(*(norm for norm, _ in gradients))
+        facts: dict[str, Any] = dict(loss_finite=math.isfinite(loss)) | rest
+        return cls(loss, scale, norm, gradients_finite=all(finite for _, finite in gradients), **facts)
+
+    @classmethod
+    def of_error(cls, exception: BaseException, **rest: Any) -> "Outcome":
+        return cls(math.nan, raised=Raised.of(exception), **rest)
+
+    @property
+    def error_kind(self) -> ErrorKind | None:
+        return self.raised.kind if self.raised else None
 
     @property
     def symptom(self) -> Symptom | None:
@@ -102,16 +124,16 @@ class Outcome:
 
 
 # %% ../../nbs/replay/09_step.ipynb #catching-function
-ANY_ERROR = "*"
 NEVER_NUMERIC = (AttributeError, ImportError, MemoryError, NameError, StopIteration, torch.OutOfMemoryError, Error)
 
 
 def _is_caught(error: Exception, catches: str | None) -> bool:
-    if is_out_of_memory(error):
+    raised = Raised.of(error)
+    if raised.kind is ErrorKind.MEMORY:
         return False
     if catches == ANY_ERROR:
-        return not (isinstance(error, NEVER_NUMERIC) or ended_the_context(error))
-    return type(error).__name__ == catches
+        return not (isinstance(error, NEVER_NUMERIC) or raised.kind is ErrorKind.DEVICE)
+    return raised.class_name == catches
 
 
 # %% ../../nbs/replay/09_step.ipynb #backpropagate
@@ -128,21 +150,44 @@ def _jump(origin: RngState, target: RngState, *_: object) -> None:
         target.restore()
 
 
+def _repeatable_kernels(job: Job, modules: Collection[nn.Module], stack: ExitStack) -> None:
+    """On a GPU, some kernels assert where a CPU raises, and cuDNN's dropout has a random state of its own."""
+    stack.enter_context(guarded_kernels())
+    others = [one for one in job.outside.values() if isinstance(one, nn.Module)]
+    layers = cudnn_dropout_layers([*modules, *others])
+    if layers and job.source.has_fixed_code:  # the live run may share that state
+        stack.enter_context(without_cudnn(layers))
+    elif layers:  # cuDNN then seeds its state from the generator, so that a replay draws the same masks
+        torch.cuda.set_rng_state(torch.cuda.get_rng_state(job.device), job.device)
+
+
+def _precision(job: Job, modules: Collection[nn.Module], all_fp32: bool, stack: ExitStack) -> None:
+    if all_fp32:
+        stack.enter_context(without_tf32())
+        stack.enter_context(others_widened(job))
+        stack.enter_context(override_autocast(only_to(None, other_threads=not job.isolation)))
+    elif job.source.casts_tensors and any(map(is_prepared, modules)):  # the job's precision wins over Accelerate's
+        stack.enter_context(override_autocast(only_to(job.recipe.dtype if job.recipe.autocast else None)))
+
+
 @contextlib.contextmanager
 def _ambient_state(job: Job, modules: Collection[nn.Module], all_fp32: bool) -> Iterator[None]:
-    kind, depth, handles = job.device.type, len(_STEPS_UNDER_WAY), list[RemovableHandle]()
-    enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+    kind = job.device.type
+    depth = len(_STEPS_UNDER_WAY)
+    was_enabled = torch.is_autocast_enabled(kind)
+    dtype = torch.get_autocast_dtype(kind)
+    handles: list[RemovableHandle] = []
 
     def undo() -> None:
         del _STEPS_UNDER_WAY[depth:]
         for handle in handles:
             handle.remove()
-        torch.set_autocast_enabled(kind, enabled)
+        torch.set_autocast_enabled(kind, was_enabled)
         torch.set_autocast_dtype(kind, dtype)
         torch.clear_autocast_cache()
 
     def note_optimizer(optimizer: Optimizer, *_: object) -> None:
-        if optimizer not in job.optimizers and not job.recorded:  # one that `find_references` missed
+        if optimizer not in job.optimizers and not job.isolation:  # one that the walk of its code missed
             job.outside[id(optimizer)] = optimizer
 
     numerics = cuda_numerics(job.device, job.recipe.dtype) if job.like_cuda else contextlib.nullcontext()
@@ -158,60 +203,10 @@ def _ambient_state(job: Job, modules: Collection[nn.Module], all_fp32: bool) -> 
         torch.set_autocast_enabled(kind, False)
         torch.clear_autocast_cache()
         if kind == "cuda":
-            stack.enter_context(guarded_kernels())
-            layers = cudnn_dropout_layers(
-                [*modules, *(one for one in job.outside.values() if isinstance(one, nn.Module))]
-            )
-            if layers and job.recorded:
-                stack.enter_context(without_cudnn(layers))
-            elif layers:  # cuDNN then seeds its own state from the generator, so that a replay draws the same masks
-                torch.cuda.set_rng_state(torch.cuda.get_rng_state(job.device), job.device)
-        if all_fp32:
-            stack.enter_context(without_tf32())
-            stack.enter_context(others_widened(job))
-            stack.enter_context(override_autocast(only_to(None, other_threads=not job.isolation)))
-        elif not job.recorded and any(map(is_prepared, modules)):  # the job's precision wins over Accelerate's
-            stack.enter_context(override_autocast(only_to(job.recipe.dtype if job.recipe.autocast else None)))
+            _repeatable_kernels(job, modules, stack)
+        _precision(job, modules, all_fp32, stack)
         with statements_in_fp32(job.lines, job.lines_reached):
             yield
-
-
-def _backpropagate(
-    job: Job,
-    batches: Sequence[Any],
-    updates: Updates,
-    observer: Observer,
-    probe: Probe,
-    forward_only: bool,
-    catches: str | None,
-    inner_ops: bool,
-) -> list[int] | Exception:
-    """Returns the position of each loss in the job's meter, or the exception that was caught."""
-    losses = []
-    for number, batch in enumerate(batches):
-        given = fresh_copy(
-            batch, job.device if job.moves_batches else None, job.recipe.model_dtype, keep_fp32=job.recorded
-        )
-        probe.saw_inputs(batch, given)
-        stream = each_loss(job, given, job.recipe.autocast)
-        ops = measuring_ops(observer) if inner_ops else contextlib.nullcontext()
-        try:
-            with keeping_interrupts(), observer.attached(), ops, probe.watching("forward"), contextlib.closing(stream):
-                for loss in stream:
-                    seed = torch.full_like(loss.value, updates.scale, dtype=torch.float32)
-                    probe.saw_loss(loss.value, seed)
-                    with untraced():
-                        losses.append(job.meter.add(loss.value) or 0)
-                    if loss.code_follows or not forward_only:
-                        updates.backward(loss, seed, number)
-        except Exception as error:
-            if not _is_caught(error, catches):
-                raise
-            probe.saw_error(error)
-            return error
-    for statement in job.lines.keys() - job.lines_reached if not job.evaluates else ():
-        job.warn_once(f"{statement} is kept in fp32, but no step has run it. Has the file changed since it was loaded?")
-    return losses
 
 
 # %% ../../nbs/replay/09_step.ipynb #spoiled-state
@@ -245,13 +240,149 @@ def _spoiled(bad: dict[str, torch.Tensor], before: TrainingState | dict[str, Ran
 
 
 # %% ../../nbs/replay/09_step.ipynb #optimizer-state-function
-_SQUARE_OVERFLOWS = 1e18
+HUGE_NORM = 1e18  # its square is near the largest fp32 number
 
 
 def _optimizer_state(chosen: Sequence[Optimizer], weights: dict[str, Held]) -> dict[str, torch.Tensor]:
     names = {held.tensor: name for name, held in weights.items()} if chosen else {}
     state = (entry for optimizer in chosen for entry in optimizer_tensors(optimizer))
     return {f"{names.get(weight, 'a parameter')}'s {key}": values for weight, key, values in state}
+
+
+# %% ../../nbs/replay/09_step.ipynb #measurements-class
+class _Measurements:
+    """All that an attempt reads. Its figures wait in the job's meter, and come off the device in one transfer."""
+
+    def __init__(self, job: Job, before: TrainingState | None, histograms: bool) -> None:
+        listed = job.inventory()
+        self.observer = Observer(listed.modules, job.meter, histograms)
+        self._job = job
+        self._weights = listed.weights
+        self._histograms = histograms
+        self._losses: list[int] = []  # positions in the meter
+        self._moments: dict[str, torch.Tensor] = {}
+        self._moment_positions: dict[str, int | None] = {}
+        self._bad: dict[str, torch.Tensor] = {}
+        self._before = before or dict(zip(listed.state, ranges_of(listed.tensors), strict=True))
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        with untraced():
+            self._losses.append(self._job.meter.add(loss) or 0)
+
+    def add_gradients(self, parameters: list[torch.Tensor]) -> None:
+        if not self._histograms:
+            return
+        wanted = set(parameters)
+        for held in self._weights.values():
+            if held.tensor in wanted and held.tensor.grad is not None:
+                self.observer.measure("gradient", held.owner, held.tensor.grad, _used_in(held, self._job.recipe))
+
+    def add_optimizer_state(self) -> None:
+        job = self._job
+        doubts_all = job.doubts_optimizer_state or job.updates_in_fp16
+        doubted = [one for one in job.optimizers if doubts_all or not is_stock_optimizer(one)]
+        self._moments = _optimizer_state(doubted, self._weights)
+        self._moment_positions = {name: job.meter.add(values) for name, values in self._moments.items()}
+
+    def read(self) -> Readings:
+        """Measure the weights and buffers too, and wait for the device."""
+        readings, self._bad = _read(self.observer, self._job.inventory(), self._job.recipe)
+        return readings
+
+    def outcome(self, readings: Readings, updates: Updates, updates_midway: bool, probe: Probe) -> Outcome:
+        job = self._job
+        loss = sum(readings[at].high for at in self._losses) / job.accumulate
+        gradients = [(one.norm, one.finite) for one in updates.done]
+        moments = self._bad_moments(readings, updates) if updates.any_applied else {}
+        probe.saw_optimizer_state(moments)
+        spoiled = [name for name in _spoiled(self._bad, self._before) if name not in job.unread]
+        return Outcome.of_pass(
+            loss,
+            updates.scale,
+            gradients,
+            spoiled=(*spoiled, *moments),
+            updated=updates.any_applied,
+            updates_midway=updates_midway,
+            stats=self.observer.stats(readings),
+        )
+
+    def _bad_moments(self, readings: Readings, updates: Updates) -> dict[str, torch.Tensor]:
+        if math.hypot(*(one.norm for one in updates.done)) > HUGE_NORM:
+            every = _optimizer_state(self._job.optimizers, self._weights)
+            extents = zip(every, ranges_of(every.values()), strict=True)
+            return {name: every[name] for name, extent in extents if not extent.finite}
+        positions = self._moment_positions.items()
+        return {name: self._moments[name] for name, at in positions if not (at is None or readings[at].finite)}
+
+
+# %% ../../nbs/replay/09_step.ipynb #passes-functions
+class _Options(NamedTuple):
+    forward_only: bool
+    inner_ops: bool
+    catches: str | None
+
+
+def _backpropagate(
+    job: Job, batches: Sequence[Any], updates: Updates, measured: _Measurements, probe: Probe, options: _Options
+) -> Exception | None:
+    """Returns the exception that was caught, if any."""
+    source = job.source
+    for number, batch in enumerate(batches):
+        device = job.device if source.moves_tensors else None
+        given = fresh_copy(batch, device, job.recipe.model_dtype, keep_fp32=not source.casts_tensors)
+        probe.saw_inputs(batch, given)
+        stream = each_loss(job, given, job.recipe.autocast)
+        hooks = measured.observer.attached()
+        ops = measuring_ops(measured.observer) if options.inner_ops else contextlib.nullcontext()
+        try:
+            with keeping_interrupts(), hooks, ops, probe.watching("forward"), contextlib.closing(stream):
+                for loss in stream:
+                    seed = torch.full_like(loss.value, updates.scale, dtype=torch.float32)
+                    probe.saw_loss(loss.value, seed)
+                    measured.add_loss(loss.value)
+                    if loss.code_follows or not options.forward_only:
+                        updates.backward(loss, seed, number)
+        except Exception as error:
+            if not _is_caught(error, options.catches):
+                raise
+            probe.saw_error(error)
+            return error
+    return None
+
+
+def _check_what_ran(job: Job, forward_only: bool) -> None:
+    if job.source.is_trained_on:
+        for statement in job.lines.keys() - job.lines_reached:
+            job.warn_once(
+                f"{statement} is kept in fp32, but no step has run it. Has the file changed since it was loaded?"
+            )
+    if forward_only or job.source.has_fixed_code:
+        return
+    parameters = job.parameters()
+    if all(one.grad is None for one in parameters) and any(one.requires_grad for one in parameters):
+        raise UsageError(
+            "The loss has no gradient with respect to this model's parameters. "
+            "In loss_fn(model, batch), compute it with the `model` argument."
+        )
+
+
+# %% ../../nbs/replay/09_step.ipynb #update-function
+def _can_undo_update(job: Job, before: TrainingState | None) -> bool:
+    has_weights = before is not None and not before.light
+    return has_weights and len(job.optimizers) == 1 and is_stock_optimizer(job.optimizers[0])
+
+
+def _settle(job: Job, updates: list[Update], readings: Readings, before: TrainingState | None) -> None:
+    """Learn whether the gradients were finite after all. If not, an update that was made is undone from `before`."""
+    for update in updates:
+        update.read(readings)
+        if before and not update.finite:
+            update.applied = False
+            before.undo_update()
+            cast_job(job)
+        if update.applied:
+            for scheduler in job.schedulers:
+                scheduler.step()
 
 
 # %% ../../nbs/replay/09_step.ipynb #attempt
@@ -279,69 +410,41 @@ def attempt(
     """
     if time.monotonic() > job.deadline:
         raise OutOfTime("the other ranks could not be kept waiting any longer")
-    forward_only |= job.evaluates and not job.recorded
-    scale, update = job.scale if scale is None else scale, update and bool(job.optimizers)
-    custom = [one for one in job.optimizers if not is_stock_optimizer(one)]
-    doubted = job.optimizers if job.doubts_optimizer_state or job.updates_in_fp16 else custom
-    trusted = update and not probe and len(job.optimizers) == 1 and not custom
-    probe, listed, trained = probe or Probe(), job.inventory(), job.trained()
-    modules, weights, parameters = listed.modules, listed.weights, list(dict.fromkeys(listed.parameters + trained))
-    for parameter in parameters:
+    forward_only = forward_only or not job.source.runs_backward
+    update = update and bool(job.optimizers)
+    inner_ops = inner_ops and not (job.isolation and has_compiled_anything())  # that would make it run eagerly
+    options = _Options(forward_only, inner_ops, catches or job.source.expected_error)
+    may_undo = update and probe is None and _can_undo_update(job, before)
+    probe = probe or Probe()
+
+    for parameter in job.parameters():
         parameter.grad = None
     cast_job(job)
     cast_state(one for one in job.outside.values() if isinstance(one, Optimizer))  # these step while the model is cast
-    state = {} if before else job.inventory().state
-    earlier = before or dict(zip(state, ranges_of(held.tensor for held in state.values()), strict=True))
-    observer, versions = Observer(modules, job.meter, histograms), versions_of(trained)
+    measured = _Measurements(job, before, histograms)
+    updates = Updates(job, job.scale if scale is None else scale, probe, measured.add_gradients)
+    trained = job.trained()
+    versions = versions_of(trained)
 
-    def measure_gradients(chosen: list[torch.Tensor]) -> None:
-        wanted = set(chosen) if histograms else ()
-        for held in weights.values() if histograms else ():
-            if held.tensor in wanted and held.tensor.grad is not None:
-                observer.measure("gradient", held.owner, held.tensor.grad, _used_in(held, job.recipe))
+    with _ambient_state(job, job.inventory().modules.values(), all_fp32):
+        error = _backpropagate(job, batches, updates, measured, probe, options)
+        if error:
+            stats = measured.observer.stats(job.meter.read())
+            kept = error if catches == ANY_ERROR else None
+            return Outcome.of_error(error, scale=updates.scale, updated=updates.any_applied, stats=stats, error=kept)
+        updates_midway = bool(updates.done)
+        waiting = updates.waiting()
+        _check_what_ran(job, forward_only)
+        may_undo = may_undo and versions_of(trained) == versions  # that would also undo what forward wrote to a weight
+        checks_first = update and not may_undo
+        last = updates.update(waiting, apply=update, wait=checks_first)
+        if update or updates_midway:
+            measured.add_optimizer_state()
+        readings = measured.read()
+        if not checks_first:
+            _settle(job, last, readings, before if may_undo else None)
 
-    updates = Updates(job, scale, probe, measure_gradients)
-    with _ambient_state(job, modules.values(), all_fp32):
-        inner_ops = inner_ops and not (job.isolation and has_compiled_anything())  # otherwise it runs eagerly
-        losses = _backpropagate(job, batches, updates, observer, probe, forward_only, catches or job.catches, inner_ops)
-        if isinstance(losses, Exception):
-            stats, updated = observer.stats(job.meter.read()), any(one.applied for one in updates.done)
-            error = losses if catches == ANY_ERROR else None
-            return Outcome(math.nan, scale, updated=updated, stats=stats, raised=error_text(losses), error=error)
-        waiting, midway = updates.waiting(), bool(updates.done)
-        trains = not (forward_only or job.recorded) and any(p.requires_grad for p in parameters)
-        if trains and all(p.grad is None for p in parameters):
-            raise UsageError(
-                "The loss has no gradient with respect to this model's parameters. "
-                "In loss_fn(model, batch), compute it with the `model` argument."
-            )
-        # Undoing the update would also undo whatever forward wrote to a weight.
-        undo = before if trusted and before and not before.light and versions_of(trained) == versions else None
-        wait = update and not undo
-        last = updates.update(waiting, apply=update, wait=wait)
-        moments = _optimizer_state(doubted, weights) if update or midway else {}
-        positions = {name: job.meter.add(values) for name, values in moments.items()}
-        ranges, bad = _read(observer, job.inventory(), job.recipe)
-        for one in () if wait else last:
-            one.read(ranges)
-            if undo and not one.finite:
-                one.applied = False
-                undo.undo_update()
-                cast_job(job)
-            for scheduler in job.schedulers if one.applied else ():
-                scheduler.step()
-    finite, loss = all(one.finite for one in updates.done), sum(ranges[at].high for at in losses) / job.accumulate
-    norm, updated = math.hypot(*(one.norm for one in updates.done)), any(one.applied for one in updates.done)
+    outcome = measured.outcome(readings, updates, updates_midway, probe)
     if job.recipe.scales_loss:
-        job.scaler = job.scaler.after(overflow=not finite)
-    moments = {
-        name: moments[name] for name, at in positions.items() if updated and not (at is None or ranges[at].finite)
-    }
-    if updated and norm > _SQUARE_OVERFLOWS:
-        every = _optimizer_state(job.optimizers, weights)
-        moments = {
-            name: every[name] for name, at in zip(every, ranges_of(every.values()), strict=True) if not at.finite
-        }
-    probe.saw_optimizer_state(moments)
-    spoiled = (*(name for name in _spoiled(bad, earlier) if name not in job.unread), *moments)
-    return Outcome(loss, scale, norm, math.isfinite(loss), finite, spoiled, updated, midway, observer.stats(ranges))
+        job.scaler = job.scaler.after(overflow=not outcome.gradients_finite)
+    return outcome

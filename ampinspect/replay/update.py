@@ -139,6 +139,10 @@ class Updates:
         self._named: list[tuple[Optimizer | None, int]] = []  # for each loss, with the number of its batch
         self.done: list[Update] = []
 
+    @property
+    def any_applied(self) -> bool:
+        return any(update.applied for update in self.done)
+
     def backward(self, loss: Loss, seed: torch.Tensor, batch: int) -> None:
         """Backpropagate a loss of the batch with this number, and step its optimizer if that is due."""
         optimizer, size = loss.optimizer, self._job.accumulate
@@ -179,25 +183,33 @@ class Updates:
         if job.recipe.master_weights:
             uncast_model(job.model)
         unscaled = set[torch.Tensor]()
-        self.done += (updates := [Update(job, optimizer, self.scale, unscaled) for optimizer in optimizers])
-        for update in updates if wait else ():
-            update.read(job.meter.read())
-        if stepping := [update for update in updates if apply and update.finite]:
-            cast_state(update.optimizer for update in stepping)
-            with probe.watching("optimizer"):
-                if job.clip_norm is not None:
-                    _clip(list(dict.fromkeys(p for update in stepping for p in update.parameters)), job.clip_norm)
-                for update in stepping:
-                    update.applied = True
-                    update.optimizer.step()  # type: ignore[union-attr]
-            note_state(update.optimizer for update in stepping)
-            probe.saw_state()  # the master weights
+        updates = [Update(job, optimizer, self.scale, unscaled) for optimizer in optimizers]
+        self.done += updates
+        if wait:
+            for update in updates:
+                update.read(job.meter.read())
+        stepping = [update for update in updates if apply and update.finite]
+        if stepping:
+            self._clip_and_step(stepping)
         if job.recipe.master_weights:
             cast_model(job.model, job.recipe.model_dtype)
         probe.saw_state()
-        for scheduler in [one for update in stepping * wait for one in job.schedulers_of(update.optimizer)]:
-            scheduler.step()
+        if wait:
+            for update in stepping:
+                for scheduler in job.schedulers_of(update.optimizer):
+                    scheduler.step()
         return updates
+
+    def _clip_and_step(self, updates: list[Update]) -> None:
+        cast_state(update.optimizer for update in updates)
+        with self._probe.watching("optimizer"):
+            if self._job.clip_norm is not None:
+                _clip(list(dict.fromkeys(p for update in updates for p in update.parameters)), self._job.clip_norm)
+            for update in updates:
+                update.applied = True
+                update.optimizer.step()  # type: ignore[union-attr]
+        note_state(update.optimizer for update in updates)
+        self._probe.saw_state()  # the master weights
 
     def _take_up(self, optimizer: Optimizer | None) -> None:
         """Give an optimizer's parameters the gradients that were set aside, or none."""

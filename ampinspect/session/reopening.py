@@ -21,6 +21,7 @@ from ..patch.rules import Patch
 from ..replay.batches import Batches
 from ..replay.casting import own_tensors, place_tensor, use_patch, use_recipe
 from ..replay.job import Isolation, Job, LossFn, check_job, is_spread
+from ..replay.sources import LossFunction
 from ..torch_internals import own_buffers
 from .borrowing import Loan
 from .run import Run, lazy_modules
@@ -61,7 +62,7 @@ def _move(job: Job, modules: dict[str, nn.Module], capture: Capture) -> None:
 
 def _load(job: Job, modules: dict[str, nn.Module], capture: Capture) -> None:
     """Under autocast each tensor also gets the dtype that it had, as a half teacher needs."""
-    place, as_recorded = device_map(capture.device, job.device), job.recorded and job.recipe.autocast
+    place, as_recorded = device_map(capture.device, job.device), job.recipe.autocast and not job.source.casts_tensors
     for path, values in capture.state.items():
         owner, _, name = path.rpartition(".")
         present = getattr(modules[owner], name)
@@ -89,7 +90,7 @@ def _model_input(call: RecordedCall) -> Any:
 # %% ../../nbs/session/03_reopening.ipynb #reopen-function
 def _replayed(session: Session, capture: Capture) -> Diagnosis:
     """The replay's diagnosis or, where it cannot give one, the watcher's with the reason."""
-    stored, recorded = capture.diagnosis, session.job.recorded
+    stored, recorded = capture.diagnosis, session.job.source.has_fixed_code
     try:
         found = session.run_until_failure(1)
     except Exception as error:
@@ -125,8 +126,9 @@ def reopen(
             raise UsageError(
                 "The step ended before it called the model, so there is no batch for loss_fn. Leave it out."
             )
-        job.loss_fn, job.recorded, job.stand_in_loss, job.name_input = loss_fn, False, False, str
-        job.batch_size = None
+        is_trained_on = not recording.evaluation
+        job.loss_fn = loss_fn
+        job.source = LossFunction(moves_tensors=False, is_trained_on=is_trained_on, runs_backward=is_trained_on)
         batch, rng = _model_input(calls[0]), calls[0].rng or rng
     check_job(job)
     if lazy_modules(model):
@@ -144,6 +146,6 @@ def reopen(
         if len(capture.history.modules) == len(run.history.modules):
             run.history.records, run.history.headroom = list(capture.history.records), list(capture.history.headroom)
         session = Session(run, one_step_only=True, loan=loan)
-        session.no_fix = stored.advice if job.recorded and recording.partial else None
+        session.no_fix = stored.advice if loss_fn is None and recording.partial else None
         run.diagnosis = _replayed(session, capture)
     return session

@@ -98,7 +98,8 @@ def _status_line(session: Session) -> str:
     parts = [", ".join(models) if isinstance(models, dict) else type(models).__name__, job.recipe.name]
     parts += [f"{job.accumulate:,} batches a step"] * (job.accumulate > 1)
     parts.append("CPU with CUDA's numerics" if job.device.type == "cpu" and job.like_cuda else str(job.device))
-    parts += ["from a capture" + ", with a stand-in loss" * job.stand_in_loss] * session.one_step_only
+    if session.one_step_only:
+        parts.append("from a capture" if job.source.has_real_loss else "from a capture, with a stand-in loss")
     parts += ["no optimizer, so no weight changes"] * (not job.optimizers)
     parts += [f"loss scale {scale_text(job.scale)}"] * job.recipe.scales_loss
     parts.append(f"{session.patch} in fp32")

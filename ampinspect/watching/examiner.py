@@ -29,7 +29,7 @@ from .holding import HeldStep
 from .incidents import Incident, diagnosis_as_seen, diagnosis_by_replay
 from .ranks import Ranks
 from .recorder import PassKind
-from .replaying import Examined, replay_held
+from .replaying import Examined, Staged, replay_held
 from .saving import CaptureFiles
 from .signals import passing_signals
 
@@ -73,8 +73,8 @@ def _replayed(incident: Incident, deadline: float) -> Examined:
     if incident.other_model:
         failure = replay_held(incident.other_model, deadline).failure
         if failure:
-            failure.in_other_model = True
-            failure.outcome = replace(failure.outcome, raised=incident.seen.outcome.raised)
+            outcome = replace(failure.outcome, raised=incident.seen.outcome.raised)
+            failure = replace(failure, in_other_model=True, outcome=outcome)
             for at, capture in enumerate(incident.held.captures if incident.held else ()):
                 assert incident.held
                 incident.held.captures[at] = replace(capture, recording=replace(capture.recording, partial=True))
@@ -89,7 +89,7 @@ def _diagnosis(incident: Incident, examined: Examined) -> Diagnosis | None:
     is_bad_output = incident.kind is PassKind.EVALUATION and not examined.is_cleared
     if incident.has_not_recovered or not (incident.is_failure or is_bad_output):
         return None
-    return diagnosis_as_seen(incident, error=examined.error)
+    return diagnosis_as_seen(incident, raised=examined.error)
 
 
 def swallowed_overflow(step: int, module: str, what: str) -> NumericWarning:
@@ -105,27 +105,29 @@ class FailedStep(NamedTuple):
 
 
 # %% ../../nbs/watching/28_examiner.ipynb #examiner-class
-class Examiner:
-    """The incidents of one run. `publish` is called whenever the findings have changed."""
+def _about_capture(report: Report, incident: Incident | None) -> str:
+    if not (report.capture and incident and incident.held):
+        return ""
+    models = as_given(incident.held.copy.model)
+    given = "{" + ", ".join(f"{key!r}: ..." for key in models) + "}" if isinstance(models, dict) else "model"
+    return (
+        f"\n  To replay it: ampinspect.Inspector.from_capture({str(report.capture)!r}, {given})"
+        f"\n  That file holds {report.holds}. Only you can read it."
+    )
 
-    def __init__(
-        self, journal: Journal, files: CaptureFiles, finder: FixFinder | None, publish: Callable[[], None]
-    ) -> None:
+
+class Reporter:
+    """Makes the failures of one run known. `publish` is called whenever the findings have changed."""
+
+    def __init__(self, files: CaptureFiles, publish: Callable[[], None]) -> None:
         self.findings = Findings()
-        self.waiting: list[Incident] = []
+        self.files = files
+        self.publish = publish
         self.latest: FailedStep | None = None
         self.newest_failure: TrainingFailure | None = None  # until somebody takes it
         self.ranks: Ranks | None = None
         self.rank = 0  # kept, because torch forgets it when the script destroys its process group
-        self.finder = finder
-        self._awaits_other_ranks = False  # whether one of them has said that it will replay a step
-        self._journal = journal
-        self._files = files
-        self._publish = publish
-
-    def keep(self, incident: Incident) -> None:
-        """Have the incident wait for `examine`."""
-        self.waiting = with_incident(self.waiting, incident)
+        self.awaits_other_ranks = False  # whether one of them has said that it will replay a step
 
     def report_seen(self, incident: Incident | None, why: Unexplained, together: Ranks | None = None) -> None:
         """Say what the real step has shown. With ranks that work `together`, one with nothing to say passes `None`."""
@@ -136,59 +138,127 @@ class Examiner:
 
         def make() -> Report:
             assert incident and diagnosis
-            report = self._saved(diagnosis, incident, Examined(), math.inf if together else deadline_alone())
+            report = self.save(diagnosis, incident, None, math.inf if together else deadline_alone())
             report = report._replace(is_provisional=why is Unexplained.NOT_YET)
-            self._announce(report, incident, post=not together)
+            self.announce(report, incident, post=not together)
             incident.is_shared = self.ranks is not None  # the others now wait for its answer
             return report
 
         self.hear(_agreed(together, _claim(diagnosis, incident), make))
 
     def report(self, diagnosis: Diagnosis) -> None:
-        """Report what needs no replay: the word of the trace, or of the check of an update."""
-        self._announce(Report(diagnosis), None, post=True)
+        """Report what needs no replay: the word of the trace, or of a check of the weights."""
+        self.announce(Report(diagnosis), None, post=True)
 
     def hear(self, report: Report | None) -> None:
         """Take note of a report, which may be another rank's."""
         if report:
-            self._awaits_other_ranks |= report.is_provisional and report.diagnosis.rank != self.rank
-            self._announce(report, None, post=False)
+            self.awaits_other_ranks |= report.is_provisional and report.diagnosis.rank != self.rank
+            self.announce(report, None, post=False)
+
+    def save(self, diagnosis: Diagnosis, incident: Incident, staged: Staged | None, deadline: float) -> Report:
+        """Keep the step for `inspect()`, and write a new failure's capture."""
+        held = incident.held
+        is_new = self.findings.is_new(diagnosis)
+        if held is None or (diagnosis.cause == "bad_weights" and not is_new):
+            return Report(diagnosis)
+        self.latest = FailedStep(held, replace(staged.capture if staged else held.captures[0], diagnosis=diagnosis))
+        if not is_new:
+            return Report(diagnosis)
+        replaced = self.findings.replaced_by(diagnosis)
+        return self.files.write(diagnosis, held, staged, replaced.capture if replaced else None, deadline)
+
+    def announce(self, report: Report, incident: Incident | None, post: bool, searches: bool = False) -> None:
+        diagnosis = report.diagnosis
+        replaced = self.findings.replaced_by(diagnosis)
+        is_news = self.findings.add(report)
+        if replaced and replaced.capture not in [one.capture for one in self.findings.reports]:
+            self.files.remove(replaced.capture, "since another one holds the same failure")
+        if is_news:
+            now = self.findings.at(diagnosis.step)
+            self.newest_failure = TrainingFailure(diagnosis, report.capture or (now.capture if now else None))
+        if is_news and diagnosis.rank == self.rank:
+            shown = offering(diagnosis, "See the result of the search for a fix, below.") if searches else diagnosis
+            where = f"On rank {diagnosis.rank}: " if self.ranks else ""
+            log.error("%s%s%s", where, shown, _about_capture(report, incident), extra={"failed_step": diagnosis.step})
+        if is_news and post and self.ranks:
+            self.ranks.post(report.to_message())
+        if is_news or replaced:
+            self.publish()
+
+
+# %% ../../nbs/watching/28_examiner.ipynb #suspect-functions
+def _note_suspect(journal: Journal, incident: Incident, examined: Examined) -> None:
+    is_skip = incident.seen.outcome.symptom is Symptom.GRADIENTS
+    if examined.is_cleared and is_skip:
+        journal.unchecked_skips -= 1
+    elif examined.is_cleared:
+        journal.unchecked_results -= 1
+    elif is_skip and not incident.is_shared and not journal.blind_spot:  # a rank may only have received it
+        why = f"its replay raised {examined.error}" if examined.error else "no replay repeated it"
+        why = why if incident.held else incident.why_not_held
+        journal.blind_spot = f"The overflow in step {incident.step:,} may be more than back-off, but {why}."
+        log.warning("%s %s", journal.blind_spot, USE_TRACE)
+
+
+def _note_swallowed(journal: Journal, incident: Incident, examined: Examined) -> None:
+    failure = examined.failure
+    if journal.has_named_a_swallowed_overflow or not (failure or examined.is_cleared):
+        return
+    journal.warnings.pop("swallowed_overflow", None)
+    if failure and failure.cause == "overflow":
+        size = f" (true value {number(failure.magnitude)})" if failure.magnitude else ""
+        what = f"{failure.place} overflows{size}"
+        journal.warn(swallowed_overflow(incident.step, failure.place.module or "", what))
+        journal.has_named_a_swallowed_overflow = True
+
+
+# %% ../../nbs/watching/28_examiner.ipynb #examiner-itself
+class Examiner:
+    """The incidents of one run that wait for their replay."""
+
+    def __init__(self, journal: Journal, reporter: Reporter, finder: FixFinder | None) -> None:
+        self.waiting: list[Incident] = []
+        self._journal = journal
+        self._reporter = reporter
+        self._finder = finder
+
+    def keep(self, incident: Incident) -> None:
+        self.waiting = with_incident(self.waiting, incident)
 
     def examine(self) -> list[Report]:
         """Replay every incident that waits. Returns the failures among them."""
-        ranks = self.ranks if self._awaits_other_ranks or any(one.is_shared for one in self.waiting) else None
-        self._awaits_other_ranks = False
-        if ranks and ranks.roll_call() is None:
-            ranks = None
-        deadline = math.inf if ranks else deadline_alone()
+        ranks = self._ranks_that_come()
         reports = []
-        with self._interruptible(), ranks.at_work() if ranks else contextlib.nullcontext():
+        with self._interruptible():
             if ranks:
                 shared = {one.step: one for one in self.waiting if one.is_shared}
-                for step in sorted(set().union(*ranks.share(list(shared)))):
-                    reports.append(self._examine(shared.get(step), ranks, deadline))
-        with self._interruptible():
+                with ranks.at_work():
+                    for step in sorted(set().union(*ranks.share(list(shared)))):
+                        reports.append(self._examine(shared.get(step), ranks, math.inf))
             deadline = deadline_alone()
             while self.waiting:
                 reports.append(self._examine(self.waiting[0], None, deadline))
         return list(filter(None, reports))
 
+    def _ranks_that_come(self) -> Ranks | None:
+        reporter = self._reporter
+        is_shared = reporter.awaits_other_ranks or any(one.is_shared for one in self.waiting)
+        reporter.awaits_other_ranks = False
+        return reporter.ranks if is_shared and reporter.ranks and reporter.ranks.roll_call() is not None else None
+
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
         """Ctrl-C or a signal may end the replays. No more are started then, and what was seen is still reported."""
+        findings, folder = self._reporter.findings, self._reporter.files.folder
         try:
-            with (
-                passing_signals(),
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                overflowing_to(self._files.folder),
-            ):
+            with passing_signals(), torch.inference_mode(False), torch.enable_grad(), overflowing_to(folder):
                 yield
         except BaseException:
             for incident in self.waiting:
                 self._journal.blind_spot = f"Step {incident.step:,} looked wrong, and its diagnosis was interrupted."
-                if incident.is_failure and not is_explained_at(self.findings, incident.step):
-                    self.findings.add(
+                if incident.is_failure and not findings.is_explained_at(incident.step):
+                    findings.add(
                         Report(diagnosis_as_seen(incident, Unexplained.NOT_HELD, "its replay was interrupted"))
                     )
             self.waiting = []
@@ -196,107 +266,42 @@ class Examiner:
 
     def _examine(self, incident: Incident | None, together: Ranks | None, deadline: float) -> Report | None:
         examined = _replayed(incident, deadline) if incident else Examined()
-        diagnosis = None
-        if incident and incident.kind is PassKind.SWALLOWED:
-            self._warn_of_swallowed(incident, examined)
-        elif incident and (incident.held or not incident.is_shared):
-            diagnosis = _diagnosis(incident, examined)
-        if incident and not (incident.is_failure or diagnosis or incident.kind is PassKind.SWALLOWED):
-            self._count_suspect(incident, examined)
+        diagnosis = self._judged(incident, examined) if incident else None
 
         def make() -> Report:
             assert incident and diagnosis
             return self._reported(diagnosis, incident, examined, deadline, post=not together)
 
         report = _agreed(together, _claim(diagnosis, incident), make)
-        self.hear(report)
+        self._reporter.hear(report)
         if report and incident and incident.kind is PassKind.TRAINING:
             self._journal.mark_failed(incident.step, incident.seen.outcome.symptom is Symptom.GRADIENTS)
         self.waiting = [one for one in self.waiting if one is not incident]
         return report
 
+    def _judged(self, incident: Incident, examined: Examined) -> Diagnosis | None:
+        if incident.kind is PassKind.SWALLOWED:
+            _note_swallowed(self._journal, incident, examined)
+            return None
+        diagnosis = _diagnosis(incident, examined) if incident.held or not incident.is_shared else None
+        if not (diagnosis or incident.is_failure):
+            _note_suspect(self._journal, incident, examined)
+        return diagnosis
+
     def _reported(
         self, diagnosis: Diagnosis, incident: Incident, examined: Examined, deadline: float, post: bool
     ) -> Report:
         """Write the capture, announce the failure, and only then search for its fix."""
-        is_new, finder = self.findings.is_new(diagnosis), self.finder
-        report = self._saved(diagnosis, incident, examined, deadline)
-        self._announce(report, incident, post, searches=bool(finder and is_new and finder.will_answer(diagnosis)))
+        reporter, finder = self._reporter, self._finder
+        is_new = reporter.findings.is_new(diagnosis)
+        report = reporter.save(diagnosis, incident, examined.staged, deadline)
+        reporter.announce(report, incident, post, searches=bool(finder and is_new and finder.will_answer(diagnosis)))
         if finder is None:
             return report
         report = report._replace(patch=finder.patch_for(examined, diagnosis, is_new))
-        self._publish()
+        reporter.publish()
         while finder.notes:
             log.warning("%s", finder.notes.pop(0))
-        if post and report.patch and self.ranks:
-            self.ranks.post(report.to_message())
+        if post and report.patch and reporter.ranks:
+            reporter.ranks.post(report.to_message())
         return report
-
-    def _saved(self, diagnosis: Diagnosis, incident: Incident, examined: Examined, deadline: float) -> Report:
-        held, is_new = incident.held, self.findings.is_new(diagnosis)
-        if held is None or (diagnosis.cause == "bad_weights" and not is_new):
-            return Report(diagnosis)
-        capture = examined.staged.capture if examined.staged else held.captures[0]
-        self.latest = FailedStep(held, replace(capture, diagnosis=diagnosis))
-        if not is_new:
-            return Report(diagnosis)
-        replaced = self.findings.replaced_by(diagnosis)
-        return self._files.write(diagnosis, held, examined.staged, replaced.capture if replaced else None, deadline)
-
-    def _announce(self, report: Report, incident: Incident | None, post: bool, searches: bool = False) -> None:
-        diagnosis = report.diagnosis
-        replaced, is_own = self.findings.replaced_by(diagnosis), diagnosis.rank == self.rank
-        is_news = self.findings.add(report)
-        if replaced and replaced.capture not in [one.capture for one in self.findings.reports]:
-            self._files.remove(replaced.capture, "since another one holds the same failure")
-        if is_news:
-            now = self.findings.at(diagnosis.step)
-            self.newest_failure = TrainingFailure(diagnosis, report.capture or (now.capture if now else None))
-        if is_news and is_own:
-            shown = offering(diagnosis, "See the result of the search for a fix, below.") if searches else diagnosis
-            where = f"On rank {diagnosis.rank}: " if self.ranks else ""
-            log.error("%s%s%s", where, shown, _about_capture(report, incident), extra={"failed_step": diagnosis.step})
-        if is_news and post and self.ranks:
-            self.ranks.post(report.to_message())
-        if is_news or replaced:
-            self._publish()
-
-    def _count_suspect(self, incident: Incident, examined: Examined) -> None:
-        """No replay has shown it to be a failure. Only one that has cleared it allows a verdict of health."""
-        journal, is_skip = self._journal, incident.seen.outcome.symptom is Symptom.GRADIENTS
-        if examined.is_cleared and is_skip:
-            journal.unchecked_skips -= 1
-        elif examined.is_cleared:
-            journal.unchecked_results -= 1
-        elif is_skip and not incident.is_shared and not journal.blind_spot:  # a rank may only have received it
-            why = f"its replay raised {examined.error}" if examined.error else "no replay repeated it"
-            why = why if incident.held else incident.why_not_held
-            journal.blind_spot = f"The overflow in step {incident.step:,} may be more than back-off, but {why}."
-            log.warning("%s %s", journal.blind_spot, USE_TRACE)
-
-    def _warn_of_swallowed(self, incident: Incident, examined: Examined) -> None:
-        failure = examined.failure
-        if not (failure or examined.is_cleared):
-            return
-        self._journal.warnings.pop("swallowed_overflow", None)
-        if failure and failure.cause == "overflow":
-            size = f" (true value {number(failure.magnitude)})" if failure.magnitude else ""
-            what = f"{failure.place} overflows{size}"
-            self._journal.warn(swallowed_overflow(incident.step, failure.place.module or "", what))
-            self.waiting = [one for one in self.waiting if one.kind is not PassKind.SWALLOWED]
-
-
-def is_explained_at(findings: Findings, step: int) -> bool:
-    report = findings.at(step)
-    return report is not None and not is_unexplained(report.diagnosis)
-
-
-def _about_capture(report: Report, incident: Incident | None) -> str:
-    if not (report.capture and incident and incident.held):
-        return ""
-    models = as_given(incident.held.copy.model)
-    given = "{" + ", ".join(f"{key!r}: ..." for key in models) + "}" if isinstance(models, dict) else "model"
-    return (
-        f"\n  To replay it: ampinspect.Inspector.from_capture({str(report.capture)!r}, {given})"
-        f"\n  That file holds {report.holds}. Only you can read it."
-    )

@@ -70,6 +70,10 @@ class Findings:
     def at(self, step: int) -> Report | None:
         return next((report for report in self.reports if report.diagnosis.step == step), None)
 
+    def is_explained_at(self, step: int) -> bool:
+        report = self.at(step)
+        return report is not None and not is_unexplained(report.diagnosis)
+
     def replaced_by(self, diagnosis: Diagnosis) -> Report | None:
         return next((report for report in self.reports if _improves_on(diagnosis, report.diagnosis)), None)
 
@@ -110,6 +114,7 @@ class Journal:
     history: History = field(default_factory=lambda: History(()))
     tightest: Peak | None = None
     warnings: dict[str, NumericWarning] = field(default_factory=dict)  # the first of each kind
+    has_named_a_swallowed_overflow: bool = False
     unchecked_skips: int = 0
     unchecked_results: int = 0  # other passes that only a replay could have cleared
     doubt: str | None = None  # a sentence on the first NaN that is no failure of a step

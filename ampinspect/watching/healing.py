@@ -24,6 +24,7 @@ from ..replay.rng import GENERATORS
 from ..replay.state import preserved
 from ..replay.update import all_finite, gradients_of
 from ..results import Results
+from ..torch_internals import unsaved_buffers
 from .clock import Step
 from .findings import Findings, Report
 from .recorder import Recorder
@@ -115,6 +116,7 @@ class Healer:
         self._recorder = recorder
         self._findings = findings
         self._withheld: list[tuple[torch.Tensor, torch.Tensor]] = []  # weights and gradients, during an update
+        self.updating: Optimizer | None = None  # one that is in its step, and takes the gradients as they are
         self.healed_step: int | None = None  # the latest
 
     def heal(self, report: Report, now: Step) -> bool:
@@ -132,6 +134,7 @@ class Healer:
         if now.suspect:
             self._recorder.undo_spoiling(now.suspect)
             self._zero_unguarded_gradients(now.suspect.outcome.scale)
+        self.withhold_gradients(now.number)
         self._recorder.refresh()
         self._findings.healed.update(dict.fromkeys(new, step))
         if report.diagnosis.rank == own_rank():
@@ -139,8 +142,9 @@ class Healer:
             log.warning("ampinspect has healed step %d. From now on, in fp32:%s", step, changes)
         return True
 
-    def withhold_gradients(self, optimizer: Optimizer | None, step: int) -> None:
+    def withhold_gradients(self, step: int) -> None:
         """Keep an optimizer that is about to step from using the gradients of a healed step."""
+        optimizer = self.updating
         if optimizer is None or step != self.healed_step:
             return
         weights = parameters_of(optimizer)
@@ -160,8 +164,9 @@ class Healer:
 
     def check(self) -> None:
         """A patch has healed a run only if the model holds no NaN."""
+        backend = self._recorder.backend
         if self._findings.healed:
-            self._findings.spoiled = spoiled_state(self._recorder.backend, self._recorder.unread)
+            self._findings.spoiled = spoiled_state(backend, unsaved_buffers(backend.model))
 
     def _zero_unguarded_gradients(self, scale: float) -> None:
         """Disarm an update that we cannot intercept. A loss scaler must see the overflow, and skips by itself."""

@@ -7,11 +7,11 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from ..diagnose.advice import USE_TRACE
+from ..diagnose.advice import USE_TRACE, advice
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.failure import Failure, Remedy, Unexplained
 from ..diagnose.wording import describe
-from ..errors import some_of
+from ..errors import Raised, some_of
 from ..measure.hooks import History
 from ..replay.step import Outcome, Symptom
 from ..text import number
@@ -73,9 +73,9 @@ def _within_the_evidence(failure: Failure, incident: Incident) -> Failure:
         return failure
     if failure.in_other_model:
         where = f"{given.name}, of a model that is not watched, such as an averaged copy"
-        return replace(incident.seen, unexplained=Unexplained.NOT_SAVED, replay_error=where)
+        return replace(incident.seen, unexplained=Unexplained.NOT_SAVED, detail=where)
     if given.kind == "other":
-        return replace(incident.seen, unexplained=Unexplained.NOT_SAVED, replay_error=given.name)
+        return replace(incident.seen, unexplained=Unexplained.NOT_SAVED, detail=given.name)
     is_spoiled_by_a_failure = incident.follows_a_failure if given.kind == "buffer" else incident.has_not_recovered
     if weights.is_first_look or given.name in weights.bad_at_first or is_spoiled_by_a_failure:
         return failure
@@ -83,8 +83,10 @@ def _within_the_evidence(failure: Failure, incident: Incident) -> Failure:
 
 
 def _worded(failure: Failure, incident: Incident) -> Diagnosis:
-    failure.bypassed_scaler = incident.bypassed_scaler
-    diagnosis = describe(failure, () if incident.weights.growth else incident.history.records)
+    failure = replace(failure, bypassed_scaler=incident.bypassed_scaler)
+    diagnosis = describe(failure, incident.history.records)
+    if incident.weights.growth:  # which says more than a rising loss does
+        diagnosis = replace(diagnosis, advice=advice(failure))
     needs_trace = diagnosis.cause in (None, "bad_input", "bad_weights")
     if needs_trace and failure.remedy not in (Remedy.TRACE, Remedy.TRACE_THE_UPDATE, Remedy.STEP_THROUGH_SCALER):
         diagnosis = replace(diagnosis, advice=f"{diagnosis.advice} {USE_TRACE}")
@@ -94,17 +96,21 @@ def _worded(failure: Failure, incident: Incident) -> Diagnosis:
     return with_growth(diagnosis, incident.weights.growth)
 
 
-def diagnosis_as_seen(incident: Incident, why: Unexplained | None = None, error: str = "") -> Diagnosis:
+def diagnosis_as_seen(
+    incident: Incident, why: Unexplained | None = None, detail: str = "", raised: Raised | None = None
+) -> Diagnosis:
     """The diagnosis with no replay behind it. By default, that is because none has failed."""
     if incident.traced and not incident.bypassed_scaler:
         return with_growth(incident.traced, incident.weights.growth)
     if incident.weights.spoiled:
         return _worded(written_earlier(incident.step, incident.weights.spoiled, incident.seen.rank), incident)
     if not (incident.held or incident.other_model):
-        why, error = Unexplained.NOT_HELD, incident.why_not_held
-    elif error and why is None:
+        why = Unexplained.NOT_HELD
+        detail = incident.why_not_held
+    elif raised:
         why = Unexplained.NOT_REPEATED
-    return _worded(replace(incident.seen, unexplained=why or incident.seen.unexplained, replay_error=error), incident)
+    failure = replace(incident.seen, unexplained=why or incident.seen.unexplained, detail=detail, replay_error=raised)
+    return _worded(failure, incident)
 
 
 def diagnosis_by_replay(incident: Incident, failure: Failure) -> Diagnosis:

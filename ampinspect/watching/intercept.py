@@ -154,44 +154,35 @@ def is_loop_code() -> bool:
     return not (THREAD.inside or stepping() or backward_pass_id() is not None or _is_symbolic())
 
 
-def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Make a call of the loop's, and tell whoever watches that module."""
-    shards = is_fsdp1(module) or is_engine(module)
+def _announce(module: nn.Module) -> None:
+    """Tell the scouts of a call, and the followers of a wrapper that shards their model."""
+    is_wrapper = is_fsdp1(module) or is_engine(module)
     scouts = [one.saw_module for one in SCOUTS]
-    for tell in [*scouts, *(one.saw_wrapper for one in _followers() if shards)]:
+    for tell in [*scouts, *(one.saw_wrapper for one in _followers() if is_wrapper)]:
         if is_loop_code() and not is_capturing_graph():
             tell(module)
-    work, followers = functools.partial(proceed, *args, **kwargs), _followers()
+
+
+def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Make a call of the loop's, and tell whoever watches that module."""
+    _announce(module)
+    work = functools.partial(proceed, *args, **kwargs)
+    followers = _followers()
     if not followers:
-        _uninstall()
-        if any(one.saw_bad_call for one in SCOUTS) and _is_inference(module):
-            output = unseen(lambda: _inference(module, work, args, kwargs))
-            resume_tape()  # for a follower that the call has brought
-            return output
-    if not (followers and is_loop_code()):
-        return unseen(work) if followers else work()
-    resume_tape()
-    names = [] if Backend.redirects_call(module) else [(one, one.backend.name_of(module)) for one in followers]
-    if watching := [(follower, name) for follower, name in names if name is not None]:
-        for follower, name in watching:
-            work = functools.partial(follower.call, name, module, work, args, kwargs)
+        return _call_with_no_job(module, work, args, kwargs)
+    if not is_loop_code():
         return unseen(work)
-    if not is_taping_thread() or is_capturing_graph():
-        return work()
-    if module not in _IS_TAPED:
-        _IS_TAPED[module] = unseen(lambda: _is_taped(module, followers))
-    if not _IS_TAPED.get(module):
-        return unseen(lambda: _other_model(module, work, args, kwargs))
-    was_in_module, TAPE.in_module = TAPE.in_module, True
-    fused = isinstance(module, FAST_PATH) and place_function_mode(TAPE, False)
-    try:
-        return work()
-    finally:
-        TAPE.in_module = was_in_module
-        if fused:
-            place_function_mode(TAPE, True)
+    resume_tape()
+    is_watched = False
+    for follower in () if Backend.redirects_call(module) else followers:
+        name = follower.backend.name_of(module)
+        if name is not None:
+            is_watched = True
+            work = functools.partial(follower.call, name, module, work, args, kwargs)
+    return unseen(work) if is_watched else _unwatched_call(module, work, args, kwargs)
 
 
+# %% ../../nbs/watching/07_intercept.ipynb #unwatched-calls
 def _is_taped(module: nn.Module, followers: list[Follower]) -> bool:
     if Backend.hides_calls(module):
         return False
@@ -203,6 +194,11 @@ def _is_taped(module: nn.Module, followers: list[Follower]) -> bool:
     weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
     is_small = len(parts) <= _MOST_TAPED_MODULES and sum(weight.numel() for weight in weights) <= _MOST_TAPED_WEIGHTS
     return is_small and not any(isinstance(part, (*FAST_PATH, nn.RNNBase)) for part in parts)
+
+
+def _results(output: object) -> list[torch.Tensor]:
+    """The first few outputs that no backward pass can use. A key-value cache comes after them."""
+    return [one for one in tensors_in(output) if is_dense(one) and not one.requires_grad][:2]
 
 
 def _other_model(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
@@ -219,11 +215,25 @@ def _other_model(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: 
     return output
 
 
-def _results(output: object) -> list[torch.Tensor]:
-    """The first few outputs that no backward pass can use. A key-value cache comes after them."""
-    return [one for one in tensors_in(output) if is_dense(one) and not one.requires_grad][:2]
+def _unwatched_call(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    if not is_taping_thread() or is_capturing_graph():
+        return work()
+    if module not in _IS_TAPED:
+        _IS_TAPED[module] = unseen(lambda: _is_taped(module, _followers()))
+    if not _IS_TAPED.get(module):
+        return unseen(lambda: _other_model(module, work, args, kwargs))
+    was_in_module = TAPE.in_module
+    TAPE.in_module = True
+    has_fast_path = isinstance(module, FAST_PATH) and place_function_mode(TAPE, False)
+    try:
+        return work()
+    finally:
+        TAPE.in_module = was_in_module
+        if has_fast_path:
+            place_function_mode(TAPE, True)
 
 
+# %% ../../nbs/watching/07_intercept.ipynb #inference-calls
 def _is_inference(module: nn.Module) -> bool:
     weight = next(module.parameters(), None)
     if weight is None or (torch.is_grad_enabled() and any(one.requires_grad for one in module.parameters())):
@@ -232,7 +242,7 @@ def _is_inference(module: nn.Module) -> bool:
 
 
 def _inference(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-    """Call a model in a program that has not trained. Nothing is kept of the call, unless it gives NaN or inf."""
+    """Nothing is kept of the call, unless it gives NaN or inf."""
     call = None
     with ignoring_faults(), untraced():
         call = begin_call(ModuleCall(module=module), args, kwargs, Provenance())
@@ -243,6 +253,15 @@ def _inference(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: An
     for scout in list(SCOUTS):
         if call and is_bad and scout.saw_bad_call:
             scout.saw_bad_call(call, (args, kwargs), output)
+    return output
+
+
+def _call_with_no_job(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    _uninstall()
+    if not (any(one.saw_bad_call for one in SCOUTS) and _is_inference(module)):
+        return work()
+    output = unseen(lambda: _inference(module, work, args, kwargs))
+    resume_tape()  # for a follower that the call has brought
     return output
 
 

@@ -8,7 +8,7 @@ import math
 import re
 import traceback
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from torch import nn
 from ..backends import Backend
 from ..capture.allowed import CASTS, MOVES, bare
 from ..capture.playback import READ
-from ..errors import error_text, raising_frame
+from ..errors import raising_frame
 from ..measure.ranges import Meter, Range, float_values, is_spoiled, range_of, ranges_of
 from ..nested import SCALARS, op_tensors
 from ..replay.job import parameters_of
@@ -97,9 +97,6 @@ class ScaleReader:
 
 
 # %% ../../nbs/watching/03_recorder.ipynb #waiting-class
-_MOST_WAITING = 8
-
-
 def _looks_numeric(error: Exception) -> bool:
     """Whether the message or a variable in the traceback speaks of a non-finite value."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -107,11 +104,44 @@ def _looks_numeric(error: Exception) -> bool:
     return bool(re.search(r"(?i)\b(nan|inf)\b|overflow", str(error))) or any(map(is_broken, ranges_of(nearby)))
 
 
-def _raised_pass(entries: list[Entry], calls: list[ModuleCall], error: Exception) -> Pass:
-    outcome = Outcome(math.nan, raised=error_text(error))
-    return Pass(PassKind.RAISED, outcome, entries, calls, error_id=id(error), looks_numeric=_looks_numeric(error))
+def _own_calls(entries: Iterable[Entry], token: object) -> list[ModuleCall]:
+    return [entry for entry in entries if isinstance(entry, ModuleCall) and entry.recorder is token]
 
 
+def _raised_pass(last: Entry, token: object, error: BaseException | None) -> Pass | None:
+    if not isinstance(error, Exception) or isinstance(error, NEVER_NUMERIC):
+        return None
+    entries = leading_to(last)
+    done = Pass(PassKind.RAISED, Outcome.of_error(error), entries, _own_calls(entries, token))
+    done.error_id = id(error)
+    done.looks_numeric = _looks_numeric(error)
+    return done
+
+
+class _Read(NamedTuple):
+    value: Value
+    result: object  # `None` for an array
+    frame: Frame
+
+
+def _read_behind(error: BaseException, read: _Read) -> FunctionCall | None:
+    """The read as a call, if it may have caused this error.
+
+    A finite number counts only for an error on the same line. A test, as in `if loss.isnan(): raise ...`, counts
+    for an error anywhere in the same function. An exported array also counts for a `ValueError` in a later call.
+    """
+    value, result, frame = read
+    frames = traceback.walk_tb(error.__traceback__)
+    refused = id(raising_frame(error)) == frame.identity or (result is None and isinstance(error, ValueError))
+    is_number = isinstance(result, int | float) and not isinstance(result, bool) and math.isfinite(result)
+    lines = [line for one, line in frames if id(one) == frame.identity and one.f_code is frame.code]
+    if not (frame.line in lines or (lines and not is_number and (refused or isinstance(result, bool)))):
+        return None
+    seen = result if isinstance(result, bool) else int(result) if is_number else None  # type: ignore[call-overload]
+    return FunctionCall(function=READ, args=(value, seen), parents=[value.entry], frame=frame)
+
+
+# %% ../../nbs/watching/03_recorder.ipynb #kind-functions
 class _Use(Enum):
     TEST = auto()  # as by `isnan`
     READ = auto()
@@ -127,6 +157,12 @@ class _Used(NamedTuple):
     use: _Use
 
 
+def _used(value: Value, tensor: torch.Tensor, use: _Use) -> list[_Used]:
+    """Empty for a tensor with no float values."""
+    ends = ends_of(tensor if tensor.numel() > 1 else tensor.detach().abs())
+    return [] if ends is None else [_Used(value, ends, use)]
+
+
 def _may_be_a_loss(value: Value) -> bool:
     """Whether backward could start from it, or from a value that it is only a copy of."""
     while not value.requires_grad:
@@ -139,6 +175,53 @@ def _may_be_a_loss(value: Value) -> bool:
     return True
 
 
+def _kind_of(used: _Used, extent: Range, entries: list[Entry], calls: list[ModuleCall]) -> PassKind | None:
+    """What a non-finite value is to the model that these `calls` went into, if it is anything new."""
+    is_other_watchers = len(calls) < sum(isinstance(entry, ModuleCall) for entry in entries)
+    if used.use is _Use.OUTPUT:
+        return PassKind.EVALUATION if extent.has_nan else None
+    if not calls:
+        is_news = extent.has_nan and used.use is not _Use.TEST and not is_other_watchers
+        return PassKind.UNWATCHED if is_news else None
+    if used.use is _Use.LOSS:
+        return None if is_other_watchers else PassKind.SIDE_LOSS
+    with_graph = [call for call in calls if call.hooks or call.in_function]
+    if any(call.answered for call in with_graph):
+        return None
+    if with_graph and (_may_be_a_loss(used.value) or any(call.in_function for call in with_graph)):
+        return PassKind.ABANDONED
+    return None if any(call.gave_nan() or call.got_nan() for call in calls) else PassKind.METRIC
+
+
+def _passes_of_values(values: list[_Used], token: object) -> Iterator[Pass]:
+    for used, extent in zip(values, ranges_of(one.ends for one in values), strict=True):
+        entries = leading_to(used.value.entry) if is_broken(extent) else []
+        calls = _own_calls(entries, token)
+        kind = _kind_of(used, extent, entries, calls) if entries else None
+        if kind:
+            is_number = used.use in (_Use.READ, _Use.LOSS)
+            yield Pass(kind, _NOT_FINITE, entries, calls, used.value, has_nan=extent.has_nan, is_number=is_number)
+
+
+def _passes_of_calls(calls: list[ModuleCall], token: object) -> Iterator[Pass]:
+    """One for each call with a non-finite result, unless that only passes on what has been reported."""
+    extents = iter(ranges_of(ends for call in calls for ends in call.ends.values()))
+    for call in calls:
+        outputs = list(itertools.islice(extents, len(call.ends)))
+        if not any(map(is_broken, outputs)):
+            continue
+        entries: list[Entry] = leading_to(call) if call.got_nan() else [call]
+        own = _own_calls(entries, token)
+        if not any(one.answered and one.gave_nan() for one in own):
+            kind = PassKind.ABANDONED if call.hooks and call.training else PassKind.EVALUATION
+            yield Pass(kind, _NOT_FINITE, entries, own, has_nan=any(extent.has_nan for extent in outputs))
+        call.answered = True
+
+
+# %% ../../nbs/watching/03_recorder.ipynb #pending-class
+_MOST_WAITING = 8
+
+
 class Pending:
     """The calls into one model, and the values computed from them, that no backward pass has used."""
 
@@ -148,46 +231,45 @@ class Pending:
         self.before_assert: Callable[[Exception], None] = lambda _: None
         self._limit = _MOST_WAITING
         self._used: list[_Used] = []
-        self._read: tuple[Value, object, Frame] | None = None
+        self._read: _Read | None = None
         self._raised: Pass | None = None
 
     @property
     def is_empty(self) -> bool:
         return not (self._used or self._raised or any(not call.looked_at for call in self.calls))
 
-    def saw_test(self, value: Value, tensor: torch.Tensor) -> None:
-        self._note(value, tensor, _Use.TEST)
+    def saw_test(self, value: Value, tensor: torch.Tensor, use: _Use = _Use.TEST) -> None:
+        self._used = self._used[-1000:] + _used(value, tensor, use)
 
     def saw_output(self, value: Value, tensor: torch.Tensor) -> None:
-        self._note(value, tensor, _Use.OUTPUT)
-
-    def saw_side_loss(self, value: Value, loss: torch.Tensor) -> list[Pass]:
-        """A backward pass has reached none of our weights. Returns it, if its loss is not finite."""
-        others = self._used
-        self._used = []
-        if loss.dtype == torch.float16:  # a scaler's own product may overflow
-            loss = loss.detach().nan_to_num(math.nan, 0, 0)
-        self._note(value, loss, _Use.LOSS)
-        found = self._bad_values(lambda _: True)
-        self._used = others
-        return found
+        self.saw_test(value, tensor, _Use.OUTPUT)
 
     def saw_read(self, value: Value, result: object, frame: Frame) -> None:
-        self._read = value, result, frame
+        self._read = _Read(value, result, frame)
         if isinstance(result, float) and not math.isfinite(result):
-            self._note(value, torch.tensor(result), _Use.READ)
+            self.saw_test(value, torch.tensor(result), _Use.READ)
 
     def saw_error(self, call: TapedCall, error: Exception) -> None:
-        entries = leading_to(call)
-        is_numeric = not isinstance(error, NEVER_NUMERIC)
-        self._raised = _raised_pass(entries, self.own_calls(entries), error) if is_numeric else None
+        self._raised = _raised_pass(call, self.token, error)
 
     def saw_refusal(self, call: TapedCall, error: Exception) -> None:
         self.saw_error(call, error)
         self.before_assert(error)
 
+    def saw_failed_backward(self, loss: Value, error: Exception) -> None:
+        """A backward pass has raised, as it does under `detect_anomaly`."""
+        done = _raised_pass(loss.entry, self.token, error)
+        if done and done.calls:
+            self._raised = replace(done, loss=loss)
+
+    def saw_side_loss(self, value: Value, loss: torch.Tensor) -> list[Pass]:
+        """A backward pass has reached none of our weights. Returns it, if its loss is not finite."""
+        if loss.dtype == torch.float16:  # a scaler's own product may overflow
+            loss = loss.detach().nan_to_num(math.nan, 0, 0)
+        return self._bad_values(_used(value, loss, _Use.LOSS), lambda _: True)
+
     def own_calls(self, entries: Iterable[Entry]) -> list[ModuleCall]:
-        return [entry for entry in entries if isinstance(entry, ModuleCall) and entry.recorder is self.token]
+        return _own_calls(entries, self.token)
 
     def answer(self, entries: Collection[Entry]) -> None:
         """Mark the calls and the other models' outputs among these entries as used or reported."""
@@ -206,138 +288,212 @@ class Pending:
 
     def bad_passes(self, is_over: Callable[[ModuleCall], bool] = lambda _: True) -> list[Pass]:
         """The pending passes that are finished and not finite, in order. No result is checked twice."""
-        found = self._bad_values(is_over) + self._bad_calls(is_over)
-        return sorted(found, key=lambda one: one.entries[-1].number)
-
-    def _note(self, value: Value, tensor: torch.Tensor, use: _Use) -> None:
-        ends = ends_of(tensor if tensor.numel() > 1 else tensor.detach().abs())
-        if ends is not None:
-            self._used = [*self._used[-1000:], _Used(value, ends, use)]
-
-    def _bad_values(self, is_over: Callable[[ModuleCall], bool]) -> list[Pass]:
-        used = self._used
+        values = self._used
         self._used = []
-        found = []
-        for one, extent in zip(used, ranges_of(one.ends for one in used), strict=True):
-            if not is_broken(extent):
-                continue
-            entries = leading_to(one.value.entry)
-            calls = self.own_calls(entries)
-            if not all(map(is_over, calls)):
-                self._used.append(one)
-            elif kind := self._kind_of(one, extent, entries):
-                done = Pass(kind, _NOT_FINITE, entries, calls, one.value, has_nan=extent.has_nan)
-                done.is_number = one.use in (_Use.READ, _Use.LOSS)
-                found.append(done)
-                if kind in (PassKind.ABANDONED, PassKind.SIDE_LOSS):
-                    self.answer(calls)
-        return found
-
-    def _kind_of(self, used: _Used, extent: Range, entries: list[Entry]) -> PassKind | None:
-        """What a non-finite value is to this model, if it is anything new."""
-        calls, use = self.own_calls(entries), used.use
-        is_other_watchers = len(calls) < sum(isinstance(entry, ModuleCall) for entry in entries)
-        if use is _Use.OUTPUT:
-            return PassKind.EVALUATION if extent.has_nan else None
-        if not calls:
-            is_news = extent.has_nan and use is not _Use.TEST and not is_other_watchers
-            return PassKind.UNWATCHED if is_news else None
-        if use is _Use.LOSS:
-            return None if is_other_watchers else PassKind.SIDE_LOSS
-        with_graph = [call for call in calls if call.hooks or call.in_function]
-        if any(call.answered for call in with_graph):
-            return None
-        if with_graph and (_may_be_a_loss(used.value) or any(call.in_function for call in with_graph)):
-            return PassKind.ABANDONED
-        return None if any(call.gave_nan() or call.got_nan() for call in calls) else PassKind.METRIC
-
-    def _bad_calls(self, is_over: Callable[[ModuleCall], bool]) -> list[Pass]:
+        found = self._bad_values(values, is_over)
         over = [call for call in self.calls if is_over(call) and not call.looked_at]
         for call in over:
             call.looked_at = True
         self.calls = [call for call in self.calls if not call.looked_at or call.has_graph]
-        extents = iter(ranges_of(ends for call in over for ends in call.ends.values()))
-        found = []
-        for call in over:
-            outputs = list(itertools.islice(extents, len(call.ends)))
-            if not any(map(is_broken, outputs)):
-                continue
-            entries: list[Entry] = leading_to(call) if call.got_nan() else [call]
-            if not any(one.answered and one.gave_nan() for one in self.own_calls(entries)):
-                kind = PassKind.ABANDONED if call.hooks and call.training else PassKind.EVALUATION
-                has_nan = any(extent.has_nan for extent in outputs)
-                found.append(Pass(kind, _NOT_FINITE, entries, self.own_calls(entries), has_nan=has_nan))
-            call.answered = True
-        return found
-
-    def saw_failed_backward(self, loss: Value, error: Exception) -> None:
-        """A backward pass has raised, as it does under `detect_anomaly`."""
-        entries = leading_to(loss.entry)
-        calls = self.own_calls(entries)
-        if calls and not isinstance(error, NEVER_NUMERIC):
-            self._raised = replace(_raised_pass(entries, calls, error), loss=loss)
+        found += _passes_of_calls(over, self.token)
+        return sorted(found, key=lambda one: one.entries[-1].number)
 
     def ending(self, error: BaseException | None, seen_leaving: bool = False) -> Pass | None:
         """The calls behind an exception: one that a taped call raised, or `error`, if a read led to it."""
-        raised, self._raised = self._raised, None
+        raised = self._raised
+        self._raised = None
         if raised and (error is None or id(error) == raised.error_id or not seen_leaving):
             went_on = error is None and any(call.answered for call in raised.calls)  # the loop caught it in mid-step
             return None if went_on else raised
-        if not isinstance(error, Exception) or isinstance(error, NEVER_NUMERIC):
-            return None
-        if (read := self._read_before(error)) is None:
-            return None
-        entries, self._read = leading_to(read), None
-        return _raised_pass(entries, self.own_calls(entries), error)
+        read = _read_behind(error, self._read) if error and self._read else None
+        done = _raised_pass(read, self.token, error) if read else None
+        if done:
+            self._read = None
+        return done
 
     def forget_step(self) -> None:
-        self._read = self._raised = None
+        self._read = None
+        self._raised = None
 
-    def _read_before(self, error: Exception) -> FunctionCall | None:
-        """The latest read of a tensor, if it may have caused this error.
-
-        A finite number counts only for an error on the same line. A test, as in `if loss.isnan(): raise ...`, counts
-        for an error anywhere in the same function. An exported array also counts for a `ValueError` in a later call.
-        """
-        if self._read is None:
-            return None
-        (value, result, frame), frames = self._read, traceback.walk_tb(error.__traceback__)
-        refused = id(raising_frame(error)) == frame.identity or (result is None and isinstance(error, ValueError))
-        is_number = isinstance(result, int | float) and not isinstance(result, bool) and math.isfinite(result)
-        lines = [line for one, line in frames if id(one) == frame.identity and one.f_code is frame.code]
-        if not (frame.line in lines or (lines and not is_number and (refused or isinstance(result, bool)))):
-            return None
-        seen = result if isinstance(result, bool) else int(result) if is_number else None  # type: ignore[call-overload]
-        return FunctionCall(function=READ, args=(value, seen), parents=[value.entry], frame=frame)
+    def _bad_values(self, values: list[_Used], is_over: Callable[[ModuleCall], bool]) -> list[Pass]:
+        found = []
+        for done in _passes_of_values(values, self.token):
+            if not all(map(is_over, done.calls)):
+                self._used.append(next(one for one in values if one.value is done.loss))
+                continue
+            found.append(done)
+            if done.kind in (PassKind.ABANDONED, PassKind.SIDE_LOSS):
+                self.answer(done.calls)
+        return found
 
 
 # %% ../../nbs/watching/03_recorder.ipynb #recorder-class
+class Gradients:
+    """Finds the gradients that a pass has made, by optimizer."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._norms: list[torch.Tensor] = []  # of this pass's gradients, where the trainer takes those away
+        self.refresh()
+
+    def refresh(self) -> None:
+        optimizers = self._backend.optimizers
+        self.parameters: list[torch.Tensor] = [one for one in self._backend.model.parameters() if one.is_leaf]
+        self._known: set[torch.Tensor] = set(self._backend.model.parameters())
+        self._groups = list(map(parameters_of, optimizers)) if len(optimizers) > 1 else []
+
+    def start_pass(self) -> None:
+        self._norms = []
+
+    def saw_gradient(self, gradient: torch.Tensor) -> None:
+        """A hook for each parameter, under a trainer that has taken the gradients by the end of backward."""
+        values = float_values(gradient)
+        if values is not None:
+            self._norms.append(torch.linalg.vector_norm(values, dtype=torch.float32))
+
+    def marks(self) -> list[tuple[int, int]]:
+        """What changes when a backward pass adds to a gradient."""
+        gradients = gradients_of(self.parameters)
+        return list(zip(map(id, gradients), versions_of(gradients), strict=True))
+
+    def of(self, calls: list[ModuleCall], weights: Set[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
+        """The loss code itself uses the `weights`, which need not be the model's."""
+        if self._backend.guards:
+            return {0: self._norms}
+        if self._groups:
+            used = [weights, *{id(call.layout): call.layout.parameters for call in calls if call.layout}.values()]
+            used = used if any(used) else [self._known]
+            reached = (n for n, group in enumerate(self._groups) if any(not one.isdisjoint(group) for one in used))
+            return {n: gradients_of(self._groups[n]) for n in reached}
+        outside = weights - self._known
+        if outside:
+            self._known |= outside
+            self.parameters += [one for one in parameters_of(*self._backend.optimizers) if one in outside]
+        return {0: gradients_of(self.parameters)}
+
+
+class Buffers:
+    """Knows which buffers a pass has made non-finite."""
+
+    def __init__(self, buffers: dict[str, torch.Tensor]) -> None:
+        self._ranges = dict(zip(buffers, ranges_of(buffers.values()), strict=True))
+
+    def newly_spoiled(self, done: Pass, buffers: dict[str, torch.Tensor], now: dict[str, Range]) -> tuple[str, ...]:
+        before = self._ranges
+        self._ranges = now
+        names = [name for name in buffers if not now[name].finite]
+        at_start = done.calls[0].before.buffers if done.calls else {}
+        for name in at_start.keys() & names:  # the loop may have set it to an infinity, as for a running minimum
+            extent = range_of(at_start[name])
+            before[name] = before.get(name, Range()) if extent.has_nan else extent
+        return tuple(name for name in names if is_spoiled(buffers[name], now[name], before.get(name)))
+
+    def undo_spoiling(self, done: Pass, live: dict[str, torch.Tensor]) -> None:
+        """Restore the buffers that a pass made non-finite to their values before it."""
+        before = {name: values for call in reversed(done.calls) for name, values in call.before.buffers.items()}
+        for name in live.keys() & before.keys() & set(done.outcome.spoiled):
+            live[name].data.copy_(before[name])
+            self._ranges[name] = range_of(before[name])
+
+
+# %% ../../nbs/watching/03_recorder.ipynb #reader-class
+def _differentiates_scaled(entries: list[Entry]) -> bool:
+    """Whether the loss came through `autograd.grad(scaler.scale(...))`, where ordinary back-off spoils it."""
+    inner_passes = [one for one in entries if getattr(one, "function", "") == "autograd.grad"]
+    return any(map(is_scalers, leading_to(*inner_passes)))
+
+
+def _swallowed(used: list[ModuleCall]) -> list[Pass]:
+    """For a pass with a finite loss, the calls without a graph that gave it NaN or inf."""
+    found = []
+    for call in used:
+        if not (call.hooks or call.in_function) and call.gave_nan():
+            has_nan = any(extent.has_nan for extent in ranges_of(call.ends.values()))
+            found.append(Pass(PassKind.SWALLOWED, _NOT_FINITE, [call], [call], has_nan=has_nan))
+    return found
+
+
+class PassReader:
+    """Gives each finished backward pass its outcome."""
+
+    def __init__(self, backend: Backend, buffers: dict[str, torch.Tensor]) -> None:
+        self.gradients = Gradients(backend)
+        self.buffers = Buffers(buffers)
+        self.scales = ScaleReader(known=bool(backend.scaler))
+        self._backend = backend
+        self._meter = Meter()
+
+    def read(
+        self,
+        done: Pass,
+        loss: torch.Tensor | None,
+        factor: torch.Tensor | None,
+        weights: Set[torch.Tensor],
+        buffers: dict[str, torch.Tensor],
+    ) -> None:
+        gradients = self.gradients.of(done.calls, weights)
+        if factor is not None and not factor.is_floating_point():
+            factor = factor.float()
+        value, scale, *extents = self._ranges(
+            [loss, factor, *map(gradient_norm, gradients.values()), *buffers.values()]
+        )
+        scaled_by = self._loss_scale(done, scale)
+        for (position, own), norm in zip(gradients.items(), extents, strict=False):
+            size = norm.high if norm else 0.0
+            done.gradients[position] = size / scaled_by, all_finite(own, size)
+        of_buffers = {name: at or Range() for name, at in zip(buffers, extents[len(gradients) :], strict=True)}
+        total = value.high if value else math.nan
+        done.scale_in_loss = scaled_by > 1 and not math.isfinite(total) and _differentiates_scaled(done.entries)
+        is_half_product = loss is not None and loss.dtype == torch.float16 and scaled_by > 1 and math.isinf(total)
+        is_back_off = is_half_product or (done.scale_in_loss and not all(ok for _, ok in done.gradients.values()))
+        done.outcome = Outcome.of_pass(
+            total / scaled_by,
+            scaled_by,
+            list(done.gradients.values()),
+            loss_finite=not value or value.finite or is_back_off,
+            spoiled=self.buffers.newly_spoiled(done, buffers, of_buffers),
+        )
+
+    def _ranges(self, tensors: list[torch.Tensor | None]) -> list[Range | None]:
+        self._meter.clear()
+        positions = [None if one is None else self._meter.add(one) for one in tensors]
+        readings = self._meter.read()
+        return [None if at is None else readings[at] for at in positions]
+
+    def _loss_scale(self, done: Pass, factor: Range | None) -> float:
+        if not factor:
+            return 1.0
+        dtypes = [dtype for call in done.calls for dtype in (call.autocast, call.autocast_inside)]
+        in_fp16 = torch.float16 in (dtypes if any(dtypes) else self._backend.weight_dtypes())
+        return self.scales.scale(factor.high or 1.0, done.loss.entry if done.loss else None, in_fp16)
+
+
+# %% ../../nbs/watching/03_recorder.ipynb #recorder-itself
 class Recorder:
-    """Records the calls of a loop's models, and judges each backward pass."""
+    """Records the calls of a loop's models, and groups them into backward passes."""
 
     def __init__(self, backend: Backend, provenance: Provenance) -> None:
-        self.backend, self._provenance, self._meter = backend, provenance, Meter()
-        self._norms: list[torch.Tensor] = []  # of this pass's gradients, where the trainer takes those away
-        self._used: deque[list[ModuleCall]] = deque(maxlen=_MOST_WAITING)  # by the latest passes, for `retain_graph`
-        self.pending, self.scales = Pending(), ScaleReader(known=bool(backend.scaler))
+        self.backend = backend
+        self.pending = Pending()
         self.first_values = {  # each module's numbers and flags, as a freshly built model may have them
             name: {key: value for key, value in vars(module).items() if isinstance(value, SCALARS)}
             for name, module in backend.modules.items()
         }
+        self._provenance = provenance
+        self._used: deque[list[ModuleCall]] = deque(maxlen=_MOST_WAITING)  # by the latest passes, for `retain_graph`
         self._layouts: dict[str, Layout] = {}
+        self._whole = Layout(backend.model, backend)
         self._gradients_before: list[tuple[int, int]] | None = None
-        self.unread: set[str] = set()  # as `Job.unread`
-        self.refresh()
-        buffers = self._whole.buffers()
-        self._buffer_ranges = dict(zip(buffers, ranges_of(buffers.values()), strict=True))
+        self.reader = PassReader(backend, self._whole.buffers())
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return self.reader.gradients.parameters
 
     def refresh(self) -> None:
         """List the parameters and the modules' state again."""
-        model, optimizers = self.backend.model, self.backend.optimizers
-        self.parameters: list[torch.Tensor] = [one for one in model.parameters() if one.is_leaf]
-        self._outside: set[torch.Tensor] = set()
-        self._groups = list(map(parameters_of, optimizers)) if len(optimizers) > 1 else [self.parameters]
-        self._whole = Layout(model, self.backend)
+        self.reader.gradients.refresh()
+        self._whole = Layout(self.backend.model, self.backend)
         self._layouts = {"": self._whole} if self._layouts else {}
 
     def begin(self, name: str, args: Any, kwargs: Any) -> ModuleCall:
@@ -352,150 +508,69 @@ class Recorder:
         finish_call(call, given, output, self._provenance)
         self.pending.calls.append(call)
 
-    def saw_gradient(self, gradient: torch.Tensor) -> None:
-        """A hook for each parameter, under a trainer that has taken the gradients by the end of backward."""
-        if (values := float_values(gradient)) is not None:
-            self._norms.append(torch.linalg.vector_norm(values, dtype=torch.float32))
+    def adopt(self, call: ModuleCall, given: Any, output: object) -> None:
+        """Note a call of the whole model that was made just before the watching began."""
+        before = self._whole.snapshot()
+        self.finish(replace(call, layout=self._whole, recorder=self.pending.token, before=before), given, output)
 
     def start_pass(self, loss: torch.Tensor | None) -> torch.Tensor | None:
         """Backward is about to run. Returns what may be its loss scale, which may be a second scaler's."""
-        self._forget_gradients()  # those that came by `autograd.grad` are not the loss's
-        self._norms = []
+        self._forget_arrivals()  # those that came by `autograd.grad` are not the loss's
+        self.reader.gradients.start_pass()
         has_graph = any(call.has_graph for call in self._candidates())
-        self._gradients_before = None if has_graph else self._gradient_marks()
-        by_a_scaler = loss is not None and is_scalers(self._provenance.use(loss, Entry(), copy=False).entry)
-        return factor_of(loss) if loss is not None and by_a_scaler else self.backend.loss_scale(loss)
+        self._gradients_before = None if has_graph else self.reader.gradients.marks()
+        if loss is not None and is_scalers(self.value_of(loss).entry):
+            return factor_of(loss)
+        return self.backend.loss_scale(loss)
 
     def end_pass(self, loss: torch.Tensor | None, factor: torch.Tensor | None) -> list[Pass]:
-        """Earlier non-finite passes that are now finished, followed by this one. Empty for another model's pass."""
-        waiting, value = self.pending, None if loss is None else self._provenance.use(loss, Entry(), copy=False)
+        """Earlier non-finite passes that are now finished, followed by this one, unless it is another model's."""
+        pending = self.pending
+        value = None if loss is None else self.value_of(loss)
         entries = leading_to(value.entry) if value else []
-        checkpointed = [call for call in [*waiting.calls, *waiting.own_calls(entries)] if call.in_function]
-        reached = list({*checkpointed, *(call for call in self._candidates() if call.arrived)})
+        checkpointed = [call for call in [*pending.calls, *pending.own_calls(entries)] if call.in_function]
+        reached = {*checkpointed, *(call for call in self._candidates() if call.arrived)}
         constants = (entry.tensor for entry in entries if isinstance(entry, Constant))
         weights = {tensor for tensor in constants if isinstance(tensor, nn.Parameter) and tensor.requires_grad}
-        uses_weights = not (waiting.own_calls(entries) or weights.isdisjoint(self._whole.parameters))
-        # Gradient caching runs the model inside a backward hook, where we see no call.
-        has_new_gradients = self._gradients_before not in (None, self._gradient_marks() if not reached else None)
-        if not (reached or uses_weights or has_new_gradients):
-            return waiting.saw_side_loss(value, loss) if value and loss is not None else []
+        if not (reached or self._reached_the_weights(entries, weights)):
+            return pending.saw_side_loss(value, loss) if value and loss is not None else []
         done = Pass(PassKind.TRAINING, _NOT_FINITE, entries, sorted(reached, key=lambda call: call.number), value)
         done.arrived = {call: dict(call.arrived) for call in reached}
-        self._forget_gradients()
-        self._judge(done, loss, factor, weights)
-        used = {*reached, *entries}.intersection(waiting.calls)  # also a generator's call, in its discriminator's pass
-        feeding = [call for call in waiting.calls if call in used and not (call.hooks or call.in_function)]
-        hidden = [] if done.outcome.symptom else [call for call in feeding if call.gave_nan()]
-        self._used.append([call for call in {*reached, *waiting.own_calls(entries)} if call.has_graph])
+        self._forget_arrivals()
+        self.reader.read(done, loss, factor, weights, self._whole.buffers())
+        used = {*reached, *entries}  # also a generator's call, in its discriminator's pass
+        swallowed = [] if done.outcome.symptom else _swallowed([call for call in pending.calls if call in used])
+        self._used.append([call for call in {*reached, *pending.own_calls(entries)} if call.has_graph])
         self._drop_spent_calls()
-        waiting.answer({*reached, *entries})
-        caught = waiting.ending(None)
+        pending.answer(used)
+        caught = pending.ending(None)
         names = {call.name for call in reached}
-        over = waiting.bad_passes(lambda call: call.name in names or not call.has_graph)
-        swallowed = [Pass(PassKind.SWALLOWED, _NOT_FINITE, [call], [call]) for call in hidden]
-        for one in swallowed:
-            one.has_nan = any(extent.has_nan for extent in ranges_of(one.calls[0].ends.values()))
+        over = pending.bad_passes(lambda call: call.name in names or not call.has_graph)
         return [*filter(None, [caught]), *over, *swallowed, done]
 
-    def failed_backward(self, loss: torch.Tensor | None, error: Exception) -> None:
-        if loss is not None:
-            self.pending.saw_failed_backward(self._provenance.use(loss, Entry(), copy=False), error)
-
-    def adopt(self, call: ModuleCall, given: Any, output: object) -> None:
-        """Note a call of the whole model that was made just before the watching began."""
-        call.name = ""
-        call.layout = self._whole
-        call.recorder = self.pending.token
-        call.before = self._whole.snapshot()
-        self.finish(call, given, output)
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        return self._provenance.use(tensor, Entry(), copy=False)
 
     def undo_spoiling(self, done: Pass) -> None:
-        """Restore the buffers that a pass made non-finite to their values before it."""
-        before = {name: values for call in reversed(done.calls) for name, values in call.before.buffers.items()}
-        live = self._whole.buffers()
-        for name in live.keys() & before.keys() & set(done.outcome.spoiled):
-            live[name].data.copy_(before[name])
-            self._buffer_ranges[name] = range_of(before[name])
+        self.reader.buffers.undo_spoiling(done, self._whole.buffers())
 
     def end_step(self) -> None:
         self._drop_spent_calls()
         self.pending.forget_step()
 
-    def _gradient_marks(self) -> list[tuple[int, int]]:
-        """What changes when a backward pass adds to a gradient."""
-        gradients = gradients_of(self.parameters)
-        return list(zip(map(id, gradients), versions_of(gradients), strict=True))
+    def _reached_the_weights(self, entries: list[Entry], weights: Set[torch.Tensor]) -> bool:
+        """With no call that we saw. The loss code may use them, and gradient caching calls the model inside a hook."""
+        if not (self.pending.own_calls(entries) or weights.isdisjoint(self._whole.parameters)):
+            return True
+        return self._gradients_before not in (None, self.reader.gradients.marks())
 
     def _drop_spent_calls(self) -> None:
         for calls in self._used:
             calls[:] = [call for call in calls if call.has_graph]
 
-    def _forget_gradients(self) -> None:
+    def _forget_arrivals(self) -> None:
         for call in self._candidates():
             call.arrived.clear()
 
     def _candidates(self) -> list[ModuleCall]:
         return [*itertools.chain(*self._used), *self.pending.calls]
-
-    def _gradients(self, done: Pass, weights: Set[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
-        """By optimizer. The loss code itself uses the `weights`, which need not be the model's."""
-        if self.backend.guards:
-            return {0: self._norms}
-        if len(self._groups) > 1:
-            used = [weights, *{id(call.layout): call.layout.parameters for call in done.calls if call.layout}.values()]
-            if not any(used):
-                used = [self._whole.parameters]
-            reached = (n for n, group in enumerate(self._groups) if any(not one.isdisjoint(group) for one in used))
-            return {n: gradients_of(self._groups[n]) for n in reached}
-        if outside := weights - self._whole.parameters - self._outside:
-            self._outside |= outside
-            self.parameters += [one for one in parameters_of(*self.backend.optimizers) if one in outside]
-        return {0: gradients_of(self.parameters)}
-
-    def _judge(
-        self, done: Pass, loss: torch.Tensor | None, factor: torch.Tensor | None, weights: Set[torch.Tensor]
-    ) -> None:
-        gradients = self._gradients(done, weights)
-        buffers = self._whole.buffers()
-        self._meter.clear()
-        figures = [
-            loss,
-            factor if factor is None or factor.is_floating_point() else factor.float(),
-            *map(gradient_norm, gradients.values()),
-        ]
-        positions = [None if one is None else self._meter.add(one) for one in [*figures, *buffers.values()]]
-        readings = self._meter.read()
-        value, scale, *extents = (None if at is None else readings[at] for at in positions)
-        norms, extents = [norm.high if norm else 0.0 for norm in extents[: len(gradients)]], extents[len(gradients) :]
-        finite = [all_finite(one, norm) for one, norm in zip(gradients.values(), norms, strict=True)]
-
-        dtypes = [dtype for call in done.calls for dtype in (call.autocast, call.autocast_inside)]
-        in_fp16 = torch.float16 in (dtypes if any(dtypes) or not scale else self.backend.weight_dtypes())
-        last_call = done.loss.entry if done.loss else None
-        total, scaled_by = value.high if value else math.nan, (scale.high if scale else None) or 1.0
-        scaled_by = self.scales.scale(scaled_by, last_call, in_fp16) if scale else 1.0
-        # A trainer's own scaler may multiply in fp16, and then an infinite loss is ordinary back-off.
-        excused = loss is not None and loss.dtype == torch.float16 and scaled_by > 1 and math.isinf(total)
-        done.scale_in_loss = scaled_by > 1 and not math.isfinite(total) and _differentiates_scaled(done.entries)
-        loss_finite = not value or value.finite or excused or (done.scale_in_loss and not all(finite))
-        norm, spoiled = math.hypot(*norms) / scaled_by, self._newly_spoiled(done, buffers, extents)
-        done.outcome = Outcome(total / scaled_by, scaled_by, norm, loss_finite, all(finite), spoiled)
-        done.gradients = {n: (norms[i] / scaled_by, finite[i]) for i, n in enumerate(gradients)}
-
-    def _newly_spoiled(
-        self, done: Pass, buffers: dict[str, torch.Tensor], extents: list[Range | None]
-    ) -> tuple[str, ...]:
-        before, now = self._buffer_ranges, {name: at or Range() for name, at in zip(buffers, extents, strict=True)}
-        self._buffer_ranges = now
-        names = [name for name in buffers if name not in self.unread and not now[name].finite]
-        at_start = done.calls[0].before.buffers if done.calls else {}
-        for name in at_start.keys() & names:  # the loop may have set it to an infinity, as for a running minimum
-            before[name] = extent if not (extent := range_of(at_start[name])).has_nan else before.get(name, Range())
-        return tuple(name for name in names if is_spoiled(buffers[name], now[name], before.get(name)))
-
-
-def _differentiates_scaled(entries: list[Entry]) -> bool:
-    """Whether the loss came through `autograd.grad(scaler.scale(...))`, where ordinary back-off spoils it."""
-    return any(
-        map(is_scalers, leading_to(*(one for one in entries if getattr(one, "function", "") == "autograd.grad")))
-    )

@@ -13,10 +13,10 @@ import torch
 
 from ..capture.files import Capture
 from ..capture.placing import placed
-from ..capture.playback import Recording, recorded_job, use_recording
+from ..capture.playback import Playback, Recording, recorded_job
 from ..diagnose.examine import examine
 from ..diagnose.failure import Failure
-from ..errors import error_text, log
+from ..errors import Raised, log
 from ..interrupts import Restoring
 from ..measure.ranges import range_of
 from ..numerics.autocast import cuda_policy
@@ -68,7 +68,7 @@ def _staged(
 @contextlib.contextmanager
 def playing(state: TrainingState, recording: Recording, step: int, generators: Iterable[str]) -> Iterator[Replay]:
     """A replay of the recording. It rewinds only these global generators, and puts them back afterwards."""
-    use_recording(state.job, recording)
+    state.job.source = Playback(recording)
     # A CPU that already has CUDA's policy has it from Python kernels, whose lines would pass for the user's.
     needs_policy = recording.like_cuda and recording.recipe.autocast
     policy = cuda_policy(state.job.device) if needs_policy else contextlib.nullcontext()
@@ -83,7 +83,7 @@ class Examined(NamedTuple):
     failure: Failure | None = None
     staged: Staged | None = None  # the one that showed it
     is_cleared: bool = False
-    error: str = ""  # the first that a replay raised
+    error: Raised | None = None  # the first that a replay raised
 
 
 def _played(staged: Staged) -> Examined:
@@ -111,14 +111,12 @@ def _judged(examined: Examined) -> Examined:
     if recording.loss and place.derivative and (place.file, place.line) in held.custom_lines:
         return Examined()
     if failure.fp32_fails_on and failure.fp32_fails_on.kind == "other":
-        failure.fp32_fixes = failure.fp32_fails_at = None
+        failure = replace(failure, fp32_fixes=None, fp32_fails_at=None)
     is_tape = recording.loss is not None or bool(recording.calls[-1].links)
     is_computed = held.loss_input_is_computed if is_tape else held.model_input_is_computed
     if failure.given and failure.cause == "bad_input" and is_computed:
-        failure.input_computed = True
-        failure.maybe_rounded = failure.given.name
-        failure.fp32_fixes = None
-    return examined
+        failure = replace(failure, input_computed=True, maybe_rounded=failure.given.name, fp32_fixes=None)
+    return Examined(failure, staged)
 
 
 # %% ../../nbs/watching/19_replaying.ipynb #buffer-functions
@@ -167,7 +165,7 @@ def replay_held(held: HeldStep, deadline: float = math.inf) -> Examined:
                 examined = _judged(_replayed(held, capture, all_hooks, deadline))
             except Exception as error:  # whatever the user's code does in a replay, their program goes on
                 log.debug("A replay raised.", exc_info=True)
-                examined = Examined(error=error_text(error))
+                examined = Examined(error=Raised.of(error))
             if examined.failure or (examined.is_cleared and held.kind is not PassKind.TRAINING):
                 return examined
             result = Examined(is_cleared=result.is_cleared or examined.is_cleared, error=result.error or examined.error)

@@ -83,23 +83,25 @@ class _Relay:
             raise KeyboardInterrupt from None
 
 
+def _handlers() -> dict[int, Callable[..., Any]]:
+    """Those that are written in Python. They run in no other thread than the main one."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    installed = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    return {n: one for n, one in installed.items() if callable(one) and one is not signal.default_int_handler}
+
+
 @contextlib.contextmanager
 def passing_signals() -> Iterator[None]:
     """An exception of a signal handler ends this block, whatever `except Exception` the block holds."""
     raised: list[Exception] = []
-    handlers: dict[int, Callable[..., Any]] = {}
-    if threading.current_thread() is threading.main_thread():  # handlers run in no other
-        for number in signal.valid_signals():
-            handler = signal.getsignal(number)
-            if callable(handler) and handler is not signal.default_int_handler:
-                handlers[number] = handler
-    relays = {number: _Relay(handler, raised) for number, handler in handlers.items()}
+    relays = {number: _Relay(handler, raised) for number, handler in _handlers().items()}
 
     def put_back() -> None:
         for number, relay in relays.items():
             installed: object = signal.getsignal(number)
             if installed is relay:  # a handler may have installed another
-                signal.signal(number, handlers[number])
+                signal.signal(number, relay.handler)
             relay.raised = None
 
     try:

@@ -70,7 +70,7 @@ def look_of(done: Pass) -> Hashable:
     line = None
     if done.kind in (PassKind.RAISED, PassKind.METRIC):
         line = getattr(done.entries[-1], "frame", ())[:2]
-    error_class = (done.outcome.raised or "").partition(":")[0]
+    error_class = done.outcome.raised and done.outcome.raised.class_name
     return done.kind, done.outcome.symptom, done.outcome.spoiled, calls, error_class, line
 
 
@@ -97,9 +97,13 @@ def as_seen(done: Pass, step: int) -> Failure:
         why = Unexplained.IN_LOSS_CODE
     elif in_backward and not all_finite(arriving):
         why = Unexplained.IN_LOSS_GRADIENT
-    failure = Failure.seen(step, done.outcome, Place("backward" if in_backward else "forward"), why)
-    failure.watched = True
-    failure.evaluation = done.kind is PassKind.EVALUATION
-    failure.masked_outputs = not all(extent.finite for extent in outputs)
-    failure.observed = _side_of_the_model(done, outputs)
-    return failure
+    return Failure.seen(
+        step,
+        done.outcome,
+        Place("backward" if in_backward else "forward"),
+        why,
+        watched=True,
+        evaluation=done.kind is PassKind.EVALUATION,
+        masked_outputs=not all(extent.finite for extent in outputs),
+        observed=_side_of_the_model(done, outputs),
+    )

@@ -34,16 +34,14 @@ from ..replay.update import optimizer_tensors
 from ..trace.ops import Place
 from .intercept import TAPE, is_taping_thread
 
+
 # %% ../../nbs/watching/11_updates.ipynb #update-class
-HUGE_NORM = 1e18  # its square is near the largest fp32 number
-
-
 def updates_half_weights(optimizer: Optimizer) -> bool:
     return any(group["params"][0].dtype in HALF_DTYPES for group in optimizer.param_groups if group["params"])
 
 
 def spoiled_state(backend: Backend, unread: Collection[str]) -> list[str]:
-    """The names of the weights and buffers that cannot be trained on. The `unread` buffers only log values."""
+    """The names of the weights and buffers that cannot be trained on. The `unread` buffers may only log values."""
     state: dict[str, torch.Tensor] = {}
     for owner, module in backend.modules.items():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:

@@ -52,6 +52,20 @@ LOOPS = st.fixed_dictionaries(
 )
 
 
+def loss_of(model, x, fault, dtype, extras, collected):
+    x = x * {"loud": 1e6, "nan": math.nan}.get(fault, 1)
+    with torch.autocast("cpu", dtype):
+        with torch.no_grad():
+            target = model(x) if "teacher" in extras else torch.full((4, 2), 5.0)
+        if torch.__version__ < "2.13":  # its cache would keep the teacher's casts, which have no gradient
+            torch.clear_autocast_cache()
+        y = checkpoint(model, x.requires_grad_(), use_reentrant=True) if "checkpoint" in extras else model(x)
+        assert "raise" not in extras or y.isfinite().all()
+        error = nn.functional.dropout((y - target).float().square(), 0.1)
+        spoiled = {"loss": lambda: (error - 1e9).log(), "gradient": lambda: (error * 0).sqrt()}.get(fault, int)()
+        return (error + spoiled).mean() + sum(collected)
+
+
 def train(watched, layers, dtype, init_scale, faults, extras, given, replay):
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     model = nn.Sequential(nn.Linear(8, 8), *(LAYERS[kind]() for kind in layers), nn.Linear(8, 2))
@@ -59,19 +73,6 @@ def train(watched, layers, dtype, init_scale, faults, extras, given, replay):
     scaler, collected, log = torch.amp.GradScaler("cpu", init_scale, enabled=dtype == torch.float16), [], []
     if "hook" in extras:
         model[0].register_forward_hook(lambda _, __, out: collected.append(out.float().square().mean()))
-
-    def loss_of(x, fault):
-        x = x * {"loud": 1e6, "nan": math.nan}.get(fault, 1)
-        with torch.autocast("cpu", dtype):
-            with torch.no_grad():
-                target = model(x) if "teacher" in extras else torch.full((4, 2), 5.0)
-            if torch.__version__ < "2.13":  # its cache would keep the teacher's casts, which have no gradient
-                torch.clear_autocast_cache()
-            y = checkpoint(model, x.requires_grad_(), use_reentrant=True) if "checkpoint" in extras else model(x)
-            assert "raise" not in extras or y.isfinite().all()
-            error = nn.functional.dropout((y - target).float().square(), 0.1)
-            spoiled = {"loss": lambda: (error - 1e9).log(), "gradient": lambda: (error * 0).sqrt()}.get(fault, int)()
-            return (error + spoiled).mean() + sum(collected)
 
     with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
         if watched:
@@ -81,7 +82,8 @@ def train(watched, layers, dtype, init_scale, faults, extras, given, replay):
             try:
                 for _ in range(1 + ("accumulate" in extras)):
                     collected.clear()
-                    log.append((loss := loss_of(torch.randn(4, 8), faults.get(step))).item())
+                    loss = loss_of(model, torch.randn(4, 8), faults.get(step), dtype, extras, collected)
+                    log.append(loss.item())
                     if "skip" in extras and not math.isfinite(log[-1]):
                         raise AssertionError
                     scaler.scale(loss).backward()

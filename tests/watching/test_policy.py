@@ -339,7 +339,7 @@ def test_a_run_that_skips_its_steps_holds_its_weights_once():
     model = nn.Sequential(nn.Linear(8, 1), Apply(lambda x: (x * 0).sqrt()))
     with ampinspect.watch() as watcher:
         train(model, *batches(steps=12))
-        held = [one.held.captures[0].state["0.weight"] for one in watcher._examiner.waiting]
+        held = [one.held.captures[0].state["0.weight"] for one in watcher._run.examiner.waiting]
         assert len(held) == 2 and held[0].data_ptr() == held[1].data_ptr() != model[0].weight.data_ptr()
         assert "without a failure" not in str(watcher)
     assert watcher.diagnosis.op == "sqrt" and all(record.failed for record in watcher.history[watcher.diagnosis.step :])

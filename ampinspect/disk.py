@@ -25,26 +25,20 @@ StrPath = str | os.PathLike[str]
 STALE_SECONDS = 600  # a draft that is being written has changed more recently
 
 
-def _remove_stale_drafts(folder: Path) -> None:
-    for draft in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
+def _remove_if_stale(folder: Path) -> None:
+    last_change = max(part.stat().st_mtime for part in [folder, *folder.glob("*")])
+    if time.time() - last_change <= STALE_SECONDS:
+        return
+    if folder.is_dir():
+        shutil.rmtree(folder)
+    else:  # earlier releases left a draft with no folder
+        folder.unlink()
+
+
+def _remove_stale_drafts(place: Path) -> None:
+    for folder in place.glob(f".{'[0-9a-f]' * 32}.tmp"):
         with contextlib.suppress(OSError):
-            if time.time() - draft.stat().st_mtime > STALE_SECONDS:
-                draft.unlink()
-
-
-@contextlib.contextmanager
-def _drafting(draft: Path, mode: int) -> Iterator[BinaryIO]:
-    """Open a file that is named `draft` when the block ends. Where `O_TMPFILE` works, it has no name until then."""
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.callback(os.close, handles := os.open("/proc/self/fd", os.O_RDONLY))
-            handle = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, mode)
-        except (AttributeError, OSError):
-            yield stack.enter_context(open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)))
-            return
-        yield (file := stack.enter_context(open(handle, "wb")))
-        file.flush()
-        os.link(str(handle), draft, src_dir_fd=handles)
+            _remove_if_stale(folder)
 
 
 def _cannot_write(path: Path, error: OSError) -> FileError:
@@ -52,28 +46,39 @@ def _cannot_write(path: Path, error: OSError) -> FileError:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` when the block ends. On any failure an existing file is unchanged.
+def drafting(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yield the path of a draft that replaces `path` when the block ends. On any failure an existing file is unchanged.
 
     A `private` file can be read only by its owner, from the moment that it is created.
     """
     target = path.resolve()  # write through a symbolic link, not over it
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+    folder = target.parent / f".{uuid.uuid4().hex}.tmp"
+    draft = folder / "draft"
     try:
         if path.exists() and not path.is_file():  # such as a device, which a rename would destroy
             raise FileError(f"Cannot write {path}: it is not a plain file. Choose another path.")
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_stale_drafts(target.parent)
-        with _drafting(draft, 0o600 if private else 0o666) as file:
-            yield file
-        if target.is_file() and not private:
+        folder.mkdir(0o700 if private else 0o777)
+        draft.touch(0o600 if private else 0o666)
+        yield draft
+        if private:
+            with contextlib.suppress(OSError):  # some disks have no modes
+                draft.chmod(0o600)  # the writer may have put a file of its own in the draft's place
+        elif target.is_file():
             shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise _cannot_write(path, error) from error
     finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
+    """As `drafting`, but yield the draft as an open file."""
+    with drafting(path, private) as draft, draft.open("wb") as file:
+        yield file
 
 
 # %% ../nbs/02_disk.ipynb #back-up
@@ -120,7 +125,8 @@ def sealed(content: bytes, writer: str) -> bytes:
     if not content.endswith(_PNG_END):
         return content + b"<!-- " + seal + b" -->\n"
     chunk = b"tEXtSoftware\0" + seal
-    size, checksum = struct.pack(">I", len(chunk) - 4), struct.pack(">I", zlib.crc32(chunk))
+    size = struct.pack(">I", len(chunk) - 4)
+    checksum = struct.pack(">I", zlib.crc32(chunk))
     return content.removesuffix(_PNG_END) + size + chunk + checksum + _PNG_END
 
 

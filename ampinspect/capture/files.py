@@ -9,15 +9,16 @@ import random
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
+import safetensors.torch  # not its names: under the launcher, the script may be half way through importing it
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from ..diagnose.diagnosis import Diagnosis, diagnosis_from_json, diagnosis_to_json
-from ..disk import StrPath, replacing
+from ..disk import StrPath, drafting
 from ..errors import FileError, UsageError, is_out_of_memory
 from ..measure.hooks import History, StepRecord
 from ..nested import map_tensors, tensors_in
@@ -31,7 +32,8 @@ from .schema import StoredCall, StoredCapture, StoredRng, StoredScaler, check_fi
 from .values import Tensors, decode, encode
 
 # %% ../../nbs/capture/03_files.ipynb #capture-class
-FORMAT, VERSION = "ampinspect-capture", 3
+FORMAT = "ampinspect-capture"
+VERSION = 3
 MAX_CALLS = 20_000
 
 
@@ -93,29 +95,31 @@ class Capture:
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor.layout == torch.strided)
 
 
+# %% ../../nbs/capture/03_files.ipynb #writable
+_DTYPES = {"float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64", "bool"}
+_DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+
+
+def _dense(key: str, tensor: torch.Tensor) -> torch.Tensor:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in _DTYPES:
+        raise UsageError(f"A capture cannot hold {key}, which is in {dtype}.")
+    return tensor.detach().to_dense().resolve_conj().resolve_neg().to("cpu").contiguous()
+
+
+def _writable(tensors: Tensors) -> Tensors:
+    """The same values, in the form that safetensors takes."""
+    writable = {key: _dense(key, tensor) for key, tensor in tensors.items()}
+    end = 0  # of the memory that the tensors so far take up
+    for key, tensor in sorted(writable.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end:
+            writable[key] = tensor.clone()
+        else:
+            end = tensor.data_ptr() + tensor.nbytes
+    return writable
+
+
 # %% ../../nbs/capture/03_files.ipynb #write
-_DTYPES = dict(float64="F64", float32="F32", float16="F16", bfloat16="BF16", complex64="C64", bool="BOOL")
-_DTYPES |= dict(float8_e4m3fn="F8_E4M3", float8_e5m2="F8_E5M2")
-_DTYPES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
-
-
-def _write_safetensors(file: BinaryIO, tensors: Tensors, metadata: dict[str, str]) -> None:
-    header: dict[str, Any] = {"__metadata__": metadata}
-    widest_first, end = sorted(tensors.items(), key=lambda item: -item[1].element_size()), 0  # keeps each one aligned
-    for key, tensor in widest_first:
-        if (dtype := str(tensor.dtype).removeprefix("torch.")) not in _DTYPES:
-            raise UsageError(f"A capture cannot hold {key}, which is in {dtype}.")
-        offsets = [end, end := end + tensor.numel() * tensor.element_size()]
-        header[key] = dict(dtype=_DTYPES[dtype], shape=list(tensor.shape), data_offsets=offsets)
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for _, tensor in widest_first:
-        flat = tensor.detach().to_dense().resolve_conj().to("cpu").flatten()
-        flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-        file.write(flat.view(torch.uint8).numpy().data)
-
-
 def _stored_rng(rng: RngState, before: StoredRng) -> StoredRng:
     whole = dict(
         python=rng.python, numpy=rng.numpy, cpu=rng.cpu, accelerator=rng.accelerator, other_gpus=rng.other_gpus
@@ -147,7 +151,9 @@ def _stored_call(call: RecordedCall, rng_before: StoredRng) -> StoredCall:
 
 
 def _stored(capture: Capture, keys: dict[torch.Tensor, str]) -> StoredCapture:
-    recording, history, rng = capture.recording, capture.history, StoredRng()
+    recording = capture.recording
+    history = capture.history
+    rng = StoredRng()
     bits = np.array([bits for _, bits in history.headroom], np.float32).reshape(-1, len(history.modules))
     scaler: Any = {name: getattr(recording.scaler, name) for name in StoredScaler.__annotations__}
     diagnosis: Any = diagnosis_to_json(capture.diagnosis)
@@ -186,8 +192,11 @@ def write_capture(capture: Capture, path: Path) -> Path:
     # A path that is not valid text becomes "?", which the reader accepts.
     text = json.dumps(stored, ensure_ascii=False).encode(errors="replace")
     tensors["capture"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-    with replacing(path, private=True) as file:
-        _write_safetensors(file, tensors, {"format": FORMAT, "version": str(VERSION)})
+    with drafting(path, private=True) as draft:
+        try:
+            safetensors.torch.save_file(_writable(tensors), draft, {"format": FORMAT, "version": str(VERSION)})
+        except SafetensorError as error:  # which is how it reports a full disk
+            raise OSError(str(error).rpartition("I/O error: ")[2]) from error
     return path
 
 
@@ -243,6 +252,7 @@ def _plain(value: Any) -> Any:
     return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
 
 
+# %% ../../nbs/capture/03_files.ipynb #read-capture
 def _check_links(recording: Recording) -> None:
     calls = recording.calls
     links = [(position, at) for position, call in enumerate(calls) for at, _ in call.links.values()]
@@ -304,6 +314,7 @@ def _capture(stored: StoredCapture, tensors: Tensors) -> Capture:
     )
 
 
+# %% ../../nbs/capture/03_files.ipynb #read-file
 def _read(file: Path) -> Capture:
     with file.open("rb") as start:  # the library would first map all of it, however large it is
         if start.read(9)[8:] != b"{":
@@ -312,7 +323,8 @@ def _read(file: Path) -> Capture:
         header = opened.metadata() or {}
         if header.get("format") != FORMAT:
             raise FileError(f"{file} is not a capture, which `watch` writes. Pass weights as checkpoint=.")
-        if (version := int(header["version"])) > VERSION:
+        version = int(header["version"])
+        if version > VERSION:
             raise FileError(
                 f"{file} has format version {version}, and this ampinspect reads up to {VERSION}. Upgrade it."
             )
@@ -328,7 +340,8 @@ def read_capture(path: StrPath) -> Capture:
     """Open a capture."""
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"Give the path of a capture, not {path!r}. A watcher's `capture` is None until a step fails.")
-    if not (file := Path(path).expanduser()).is_file():
+    file = Path(path).expanduser()
+    if not file.is_file():
         raise FileError(f"There is no capture file at {path}. Give the path in `watcher.capture`, or in its log line.")
     try:
         return _read(file)

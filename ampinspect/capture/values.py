@@ -5,7 +5,7 @@
 # %% ../../nbs/capture/02_values.ipynb #imports
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +29,47 @@ def _is_cache(kind: type) -> bool:
     return kind.__module__ == "transformers.cache_utils"
 
 
+Encode = Callable[[Any], Any]  # encodes a part of a value
+
+
+def _encode_tensor(tensor: torch.Tensor, keys: dict[torch.Tensor, str], inner: Encode) -> Any:
+    if tensor.is_nested:
+        return {"nested": [inner(list(tensor.unbind())), tensor.layout == torch.jagged]}
+    if tensor.layout != torch.strided:
+        entries = tensor.to_sparse().coalesce()
+        return {"sparse": inner([entries.indices(), entries.values(), list(tensor.shape)])}
+    return {"tensor": keys.setdefault(tensor, f"value/{len(keys)}")}
+
+
+def _encode_constant(value: Any, inner: Encode) -> dict[str, Any] | None:
+    """`None` if the value is none of these."""
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, slice | range):
+        return {type(value).__name__: inner([value.start, value.stop, value.step])}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    if value is ...:
+        return {"ellipsis": None}
+    if isinstance(value, type) and _is_cache(value):
+        return {"class": [value.__module__, value.__qualname__]}
+    if isinstance(value, torch.dtype | torch.device | torch.memory_format | torch.layout):
+        return {type(value).__name__: str(value).removeprefix("torch.")}
+    return None
+
+
+def _encode_container(value: Any, inner: Encode) -> Any:
+    if isinstance(value, Mapping):
+        return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
+    if isinstance(value, (*SEQUENCES, np.ndarray)) and not hasattr(value, "_fields"):
+        items = list(map(inner, value))
+        return {"tuple": items} if isinstance(value, tuple) else items
+    if callable(value):
+        return None
+    fields = value._asdict() if isinstance(value, tuple) else parts_of(value)  # type: ignore[attr-defined]
+    return {"object": [_class_name(value), {name: inner(item) for name, item in fields.items()}]}
+
+
 def encode(value: Any, keys: dict[torch.Tensor, str], depth: int = 0) -> Any:
     """`value` as JSON. Each of its tensors is given a key in `keys`."""
 
@@ -43,33 +84,11 @@ def encode(value: Any, keys: dict[torch.Tensor, str], depth: int = 0) -> Any:
         return inner(value.item())
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, torch.Tensor) and value.is_nested:
-        return {"nested": [inner(list(value.unbind())), value.layout == torch.jagged]}
-    if isinstance(value, torch.Tensor) and value.layout != torch.strided:
-        entries = value.to_sparse().coalesce()
-        return {"sparse": inner([entries.indices(), entries.values(), list(value.shape)])}
     if isinstance(value, torch.Tensor):
-        return {"tensor": keys.setdefault(value, f"value/{len(keys)}")}
+        return _encode_tensor(value, keys, inner)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"array": inner(torch.from_numpy(value.copy()))}
-    if isinstance(value, bytes):
-        return {"bytes": value.hex()}
-    if isinstance(value, slice | range):
-        return {type(value).__name__: inner([value.start, value.stop, value.step])}
-    if isinstance(value, complex) or value is ...:
-        return {"ellipsis": None} if value is ... else {"complex": [value.real, value.imag]}
-    if isinstance(value, type) and _is_cache(value):
-        return {"class": [value.__module__, value.__qualname__]}
-    if isinstance(value, torch.dtype | torch.device | torch.memory_format | torch.layout):
-        return {type(value).__name__: str(value).removeprefix("torch.")}
-    if isinstance(value, Mapping):
-        return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
-    if isinstance(value, (*SEQUENCES, np.ndarray)) and not hasattr(value, "_fields"):
-        return {"tuple": list(map(inner, value))} if isinstance(value, tuple) else list(map(inner, value))
-    if callable(value):
-        return None
-    fields = value._asdict() if isinstance(value, tuple) else parts_of(value)  # type: ignore[attr-defined]
-    return {"object": [_class_name(value), {name: inner(item) for name, item in fields.items()}]}
+    return _encode_constant(value, inner) or _encode_container(value, inner)
 
 
 # %% ../../nbs/capture/02_values.ipynb #decode-function
@@ -80,9 +99,6 @@ class _Entries(dict[Any, Any]):
         if name not in self:
             raise AttributeError(name)
         return self[name]
-
-
-_TAGS = (torch.dtype, torch.memory_format, torch.layout)
 
 
 def _imported_class(module: str, qualified_name: str) -> type | None:
@@ -96,8 +112,56 @@ def _object(kind: Any, fields: dict[str, Any]) -> object:
     if kind and issubclass(kind, tuple) and getattr(kind, "_fields", None) == tuple(fields):
         return tuple.__new__(kind, fields.values())
     plain = kind and (dataclasses.is_dataclass(kind) or _is_cache(kind)) and not hasattr(kind, "__del__")
-    set_parts(made := object.__new__(kind) if plain else SimpleNamespace(), fields)
+    made = object.__new__(kind) if plain else SimpleNamespace()
+    set_parts(made, fields)
     return made
+
+
+def _enum_member(kind: type | None, value: Any) -> Any:
+    members = list(kind) if kind and issubclass(kind, Enum) else []
+    return next((member for member in members if member.value == value), value)
+
+
+def _cache_class(name: list[str]) -> type | None:
+    kind = _imported_class(*name)
+    return kind if kind and _is_cache(kind) else None
+
+
+def _torch_constant(name: str) -> object:
+    constant = vars(torch).get(name)
+    if not isinstance(constant, torch.dtype | torch.memory_format | torch.layout):
+        raise ValueError(f"unknown kind of value: {name!r}")
+    return constant
+
+
+# %% ../../nbs/capture/02_values.ipynb #decode-tables
+_CONSTANTS: dict[str, Callable[[Any], Any]] = {  # each takes plain JSON
+    "bytes": bytes.fromhex,
+    "complex": lambda parts: complex(*parts),
+    "ellipsis": lambda _: ...,
+    "class": _cache_class,
+    "device": torch.device,
+    "dtype": _torch_constant,
+    "memory_format": _torch_constant,
+    "layout": _torch_constant,
+}
+_CONTAINERS: dict[str, Callable[[Any], Any]] = {  # each takes its parts, decoded
+    "tuple": tuple,
+    "dict": _Entries,
+    "array": lambda tensor: tensor.numpy(),
+    "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+    "slice": lambda ends: slice(*ends),
+    "range": lambda ends: range(*ends),
+}
+
+
+def _from_tables(tree: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any:
+    for key, content in tree.items():
+        if key in _CONSTANTS:
+            return _CONSTANTS[key](content)
+        if key in _CONTAINERS:
+            return _CONTAINERS[key](decode(content, tensors))
+    raise ValueError(f"unknown kind of value: {list(tree)}")
 
 
 def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
@@ -107,36 +171,12 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
             return [decode(item, tensors) for item in tree]
         case {"tensor": key}:
             return tensors[key]
-        case {"tuple": items}:
-            return tuple(decode(items, tensors))
-        case {"dict": pairs}:
-            return _Entries(decode(pairs, tensors))
-        case {"array": tensor}:
-            return decode(tensor, tensors).numpy()
-        case {"sparse": parts}:
-            return torch.sparse_coo_tensor(*decode(parts, tensors), check_invariants=True)
         case {"nested": [parts, jagged]}:
             return torch.nested.nested_tensor(decode(parts, tensors), layout=torch.jagged if jagged else torch.strided)
-        case {"bytes": digits}:
-            return bytes.fromhex(digits)
-        case {"dtype": name} | {"memory_format": name} | {"layout": name} if isinstance(vars(torch).get(name), _TAGS):
-            return vars(torch)[name]
-        case {"slice": ends} | {"range": ends}:
-            return (slice if "slice" in tree else range)(*decode(ends, tensors))
-        case {"complex": [real, imaginary]}:
-            return complex(real, imaginary)
-        case {"ellipsis": None}:
-            return ...
-        case {"class": name}:
-            return kind if (kind := _imported_class(*name)) and _is_cache(kind) else None
-        case {"device": name}:
-            return torch.device(name)
         case {"enum": [name, value]}:
-            kind, value = _imported_class(*name), decode(value, tensors)
-            members = list(kind) if kind and issubclass(kind, Enum) else []
-            return next((member for member in members if member.value == value), value)
+            return _enum_member(_imported_class(*name), decode(value, tensors))
         case {"object": [name, fields]}:
             return _object(_imported_class(*name), {key: decode(item, tensors) for key, item in fields.items()})
         case dict():
-            raise ValueError(f"unknown kind of value: {list(tree)}")
+            return _from_tables(tree, tensors)
     return tree

@@ -1,8 +1,10 @@
 """Captures as files: old ones, damaged ones, and those of another model."""
 
 import json
+import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from usual_loop import train
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.capture.files import read_capture
+from ampinspect.capture.files import read_capture, write_capture
 
 V1 = TESTS / "data/released/capture_v1.safetensors"  # `overflowing_job` under test_watch.train
 V2 = TESTS / "data/released/capture_v2.safetensors"
@@ -64,6 +66,41 @@ def test_every_dtype_that_is_written_is_read_back(tmp_path):
     with ampinspect.watch(model := Model(1, 1), out=tmp_path, replay=False) as watcher:
         model(torch.tensor([torch.nan]), others).backward()
     assert_same(read_capture(watcher.capture).recording.calls[0].args[1], others)
+
+
+def test_weights_that_share_memory_or_are_not_contiguous_are_read_back(tmp_path):
+    flat = torch.arange(8.0)
+    state = dict(whole=flat, same=flat, inside=flat[2:4], empty=flat[3:3], transposed=flat.view(2, 4).T)
+    state |= dict(expanded=torch.ones(1).expand(3), conjugate=torch.tensor([1j]).conj())
+    path = write_capture(replace(read_capture(V2), state=state), tmp_path / "capture")
+    again = read_capture(path).state
+    assert again.keys() == state.keys() and all(again[name].equal(state[name]) for name in state)
+
+
+def test_a_capture_that_does_not_fit_leaves_the_old_file_and_no_draft(tmp_path):
+    resource = pytest.importorskip("resource")
+    capture = read_capture(V2)
+    path = tmp_path / "capture"
+    path.write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(ampinspect.Error, match=r"Cannot write .*capture: File too large"):
+            write_capture(capture, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def test_a_stale_draft_is_removed_and_one_that_is_being_written_stays(tmp_path):
+    stale, busy = (tmp_path / f".{digit * 32}.tmp" for digit in "01")
+    for folder in (stale, busy):
+        folder.mkdir()
+        (folder / ".tmpAbc123").touch()
+        os.utime(folder, (0, 0))
+    os.utime(stale / ".tmpAbc123", (0, 0))
+    path = write_capture(read_capture(V2), tmp_path / "capture")
+    assert set(tmp_path.iterdir()) == {busy, path}
 
 
 def test_version_1_opens_whole(tmp_path):

@@ -16,7 +16,7 @@ from .logs.lines import CHUNK, Chunks
 from .logs.scan import scan
 from .logs.series import Point
 from .logs.tables import EventFiles
-from .logs.tally import Tally, tally_of
+from .logs.tally import Tally, has_records, overflow_events, tally_of
 from .logs.verdict import Kind, blind_spots, evidence, judge
 from .text import Readable, count, scale_text
 
@@ -70,18 +70,20 @@ class Log(Readable):
 
 # %% ../nbs/09_log_report.ipynb #make-log
 def _is_a_log(tally: Tally) -> bool:
-    notices = tally.stop or tally.warning or tally.overflows.reported() is not None or tally.losses.nan_validation
+    stop, crash = tally.ending.stop, tally.ending.crash
+    notices = stop or tally.warning or tally.overflows.reported() is not None or tally.losses.nan_validation
     validated = tally.losses.has_validated and tally.clock.step is not None
-    died = tally.gap.is_nan or (tally.error and tally.error[0].format.meaning)
-    return bool(tally.has_records or notices or validated or died or tally.scale_lines >= 3)
+    died = tally.gap.is_nan or (crash and crash.entry.format.meaning)
+    return bool(has_records(tally) or notices or validated or died or tally.scales.lines >= 3)
 
 
 def _facts(tally: Tally) -> str:
+    overflows = overflow_events(tally)
     facts = [
-        count(tally.records, "record") if tally.records else "",
+        count(tally.clock.records, "record") if tally.clock.records else "",
         "" if tally.clock.step is None else f"last step {tally.clock.step:,}",
-        "" if tally.overflow_events is None else count(tally.overflow_events, "overflow"),
-        "" if tally.last_scale is None else f"last loss scale {scale_text(tally.last_scale)}",
+        "" if overflows is None else count(overflows, "overflow"),
+        "" if tally.scales.last is None else f"last loss scale {scale_text(tally.scales.last)}",
     ]
     copies = max((runs.copies for runs in tally.overflows.runs.values()), default=1)
     ranks = f" Overflow lines come in sets of {copies}, taken to be copies from each rank." if copies > 1 else ""
@@ -99,17 +101,17 @@ def _log(tally: Tally, name: str, damaged: bool = False) -> Log:
             "with such columns under a header."
         )
     kind, finding, advice = judge(tally, damaged)
-    damage = ["The file is damaged or cut short, and only the part before that was read."] * damaged
-    stopped_at = tally.stop[1] if tally.stop and tally.stop[0].step is not None else None
+    damage = ["The file is damaged or cut short, and only the part before that was read."] if damaged else []
+    stopped_at = tally.ending.stop.at if tally.ending.stop and tally.ending.stop.entry.step is not None else None
     missing_since = tally.gap.since if tally.gap.is_nan else None
     bad_norms_since = tally.losses.bad_norms_since if kind == "nan_gradients" else None
     nan = tally.losses.first_nan or missing_since or bad_norms_since or stopped_at
     return Log(
-        tally.overflow_events,
-        tally.last_scale,
+        overflow_events(tally),
+        tally.scales.last,
         tally.clock.step,
         nan.step if nan else None,
-        tally.reached_minimum,
+        tally.scales.reached_minimum,
         kind,
         finding,
         (*evidence(tally, kind), _facts(tally), *damage, blind_spots(tally, kind)),
@@ -136,7 +138,8 @@ _NOT_LOGS = {
 
 def read_stream(file: io.BufferedReader, name: str, limit: int = _LARGEST) -> Log:
     """Read a log from a file or a pipe that is open in binary mode, and close it."""
-    if not (head := file.peek(64)[:64]):
+    head = file.peek(64)[:64]
+    if not head:
         raise FileError(f"{name} is empty. Many trainers log to stderr: keep it with `2>&1`.")
     for mark, what in _NOT_LOGS.items():
         if head.startswith(mark):
@@ -150,7 +153,8 @@ def read_stream(file: io.BufferedReader, name: str, limit: int = _LARGEST) -> Lo
 def _read_path(path: Path, name: str) -> Log:
     path = next((path / inside for inside in _IN_A_FOLDER if path.is_dir() and (path / inside).is_file()), path)
     if not path.is_dir():
-        if (size := path.stat().st_size) > _LARGEST:
+        size = path.stat().st_size
+        if size > _LARGEST:
             raise FileError(f"{name} is larger than {_LARGEST // 10**9} GB. Pipe its end in, with `tail`.")
         # Reopened by descriptor, so that xopen detects compression from the content and not from the name.
         with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:

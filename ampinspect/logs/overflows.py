@@ -10,7 +10,8 @@ from collections.abc import Hashable
 from .entries import Entry, Format
 
 # %% ../../nbs/logs/06_overflows.ipynb #ranks-class
-_REMEMBERED, _MOST_RANKS = 4096, 2**16
+_REMEMBERED = 4096
+_MOST_RANKS = 2**16
 
 
 def _message(entry: Entry) -> Hashable:
@@ -26,10 +27,12 @@ class Ranks:
         self._heard: dict[str | None, int] = {}
 
     def is_copy(self, entry: Entry) -> bool:
-        message, heard = _message(entry), self._heard.get(entry.rank, 0)
+        message = _message(entry)
+        heard = self._heard.get(entry.rank, 0)
         behind = self._total - heard
         if behind and (behind > len(self._messages) or self._messages[-behind] == message):
-            copy, heard = True, heard + 1
+            copy = True
+            heard += 1
         else:  # a rank that is behind has missed some: the paste began in the middle of an event
             copy = bool(behind) and self._messages[-1] == message
             if not copy:
@@ -60,8 +63,11 @@ class Runs:
             self._varied |= message != self._message
             if self._first:
                 self._lengths[self._length] += 1
-            self._first, self._length = self._first or self._length, 0
-        self._message, self._last_tick, self._length = message, tick, self._length + 1
+            self._first = self._first or self._length
+            self._length = 0
+        self._message = message
+        self._last_tick = tick
+        self._length += 1
 
     def _all(self) -> Counter[int]:
         return self._lengths + Counter(length for length in (self._first, self._length) if length)
@@ -94,11 +100,24 @@ class Overflows:
         self.runs: dict[tuple[Format, int | None], Runs] = {}
         self.counted: int | None = None  # the sum of a counter that starts again on each line
         self.total: int | None = None  # the last value of one that does not
-        self.falls = self.bad_norms = 0
-        self.every_step = True
+        self.bad_norms = 0
+        self.every_step = True  # each step has a record, and each record a scale
 
     def message(self, entry: Entry, tick: int) -> None:
         self.runs.setdefault((entry.format, entry.scaler), Runs(entry.format)).add(entry, tick)
+
+    def record(self, entry: Entry, is_new_step: bool, is_next_step: bool) -> None:
+        """Count what a progress line shows."""
+        if entry.skipped is not None and is_new_step:
+            self.counted = (self.counted or 0) + entry.skipped
+        self.every_step &= entry.scale is not None and is_next_step
+        self.bad_norms += entry.bad_norm
+
+    def set_total(self, total: int) -> int:
+        """Take a running total, and say by how much it has risen."""
+        rise = max(0, total - (self.total or 0))
+        self.total = total
+        return rise
 
     def reported(self) -> int | None:
         """The number that messages or counters give."""

@@ -39,11 +39,13 @@ _FRACTION = re.compile(r"(?<![/:#])# ?/ ?#(?![/:)]| #:| ?\( ?#%)")
 
 def _places(template: str, columns: list[Column]) -> Iterator[Column]:
     for pattern, field in _PLACES.items():
-        if match := re.search(pattern, template):
+        match = re.search(pattern, template)
+        if match:
             yield field, template.count("#", 0, match.start(match.lastindex or 0)), ""
     first_loss = min((place for field, place, _ in columns if field == "loss"), default=0)
     for match in itertools.islice(_FRACTION.finditer(template), 9):
-        if (place := template.count("#", 0, match.start())) < first_loss and all(place != c[1] for c in columns):
+        place = template.count("#", 0, match.start())
+        if place < first_loss and all(place != taken for _, taken, _ in columns):
             yield "step", place, ""
 
 
@@ -61,8 +63,24 @@ _HEADING = re.compile(r"(?:^|[^\w /]|\b(?:info|train|start)\w*) ?(?:step|iter|it
 def _held_out(labels: list[str]) -> Iterator[int]:
     phases = [""]
     for place, label in enumerate(labels):
-        if (phases := _PHASE.findall(label) or phases)[-1]:
+        phases = _PHASE.findall(label) or phases
+        if phases[-1]:
             yield place
+
+
+def _names(labels: list[str]) -> list[str]:
+    """The name of each number, given the texts around the numbers."""
+    names: list[str] = []
+    for label, after in itertools.pairwise(labels):
+        if label in (", ", ": ") and names and "loss" in names[-1]:  # loss=[0.5, nan], or val loss 900: nan
+            names.append(names[-1])
+        elif after.startswith("%"):
+            names.append("")
+        elif names:
+            names.append(_name(re.sub(r"^[a-z]{1,2}\b", "", label)))  # without the unit of the number before
+        else:
+            names.append(_name(label))
+    return names
 
 
 class _Layout(NamedTuple):
@@ -77,11 +95,7 @@ def _layout(template: str) -> _Layout | None:
     """The format of such a line, and where its fields are."""
     template = re.sub(r"\|\|?(?:g|grad)\|\|?(?=[ :=]{0,3}#)", ", gnorm", " ".join(template.split()))
     labels = template.split("#")
-    names: list[str] = []
-    for label, after in itertools.pairwise(labels):
-        in_list = label in (", ", ": ") and names and "loss" in names[-1]  # loss=[0.5, nan], or val loss 900: nan
-        label = re.sub(r"^[a-z]{1,2}\b", "", label) if names else label  # the unit of the number before
-        names.append(names[-1] if in_list else "" if after.startswith("%") else _name(label))
+    names = _names(labels)
     columns, unnamed = columns_of(names, set(_held_out(labels)))
     if _TRAINS.search(template) and all(field != "loss" for field, _, _ in columns):
         columns, unnamed = columns_of(names)  # "test" was only the name of the run
@@ -89,7 +103,8 @@ def _layout(template: str) -> _Layout | None:
         columns = [c for c in columns if c[0] != "loss" or " " not in c[2] or re.search("[:=] ?$", labels[c[1]])]
     columns += list(_places(template, [column for column in columns if column[0] != "other"]))
     for format in TRAINERS:
-        if match := re.search(format.pattern, template):
+        match = re.search(format.pattern, template)
+        if match:
             own = [(name, template.count("#", 0, match.start(name)), "") for name in match.re.groupindex if match[name]]
             others = [column for column in columns if not (unnamed and column[0] == "loss")]
             return _Layout(format, own + others, names, False)
@@ -104,38 +119,66 @@ _WORTH_READING = re.compile(r"loss|step|iter|epoch|norm|scale|batch|ppl|perplex|
 _ENDS = 10_000  # characters; of a longer record only so many are read from each end
 
 
-def _record(line: str) -> Entry | None:
-    line = f"{line[:_ENDS]}, {line[-_ENDS:]}" if len(line) > 2 * _ENDS else line
-    if "null" in line or "none" in line or "n/a" in line or '""' in line or "''" in line:
-        line = _EMPTY.sub(r"\1∅", line)
-    parts = _VALUE.split(line.replace("#", " ")) if _WORTH_READING.search(line) else []
-    if len(parts) < 2 or not (layout := _layout("#".join(parts[::2]))):
-        return None
-    format, columns, names, is_heading = layout
-    entry = Entry(format, "progress", filled=names)
-    for field, place, name in columns:
-        if (text := parts[2 * place + 1].replace(",", "")) == "∅":
-            entry.values |= {name: float("nan")} if field in ("loss", "grad_norm") else {}
-        elif format.trust != Trust.UNNAMED or field != "loss" or not text.isdigit():  # a whole number is another count
+def _filled(layout: _Layout, texts: list[str]) -> Entry:
+    """An entry with the numbers of a line in its fields."""
+    entry = Entry(layout.format, "progress", filled=layout.names)
+    is_unnamed = layout.format.trust == Trust.UNNAMED
+    for field, place, name in layout.columns:
+        text = texts[place].replace(",", "")
+        if text == "∅":
+            if field in ("loss", "grad_norm"):
+                entry.values[name] = float("nan")
+        elif not (is_unnamed and field == "loss" and text.isdigit()):  # a whole number is another count
             entry.put(field, float(text), name)
-    if "∅" in line:
-        texts = parts[1::2]
-        entry.filled = [name for name, text in zip(names, texts, strict=True) if text != "∅"]
-        empty = [name for field, place, name in columns if field == "loss" and texts[place] == "∅"]
-        entry.missing = missing_loss(entry, empty)
-    if format.finish:
-        format.finish(entry, line)
-    counted = entry.step is not None or entry.epoch is not None
-    entry.format = LINES[Trust.UNCOUNTED] if format.trust == Trust.COUNTED and not counted else format
-    if entry.loss is not None or entry.grad_norm is not None or (counted and entry.scale is not None):
-        return entry
+    return entry
+
+
+def _note_blanks(entry: Entry, layout: _Layout, texts: list[str]) -> None:
+    entry.filled = [name for name, text in zip(layout.names, texts, strict=True) if text != "∅"]
+    empty = [name for field, place, name in layout.columns if field == "loss" and texts[place] == "∅"]
+    entry.missing = missing_loss(entry, empty)
+
+
+def _without_progress(entry: Entry, has_blank: bool, is_heading: bool) -> Entry | None:
+    """An entry that has no loss and no norm, in the role that is left for it. `None` if it says nothing."""
     if entry.validation is not None:
-        entry.role, entry.step = "validation", entry.step if format in TRAINERS else None  # it may count batches
-    elif entry.scale is not None or (blank := "∅" in parts and entry.values) or (is_heading and "%|" not in line):
-        entry.role = "scale" if entry.scale is not None else "blank" if blank else "heading"
+        entry.role = "validation"
+        if entry.format not in TRAINERS:
+            entry.step = None  # it may count batches
+    elif entry.scale is not None:
+        entry.role = "scale"
+    elif has_blank and entry.values:
+        entry.role = "blank"
+    elif is_heading:
+        entry.role = "heading"
     elif entry.role != "clock" and entry.skipped is None:
         return None
     return entry
+
+
+def _record(line: str) -> Entry | None:
+    if len(line) > 2 * _ENDS:
+        line = f"{line[:_ENDS]}, {line[-_ENDS:]}"
+    if "null" in line or "none" in line or "n/a" in line or '""' in line or "''" in line:
+        line = _EMPTY.sub(r"\1∅", line)
+    if not _WORTH_READING.search(line):
+        return None
+    parts = _VALUE.split(line.replace("#", " "))
+    texts = parts[1::2]
+    layout = _layout("#".join(parts[::2])) if texts else None
+    if layout is None:
+        return None
+    entry = _filled(layout, texts)
+    if "∅" in line:
+        _note_blanks(entry, layout, texts)
+    if layout.format.finish:
+        layout.format.finish(entry, line)
+    counted = entry.step is not None or entry.epoch is not None
+    if not counted and layout.format.trust == Trust.COUNTED:
+        entry.format = LINES[Trust.UNCOUNTED]
+    if entry.loss is not None or entry.grad_norm is not None or (counted and entry.scale is not None):
+        return entry
+    return _without_progress(entry, "∅" in parts, layout.may_be_heading and "%|" not in line)
 
 
 # %% ../../nbs/logs/03_records.ipynb #line-function
@@ -185,11 +228,13 @@ def _general_entry(line: str, original: str, earlier: Iterable[str]) -> Entry | 
 
 def line_entries(original: str, earlier: Iterable[str] = ()) -> list[Entry]:
     """What a line says, in order. `earlier` has the last few lines before it."""
-    line, entries, end = original.lower(), [], 0
+    line = original.lower()
     if "nan" in line or "diverged" in line or "inf" in line.replace("info", "") or "finite" in line:
         line = _SYMBOL.sub(lambda symbol: _NAN_WORD.sub(lambda word: word[0].upper(), symbol[0]), line)
     formats = [format for format in NOTICES if format.word in line and _may_follow(format, (*earlier, line))]
     notices = [(match, format) for format in formats for match in re.finditer(format.pattern or format.word, line)]
+    entries = []
+    end = 0
     for match, format in sorted(notices, key=lambda notice: notice[0].start()):
         entries += [_record(line[end : match.start()]), _notice(format, match, original[slice(*match.span())])]
         end = match.end()

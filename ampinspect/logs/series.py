@@ -80,36 +80,52 @@ class ScalePath:
             self._settle(at)
         if scale < self.scale:
             self._fallen += halvings(self.scale, scale)
-            self.scale, self.stuck, self.maybe_over = scale, 0, False
+            self.scale = scale
+            self.stuck = 0
+            self.maybe_over = False
 
     def skip(self) -> None:
         """A step was skipped, and the scale is not seen to fall."""
-        self.stuck, self._unmoved, self._good_steps = self.stuck + 1, self._unmoved + 1, 0
+        self.stuck += 1
+        self._unmoved += 1
+        self._good_steps = 0
 
     def advance(self, steps: int, skipped: float | None, at: Mark) -> None:
         """Training moved on. Without `skipped`, each halving is taken for one skipped step."""
-        fallen, unmoved, self._fallen, self._unmoved = self._fallen, self._unmoved, 0, 0
+        fallen = self._fallen
+        unmoved = self._unmoved
+        self._fallen = 0
+        self._unmoved = 0
         good = max(0, steps - (fallen + unmoved if skipped is None else skipped))
         self._good_steps = good if fallen else self._good_steps + good
         if self._good_steps > _FEW_STEPS and (not fallen or self.steady is None):
             self.steady = self.scale
         if skipped and not good and not fallen:
-            self.stuck, self._good_steps = self.stuck + steps, 0
+            self.stuck += steps
+            self._good_steps = 0
         elif self._good_steps > _FEW_STEPS and fallen < LONG_BURST:
             self._settle(at)
         if fallen >= LONG_BURST:
-            self._good_steps, self.maybe_over = 0, good > _FEW_STEPS
+            self._good_steps = 0
+            self.maybe_over = good > _FEW_STEPS
 
     def _settle(self, at: Mark) -> None:
         if self.top is not None and self.scale is not None and self.peak is not None and self.burst >= LONG_BURST:
             self.survived = self.top, self.scale, self.top_at or at
-        self.top, self.top_at, self.stuck, self.maybe_over = self.scale, at, 0, False
+        self.top = self.scale
+        self.top_at = at
+        self.stuck = 0
+        self.maybe_over = False
         if self.scale is None:
             return
         if self.peak is None or self.scale >= self.peak:
-            self.peak, self.peak_at, self.low, self.low_at, self.drops = self.scale, at, self.scale, at, 0
+            self.peak = self.low = self.scale
+            self.peak_at = self.low_at = at
+            self.drops = 0
         elif self.low is not None and self.scale < self.low:
-            self.low, self.low_at, self.drops = self.scale, at, self.drops + 1
+            self.low = self.scale
+            self.low_at = at
+            self.drops += 1
 
 
 # %% ../../nbs/logs/07_series.ipynb #losses-class
@@ -145,47 +161,62 @@ class Losses:
 
     def add(self, entry: Entry, at: Mark, steps: int | None) -> bool:
         """Take a record that covers so many steps, and say whether its loss is NaN."""
-        for name, value in entry.values.items():
-            if name in self.gaps or (name and math.isfinite(value) and len(self.gaps) < 1000):
-                gap, longest = self.gaps.get(name, (0, 0))
-                self.gaps[name] = (0, max(gap, longest)) if math.isfinite(value) else (gap + 1, longest)
+        self._follow_values(entry.values)
         name = "".join(entry.loss_names[:1])
-        if math.isfinite(entry.values.get("loss", math.nan)) and entry.nan_loss and name and name not in self.gaps:
-            entry.loss, self.unused = entry.values["loss"], name
+        is_nan = entry.nan_loss
+        if is_nan and name and name not in self.gaps and math.isfinite(entry.values.get("loss", math.nan)):
+            entry.loss = entry.values["loss"]
+            self.unused = name
+            is_nan = entry.nan_loss
         if entry.grad_norm is not None:
-            self.last_norm, self.bad_norms = entry.grad_norm, self.bad_norms + 1 if entry.bad_norm else 0
-            self.bad_norms_since = (self.bad_norms_since or at) if self.bad_norms else None
-        self.count += entry.nan_loss or entry.loss is not None
+            self._follow_norm(entry, at)
+        self.count += is_nan or entry.loss is not None
         self.several |= len(set(entry.loss_names)) > 1
         zero = entry.loss == 0 and entry.format.zero_is_nan
-        if not zero and entry.loss is not None:
+        if self.zero_since and not zero and entry.loss is not None:
             self.close()
             self.zero_since = None
-        if entry.nan_loss or (zero and (entry.bad_norm or (self.nan_since and entry.grad_norm is None))):
+        if is_nan or (zero and (entry.bad_norm or (self.nan_since and entry.grad_norm is None))):
             self._nan((zero and self._maybe_began) or at, zero)
             self.nan_name = name
             return True
         if zero and not self.zero_since:
             self.zero_since = at
             self.abrupt = abs(self.recent[-1][0]) > _SMALL_LOSS if self.recent else not entry.grad_norm
-        if entry.loss is None or (zero and self.abrupt):
-            return False
+        if entry.loss is not None and not (zero and self.abrupt):
+            self._finite(entry, entry.loss, at, steps)
+        return False
+
+    def _follow_values(self, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            if name in self.gaps or (name and math.isfinite(value) and len(self.gaps) < 1000):
+                gap, longest = self.gaps.get(name, (0, 0))
+                self.gaps[name] = (0, max(gap, longest)) if math.isfinite(value) else (gap + 1, longest)
+
+    def _follow_norm(self, entry: Entry, at: Mark) -> None:
+        self.last_norm = entry.grad_norm
+        self.bad_norms = self.bad_norms + 1 if entry.bad_norm else 0
+        self.bad_norms_since = (self.bad_norms_since or at) if self.bad_norms else None
+
+    def _finite(self, entry: Entry, loss: float, at: Mark, steps: int | None) -> None:
         self._others += 1
         if self.nan_since and self.nan_name not in ("", *entry.loss_names) and self._others < _PATIENCE:
-            return False
+            return
         # The interval in which the Trainer's loss turns NaN still has a finite mean. Only its norm tells.
         self._maybe_began = at if (steps or 1) > 1 and math.isnan(entry.grad_norm or 0) else None
         self.nan_since = None
         if not entry.bad_norm:
-            self._good_before, self.last_good = self.last_good, at
-            self.recent.append((entry.loss, entry.grad_norm))
-        return False
+            self._good_before = self.last_good
+            self.last_good = at
+            self.recent.append((loss, entry.grad_norm))
 
     def _nan(self, at: Mark, logged_as_zero: bool) -> None:
         if not self.nan_since and at.step is not None and self.last_good and self.last_good[:2] == at[:2]:
             self.last_good = self._good_before  # another line about the same step was finite
-        self.nan_since, self.first_nan = self.nan_since or at, self.first_nan or at
-        self.nan_count, self._others = self.nan_count + 1, 0
+        self.nan_since = self.nan_since or at
+        self.first_nan = self.first_nan or at
+        self.nan_count += 1
+        self._others = 0
         self.logged_as_zero |= logged_as_zero
 
     def validate(self, loss: float, at: Mark, placeholder: bool = False) -> None:
@@ -287,7 +318,8 @@ class Outline:
     """A bounded sample of points."""
 
     def __init__(self, size: int = 2000, end: int = 500) -> None:
-        self._size, self._stride = size, 1
+        self._size = size
+        self._stride = 1
         self._kept: dict[tuple[int, bool, bool], Point] = {}
         self._end: deque[Point] = deque(maxlen=end)
 
@@ -295,7 +327,9 @@ class Outline:
         self._end.append(point)
         self._keep(point)
         while len(self._kept) > self._size:
-            points, self._kept, self._stride = self._kept.values(), {}, 2 * self._stride
+            points = self._kept.values()
+            self._kept = {}
+            self._stride *= 2
             for kept in points:
                 self._keep(kept)
 

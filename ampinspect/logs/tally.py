@@ -6,7 +6,8 @@
 import copy
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from .entries import Entry, Format, Role, Trust
 from .formats import DEVICE_ASSERT, SKIP, WARNING
@@ -17,15 +18,20 @@ from .series import Gap, Losses, Mark, Outline, Point, ScalePath
 
 # %% ../../nbs/logs/08_tally.ipynb #clock-class
 class Clock:
-    """The step that a log has reached."""
+    """The place that a log has reached."""
 
     def __init__(self) -> None:
         self.step: int | None = None
-        self.ticks = 0  # how often it moved
+        self.records = 0  # progress lines, without their repeats
+        self.entries = 0
+        self.ticks = 0  # how often the step moved
         self.earlier_epochs = 0  # their steps, where each epoch counts from the start
         self.went_back = False
         self._epoch: float | None = None
         self._authority = 0
+
+    def mark(self) -> Mark:
+        return Mark(self.step, None, self.records, self.entries)
 
     def set(self, entry: Entry) -> int:
         """Move to the entry's step, and say how many steps on that is."""
@@ -37,18 +43,56 @@ class Clock:
                 return 0
             rewound = entry.step == 0 < last  # a bar is set back before its label changes
             if entry.epoch is not None and self._epoch is not None and (entry.epoch > self._epoch or rewound):
-                self.earlier_epochs, last = self.earlier_epochs + last + 1, -1
+                self.earlier_epochs += last + 1
+                last = -1
             self.went_back |= entry.step < last and entry.role == "progress"
         self.ticks += entry.step != self.step or last < 0
-        self.step, self._authority = entry.step, entry.format.authority
-        self._epoch = self._epoch if entry.epoch is None else entry.epoch
+        self.step = entry.step
+        self._authority = entry.format.authority
+        if entry.epoch is not None:
+            self._epoch = entry.epoch
         return max(0, entry.step - last)
 
+    def point(self, entry: Entry, scale: float | None, nan: bool) -> Point:
+        """The entry as it is plotted, where `scale` is the exact form of the one that it gives."""
+        step = entry.step + self.earlier_epochs if entry.step is not None and entry.step == self.step else None
+        scale = None if entry.scale is None else scale
+        loss = math.nan if nan else entry.loss
+        return Point(self.entries, step, scale, loss, entry.grad_norm, bool(entry.skipped), nan or entry.bad_norm)
 
-# %% ../../nbs/logs/08_tally.ipynb #tally-class
-_GOES_ON = 3  # records after an error, which show that it did not end the run
+
+# %% ../../nbs/logs/08_tally.ipynb #repeats-class
+class Repeats:
+    """Spots the progress lines that say nothing new."""
+
+    def __init__(self) -> None:
+        self.last = Mark()  # of the last record
+        self._last_names: tuple[str, ...] = ()
+        self._recent: deque[tuple[float | None, int, float | None]] = deque(maxlen=16)
+
+    def is_repeat(self, entry: Entry) -> bool:
+        if entry.step is None:
+            return False
+        is_redrawn = False
+        if entry.nan_loss or entry.bad_norm:
+            value: float | None = math.inf if entry.nan_loss else -math.inf  # since NaN equals nothing
+        else:
+            value = entry.loss
+            is_redrawn = (entry.step, entry.epoch) == self.last[:2] and entry.loss_names == self._last_names
+        key = entry.epoch, entry.step, value
+        is_recent = key in self._recent
+        self._recent.append(key)
+        return is_redrawn or is_recent
+
+    def recorded(self, entry: Entry, at: Mark) -> int | None:
+        """Note a new record, and say how many steps it covers, if that is known."""
+        covered = None if at.step is None or self.last.step is None else at.step - self.last.step
+        self.last = at
+        self._last_names = entry.loss_names
+        return covered
 
 
+# %% ../../nbs/logs/08_tally.ipynb #scales-class
 def _is_vaguer(printed: float, known: float, format: Format) -> bool:
     """Whether a progress line's scale is only the known one rounded, or, in fairseq, averaged over the interval."""
     if printed in (round(known, 3), round(known, 4)):
@@ -56,28 +100,138 @@ def _is_vaguer(printed: float, known: float, format: Format) -> bool:
     return format.trainer == "fairseq" and math.frexp(known)[0] == 0.5 and math.frexp(printed)[0] not in (0, 0.5)
 
 
+class Scales:
+    """The loss scales that a log gives."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.path = ScalePath()
+        self.last: float | None = None
+        self.falls = 0  # from one printed scale to the next
+        self.lines = 0  # that give a scale and no step
+        self.reached_minimum = False
+        self._clock = clock
+        self._by_scaler: dict[int | None, float] = {}
+
+    def printed(self, entry: Entry) -> None:
+        """Take the scale of a line that is no overflow message."""
+        known = self.last
+        if entry.scale is not None and (known is None or not _is_vaguer(entry.scale, known, entry.format)):
+            self.falls += known is not None and entry.scale < known
+            self.last = entry.scale
+            self.path.move(entry.scale, self._clock.mark())
+
+    def own_line(self, entry: Entry) -> bool:
+        """Take a line that gives only a scale, and say whether it was believed."""
+        if entry.scale is None:
+            return False
+        # Among the settings, a scale of 0 asks for dynamic scaling.
+        follows_on = self.last is not None and (entry.scale != 0 or self.last < 1)
+        if not (follows_on or math.frexp(entry.scale)[0] == 0.5):
+            return False
+        self.lines += 1
+        self.printed(entry)
+        self.path.advance(0 if self._clock.records else 1, None, self._clock.mark())
+        return True
+
+    def overflow(self, entry: Entry) -> float | None:
+        """Take an overflow message. If it gives a scale, returns the lowest of all the run's scalers."""
+        scale = entry.old_scale if entry.scale is None else entry.scale
+        if scale is None:
+            if entry.format is SKIP:
+                self.path.skip()
+            return None
+        if entry.format.trainer == "fairseq":
+            self.path.usual_start = 64
+        self.last = self._by_scaler[entry.scaler] = scale
+        lowest = scale if entry.scaler is None else min(self._by_scaler.values())
+        self.path.move(lowest, self._clock.mark(), entry.old_scale)
+        if entry.scale == 0 or (scale <= 1 and entry.scale == entry.old_scale):
+            self.path.skip()
+            self.reached_minimum = True
+        return lowest
+
+
+# %% ../../nbs/logs/08_tally.ipynb #ending-class
+_GOES_ON = 3  # records after an error, which show that it did not end the run
+
+
+class Stop(NamedTuple):
+    entry: Entry
+    at: Mark
+    path: ScalePath  # of the scale until then
+
+
+class Crash(NamedTuple):
+    entry: Entry
+    at: Mark
+
+
+class Ending:
+    """The errors in a log."""
+
+    def __init__(self, clock: Clock, scales: Scales) -> None:
+        self.stop: Stop | None = None
+        self.clue = ""  # the first line that is worth quoting
+        self._last_crash: Crash | None = None
+        self._clock = clock
+        self._scales = scales
+
+    @property
+    def crash(self) -> Crash | None:
+        """The crash that ends the log. A bar that closes, or a slower rank, may still add a record."""
+        last = self._last_crash
+        return last if last and self._clock.records - last.at.record < _GOES_ON else None
+
+    def add_stop(self, entry: Entry) -> None:
+        self._scales.reached_minimum |= entry.role == "minimum"
+        self._scales.printed(entry)
+        if entry.step is not None:
+            self._clock.step = entry.step
+        elif self.stop and self.stop.at.record == self._clock.records and entry.role == "nan_stop":
+            return  # it follows from the one before
+        self.stop = Stop(entry, self._clock.mark(), copy.copy(self._scales.path))
+
+    def add_crash(self, entry: Entry) -> None:
+        """The first error that has a meaning is kept, or else the very first."""
+        if self.crash and (self.crash.entry.format.meaning or not entry.format.meaning):
+            entry = self.crash.entry
+        elif self._last_crash and self._last_crash.entry.format.meaning and entry.format is DEVICE_ASSERT:
+            entry = self._last_crash.entry  # buffered records came between the kernel's message and Python's
+        self._last_crash = Crash(entry, self._clock.mark())
+
+    def add_clue(self, entry: Entry) -> None:
+        self.clue = self.clue or entry.quote
+
+
+# %% ../../nbs/logs/08_tally.ipynb #tally-class
 class Tally:
     """What a log has shown so far, going by its progress lines of one level of trust."""
 
     def __init__(self, trust: Trust) -> None:
+        self.trust = trust
         self.trainers: dict[str, None] = {}  # in the order of their first lines
-        self.clock, self.overflows, self.losses = Clock(), Overflows(), Losses()
-        self.trust, self.path, self.outline = trust, ScalePath(), Outline()
-        self.records = self.entries = self.scale_lines = 0
-        self.last_scale: float | None = None
-        self.stop: tuple[Entry, Mark, ScalePath] | None = None  # the fatal error, its place, and the scale until then
-        self.reached_minimum = self._has_progress = False
-        self.clue = self.warning = ""
+        self.clock = Clock()
+        self.scales = Scales(self.clock)
+        self.ending = Ending(self.clock, self.scales)
+        self.overflows = Overflows()
+        self.losses = Losses()
         self.gap = Gap()
-        self._error: tuple[Entry, Mark] | None = None  # the last crash
+        self.outline = Outline()
+        self.warning = ""  # a sign of NaN, until training goes on
+        self._has_progress = False
+        self._repeats = Repeats()
         self._ranks: dict[tuple[Format, Role], Ranks] = defaultdict(Ranks)
-        self._scalers: dict[int | None, float] = {}
-        self._recent: deque[tuple[float | None, int, float | None]] = deque(maxlen=16)
-        self._last_record = Mark()
-        self._last_names: tuple[str, ...] = ()
-
-    def mark(self) -> Mark:
-        return Mark(self.clock.step, None, self.records, self.entries)
+        self._by_role: dict[Role, Callable[[Entry], None]] = {
+            "progress": self._progress,
+            "summary": self._progress,
+            "blank": self._blank,
+            "scale": self._scale_line,
+            "overflow": self._overflow,
+            "clue": self.ending.add_clue,
+            "minimum": self.ending.add_stop,
+            "nan_stop": self.ending.add_stop,
+            "error": self.ending.add_crash,
+        }
 
     def add(self, entry: Entry) -> None:
         is_copy = entry.rank and self._ranks[entry.format, entry.role].is_copy(entry)
@@ -85,151 +239,95 @@ class Tally:
             return
         if entry.format.trainer and entry.role not in ("validation", "scale", "blank"):
             self.trainers[entry.format.trainer] = None
-        self.entries += 1
-        if entry.role in ("progress", "summary") or (entry.role == "blank" and entry.values.keys() & self.losses.gaps):
-            self._record(entry)
-        elif entry.role == "scale":
-            self._scale_line(entry)
-        elif entry.role == "clue":
-            self.clue = self.clue or entry.quote
-        elif entry.role in ("minimum", "nan_stop"):
-            self._stop(entry)
-        elif entry.role == "error":
-            self._crash(entry)
-        elif entry.role != "blank":  # one whose loss never had a value may be a setting
-            self._tick(entry)
+        self.clock.entries += 1
+        self._by_role.get(entry.role, self._tick)(entry)
         if entry.missing or entry.loss is not None:
             step = self.clock.step if entry.step is None else entry.step
-            self.gap.add(entry, Mark(step, None, self.records, self.entries))
+            self.gap.add(entry, Mark(step, None, self.clock.records, self.clock.entries))
         if entry.role == "warning" or (entry.format is SKIP and entry.scale is None and "nan" in entry.quote.lower()):
             self.warning = entry.quote
         if entry.validation is not None:
             is_step_line = entry.role == "progress" and entry.epoch is None and entry.format in LINES.values()
-            self.losses.validate(entry.validation, self.mark(), placeholder=is_step_line)
+            self.losses.validate(entry.validation, self.clock.mark(), placeholder=is_step_line)
 
-    def _stop(self, entry: Entry) -> None:
-        self.reached_minimum |= entry.role == "minimum"
-        self._printed_scale(entry)
-        if self.stop and self.stop[1].record == self.records and entry.role == "nan_stop" and entry.step is None:
-            return  # one failure often raises several errors
-        self.clock.step = self.clock.step if entry.step is None else entry.step
-        self.stop = entry, self.mark(), copy.copy(self.path)
-
-    def _crash(self, entry: Entry) -> None:
-        # One failure often raises several errors. The first that has a meaning is kept, or else the very first.
-        if self.error and (self.error[0].format.meaning or not entry.format.meaning):
-            entry = self.error[0]
-        elif self._error and self._error[0].format.meaning and entry.format is DEVICE_ASSERT:
-            entry = self._error[0]  # buffered records came between the kernel's message and Python's
-        self._error = entry, self.mark()
-
-    @property
-    def error(self) -> tuple[Entry, Mark] | None:
-        """The crash that ends the log, and its place. A bar that closes, or a slower rank, may still add a record."""
-        return self._error if self._error and self.records - self._error[1].record < _GOES_ON else None
+    def _blank(self, entry: Entry) -> None:
+        if entry.values.keys() & self.losses.gaps:  # one whose loss never had a value may be a setting
+            self._progress(entry)
 
     def _scale_line(self, entry: Entry) -> None:
-        scale, known = entry.scale, self.last_scale
-        # Among the settings, a scale of 0 asks for dynamic scaling.
-        if scale is not None and (math.frexp(scale)[0] == 0.5 or (known is not None and (scale or known < 1))):
-            self.scale_lines += 1
-            self._printed_scale(entry)
-            self.path.advance(not self.records, None, self.mark())
-            self.outline.add(Point(self.entries, None, self.last_scale))
+        if self.scales.own_line(entry):
+            self.outline.add(Point(self.clock.entries, None, self.scales.last))
 
     def _tick(self, entry: Entry) -> None:
         skipped = None if entry.format.counts_skips else 0
         if entry.skipped_total is not None:
-            skipped = max(0, entry.skipped_total - (self.overflows.total or 0))
-            self.overflows.total = entry.skipped_total
-        if steps := self.clock.set(entry):
-            self.path.advance(steps, skipped, self.mark())
-            self._plot(entry, False)
-        if entry.role == "overflow":
-            self._overflow(entry)
+            skipped = self.overflows.set_total(entry.skipped_total)
+        steps = self.clock.set(entry)
+        if steps:
+            self.scales.path.advance(steps, skipped, self.clock.mark())
+            self.outline.add(self.clock.point(entry, self.scales.last, nan=False))
 
     def _overflow(self, entry: Entry) -> None:
-        self.overflows.message(entry, self.clock.ticks + self.records * (self.clock.step is None))
-        if (scale := entry.old_scale if entry.scale is None else entry.scale) is None:
-            if entry.format is SKIP:
-                self.path.skip()
-            return
-        self.path.usual_start = 64 if entry.format.trainer == "fairseq" else self.path.usual_start
-        self.last_scale = self._scalers[entry.scaler] = scale
-        lowest = scale if entry.scaler is None else min(self._scalers.values())
-        self.path.move(lowest, self.mark(), entry.old_scale)
-        if entry.scale == 0 or (scale <= 1 and entry.scale == entry.old_scale):
-            self.path.skip()
-            self.reached_minimum = True
-        self.outline.add(Point(self.entries, None, lowest, overflow=True))
+        self._tick(entry)
+        uncounted_records = self.clock.records if self.clock.step is None else 0
+        self.overflows.message(entry, self.clock.ticks + uncounted_records)
+        scale = self.scales.overflow(entry)
+        if scale is not None:
+            self.outline.add(Point(self.clock.entries, None, scale, overflow=True))
+
+    def _progress(self, entry: Entry) -> None:
+        if entry.step is None and self._repeats.last.step is not None and self.trust < Trust.KNOWN:
+            if not (entry.nan_loss or entry.bad_norm):  # a summary, or a stray line
+                return
+            entry.step = self._repeats.last.step
+        if not self._repeats.is_repeat(entry):
+            self.scales.printed(entry)
+            self._record(entry)
+        elif entry.role == "summary":  # but a redrawn bar repeats a scale that is out of date
+            self.scales.printed(entry)
 
     def _record(self, entry: Entry) -> None:
-        last, bad = self._last_record, entry.nan_loss or entry.bad_norm
-        if entry.step is None and last.step is not None and self.trust < Trust.KNOWN:  # a summary, or a stray line
-            if not bad:
-                return
-            entry.step = last.step
-        again = entry.step is not None and (entry.step, entry.epoch) == (last.step, last.epoch)
-        if entry.step is not None:
-            key = entry.epoch, entry.step, math.inf if entry.nan_loss else -math.inf if bad else entry.loss
-            # A NaN may be on one rank alone, and a step may have several lines.
-            again = key in self._recent or (again and not bad and entry.loss_names == self._last_names)
-            self._recent.append(key)
-        if not again or entry.role == "summary":  # a redrawn bar repeats a scale that is out of date
-            self._printed_scale(entry)
-        if not again:
-            self._new_record(entry)
-
-    def _printed_scale(self, entry: Entry) -> None:
-        known = self.last_scale
-        if entry.scale is not None and (known is None or not _is_vaguer(entry.scale, known, entry.format)):
-            self.overflows.falls += known is not None and entry.scale < known
-            self.last_scale = entry.scale
-            self.path.move(entry.scale, self.mark())
-
-    def _new_record(self, entry: Entry) -> None:
-        self.records += 1
-        steps, last, self._last_names = self.clock.set(entry), self._last_record, entry.loss_names
-        covered = None if entry.step is None or last.step is None else entry.step - last.step
-        at = self._last_record = Mark(entry.step, entry.epoch, self.records, self.entries)
+        clock, scales = self.clock, self.scales
+        clock.records += 1
+        steps = clock.set(entry)
+        at = Mark(entry.step, entry.epoch, clock.records, clock.entries)
+        covered = self._repeats.recorded(entry, at)
         if entry.role == "summary" and self._has_progress and not entry.nan_loss:
             entry = Entry(entry.format, entry.role, entry.step, scale=entry.scale)  # the mean repeats earlier records
         self._has_progress |= entry.role == "progress"
         nan = self.losses.add(entry, at, covered)
-        self.warning = "" if self.losses.last_good is at else self.warning
-
+        if self.losses.last_good is at:
+            self.warning = ""
+        self.overflows.record(entry, covered != 0, steps == 1 or clock.records == 1)
+        if clock.step is None:
+            steps = 1
         skipped = entry.skipped if entry.format.counts_skips else 0
-        if entry.skipped is not None and covered != 0:
-            self.overflows.counted = (self.overflows.counted or 0) + entry.skipped
-        self.overflows.every_step &= entry.scale is not None and (steps == 1 or self.records == 1)
-        self.overflows.bad_norms += entry.bad_norm
-        steps = 1 if self.clock.step is None else steps
-        self.path.advance(steps, steps if nan or (entry.bad_norm and steps == 1) else skipped, at)
-        self.reached_minimum |= bool(entry.skipped and entry.scale == 1 and self.path.stuck > 2)
-        self._plot(entry, nan)
+        scales.path.advance(steps, steps if nan or (steps == 1 and entry.bad_norm) else skipped, at)
+        if entry.skipped and entry.scale == 1 and scales.path.stuck > 2:
+            scales.reached_minimum = True
+        self.outline.add(clock.point(entry, scales.last, nan))
 
-    def _plot(self, entry: Entry, nan: bool) -> None:
-        step = None if entry.step is None or entry.step != self.clock.step else entry.step + self.clock.earlier_epochs
-        scale, loss = None if entry.scale is None else self.last_scale, math.nan if nan else entry.loss
-        point = Point(self.entries, step, scale, loss, entry.grad_norm, bool(entry.skipped), nan or entry.bad_norm)
-        self.outline.add(point)
 
-    @property
-    def has_records(self) -> bool:
-        """Whether there is training progress. One stray `loss: 1.0` is not, but one record that says more is."""
-        says_more = self.trust == Trust.UNCOUNTED and self.losses.count and self.losses.last_norm is not None
-        return self.records >= (1 if self.trust >= Trust.COUNTED or self.losses.first_nan or says_more else 3)
+# %% ../../nbs/logs/08_tally.ipynb #questions-functions
+def has_records(tally: Tally) -> bool:
+    """Whether there is training progress. One stray `loss: 1.0` is not, but one record that says more is."""
+    records, losses = tally.clock.records, tally.losses
+    if not records:
+        return False
+    says_more = tally.trust == Trust.UNCOUNTED and losses.count and losses.last_norm is not None
+    return bool(records >= 3 or tally.trust >= Trust.COUNTED or losses.first_nan or says_more)
 
-    @property
-    def overflow_events(self) -> int | None:
-        """How many overflows the log shows, or `None` if it would not show them all."""
-        if (reported := self.overflows.reported()) is not None:
-            return reported
-        if self.overflows.every_step and self.records > 1:
-            return self.overflows.falls if self.losses.last_norm is None else self.overflows.bad_norms
-        # fairseq prints each overflow, but not to its --log-file.
-        quiet = "fairseq" in self.trainers and self.last_scale is not None and not (self.overflows.falls or self.stop)
-        return 0 if quiet else None
+
+def overflow_events(tally: Tally) -> int | None:
+    """How many overflows the log shows, or `None` if it would not show them all."""
+    reported = tally.overflows.reported()
+    if reported is not None:
+        return reported
+    if tally.overflows.every_step and tally.clock.records > 1:
+        return tally.scales.falls if tally.losses.last_norm is None else tally.overflows.bad_norms
+    # fairseq prints each overflow, but not to its --log-file.
+    is_quiet = tally.scales.last is not None and not (tally.scales.falls or tally.ending.stop)
+    return 0 if is_quiet and "fairseq" in tally.trainers else None
 
 
 # %% ../../nbs/logs/08_tally.ipynb #tally-function
@@ -242,7 +340,7 @@ def tally_of(entries: Iterable[Entry]) -> Tally:
                 tally.add(entry)
             elif entry.format.trust < tally.trust and (entry.nan_loss or entry.bad_norm):
                 tally.add(Entry(WARNING, "warning", quote="a non-finite value in a line of another format"))
-        while any(tally.has_records for tally in tallies[1:]):
+        while any(map(has_records, tallies[1:])):
             del tallies[0]
     tallies[0].losses.close()
     return tallies[0]

@@ -7,12 +7,12 @@ import math
 import re
 import statistics
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..text import count, number, scale_text
 from .entries import Trust
 from .series import LONG_BURST, Mark, ScalePath, halvings
-from .tally import Tally
+from .tally import Tally, overflow_events
 
 # %% ../../nbs/logs/09_verdict.ipynb #failure-rules
 Kind = Literal[
@@ -29,19 +29,21 @@ Kind = Literal[
 _HOPELESS_SCALE = 2**-6  # fairseq's summed losses train well at 1/8
 _DECLINES = {0.5: 4, 256: 6, math.inf: 10}  # the halvings that make a decline, by the highest scale at which it ends
 _SEPARATE_DROPS = 3
-_STUCK_AT_FLOOR, _STUCK = 3, 40  # steps; 32 halvings take any scaler from its start to 1
+_STUCK_AT_FLOOR = 3  # steps
+_STUCK = 40  # steps; 32 halvings take any scaler from its start to 1
 _BAD_NORMS = 5  # records
 
 
 def _judged_path(tally: Tally) -> ScalePath:
     """The scale's path up to where the trainer gave up, in case the log goes on with another attempt."""
-    return tally.stop[2] if tally.stop else tally.path
+    return tally.ending.stop.path if tally.ending.stop else tally.scales.path
 
 
 def _is_stuck(tally: Tally) -> bool:
     """Whether the log ends with every step skipped and a scale that no longer falls."""
-    path, ticks = tally.path, tally.clock.ticks
-    if tally.reached_minimum and (path.scale == 0 or path.stuck >= _STUCK_AT_FLOOR):
+    path = tally.scales.path
+    ticks = tally.clock.ticks
+    if tally.scales.reached_minimum and (path.scale == 0 or path.stuck >= _STUCK_AT_FLOOR):
         return True
     repeats = [runs.repeats_since(ticks) for runs in tally.overflows.runs.values() if ticks]
     return max([path.stuck, *repeats]) >= _STUCK
@@ -51,23 +53,32 @@ def _is_far(fall: float, scale: float | None, limits: dict[float, int]) -> bool:
     return scale is not None and fall >= next(least for highest, least in limits.items() if scale <= highest)
 
 
+def _last_fall(path: ScalePath, stuck: bool) -> Kind | None:
+    """How the scale came to a level at which training does not go on."""
+    if path.burst >= LONG_BURST or (path.burst >= path.decline and (path.burst or (stuck and path.scale))):
+        return "sudden_collapse"
+    if path.drops > 1:
+        return "slow_decline"
+    return "sudden_collapse" if stuck else None
+
+
 def _scale_failure(tally: Tally) -> Kind | None:
-    path, stuck = _judged_path(tally), _is_stuck(tally)
-    gave_up = stuck or (tally.stop is not None and tally.stop[0].role == "minimum")
+    path = _judged_path(tally)
+    stuck = _is_stuck(tally)
+    gave_up = stuck or (tally.ending.stop is not None and tally.ending.stop.entry.role == "minimum")
     low = path.scale is not None and path.scale <= _HOPELESS_SCALE
     if gave_up or (low and path.burst >= LONG_BURST and not path.maybe_over):
-        if path.burst >= LONG_BURST or (path.burst >= path.decline and (path.burst or (stuck and path.scale))):
-            return "sudden_collapse"
-        return "slow_decline" if path.drops > 1 else "sudden_collapse" if stuck else None
+        return _last_fall(path, stuck)
     if path.peak_at is None or path.low_at is None or path.drops < _SEPARATE_DROPS:
         return None
-    levelled_off = tally.entries - path.low_at.order > path.low_at.order - path.peak_at.order
+    levelled_off = tally.clock.entries - path.low_at.order > path.low_at.order - path.peak_at.order
     return "slow_decline" if _is_far(path.decline + path.burst, path.scale, _DECLINES) and not levelled_off else None
 
 
 def _has_dead_gradients(tally: Tally) -> bool:
     """Whether the gradient norm has been non-finite for longer than backing off would explain."""
-    losses, path = tally.losses, tally.path
+    losses = tally.losses
+    path = tally.scales.path
     if losses.bad_norms < _BAD_NORMS or losses.bad_norms_since is None or (path.scale or 0) > 1:
         return False
     start, end = losses.bad_norms_since.step, tally.clock.step
@@ -86,24 +97,37 @@ def _from_to(high: float | None, low: float | None) -> str:
     return f"from {scale_text(high or 0)} to {scale_text(low or 0)}"
 
 
-def _doubts(tally: Tally) -> Iterator[str]:
-    path, losses = _judged_path(tally), tally.losses
-    starting = not path.has_begun and (path.scale or 0) > 1
+def _is_starting(path: ScalePath) -> bool:
+    return not path.has_begun and (path.scale or 0) > 1
+
+
+def _doubts_of_the_scale(tally: Tally) -> Iterator[str]:
+    path = _judged_path(tally)
     unsettled = ", and the log ends before it shows whether that helped"
-    if tally.reached_minimum:
+    if tally.scales.reached_minimum:
         yield "the loss scale reached its minimum, but the log does not show how it got there"
-    if _is_far(path.burst, path.scale, _FALLS) if path.has_begun else path.burst >= LONG_BURST and not starting:
+    if path.has_begun:
+        is_falling = _is_far(path.burst, path.scale, _FALLS)
+    else:
+        is_falling = path.burst >= LONG_BURST and not _is_starting(path)
+    if is_falling:
         yield f"the loss scale fell {_from_to(path.top, path.scale)}{_at('after', path.top_at)}{unsettled}"
     # Without overflow lines, a fall between the last records may have come at the very end.
     if not tally.overflows.runs and _is_far(halvings(path.steady, path.scale), path.scale, _FALLS):
         yield f"the loss scale fell {_from_to(path.steady, path.scale)}{unsettled}"
     if path.scale is not None and path.scale <= _HOPELESS_SCALE:
         yield f"the loss scale is very low, at {scale_text(path.scale)}, and the log does not show a failure yet"
-    if (zero := losses.zero_since) and losses.abrupt:
+
+
+def _doubts_of_the_last_steps(tally: Tally) -> Iterator[str]:
+    path = _judged_path(tally)
+    losses = tally.losses
+    zero = losses.zero_since
+    if zero and losses.abrupt:
         yield f"the loss is exactly 0 from {zero}. The Trainer prints NaN that way, but the gradient norm is finite"
     if losses.nan_validation:
         yield "validation gives NaN, though training shows none"
-    searching = starting and (path.scale or 0) > 256 and (path.burst or losses.bad_norms < _STUCK_AT_FLOOR)
+    searching = _is_starting(path) and (path.scale or 0) > 256 and (path.burst or losses.bad_norms < _STUCK_AT_FLOOR)
     if (losses.bad_norms > 1 or math.isnan(losses.last_norm or 0)) and not searching:
         records = count(losses.bad_norms, "record").removeprefix("1 ")
         yield f"the gradient norm is not finite in the last {records}, which may only be normal back-off"
@@ -111,16 +135,29 @@ def _doubts(tally: Tally) -> Iterator[str]:
         yield f"the last {path.stuck:,} steps were skipped"
     if list(losses.recent)[-2:] == [(0, 0)] * 2:
         yield "the loss and the gradient norm are both exactly 0 at the end, so nothing is being learnt"
+
+
+def _other_doubts(tally: Tally) -> Iterator[str]:
+    losses = tally.losses
     if tally.warning:
         yield f"the log ends on a sign of NaN: {tally.warning.rstrip('.')}"
-    for name in (name for name, (gap, longest) in losses.gaps.items() if gap > 2 * longest):
-        yield f"{name!r} was finite, and is NaN, infinite or empty at the end of the log"
+    for name, (gap, longest) in losses.gaps.items():
+        if gap > 2 * longest:
+            yield f"{name!r} was finite, and is NaN, infinite or empty at the end of the log"
     if tally.gap.is_unusual:
         yield f"{tally.gap.name!r} was finite, and is empty at the end of the log"
     if losses.unused and losses.unused not in losses.gaps:
         yield f"{losses.unused!r} is never finite, though the total loss is. It may only be unused"
-    if tally.error:
-        yield f"the run crashed{_at('after', tally.error[1])}, with an error that says nothing of NaN or overflow"
+    crash = tally.ending.crash
+    if crash:
+        yield f"the run crashed{_at('after', crash.at)}, with an error that says nothing of NaN or overflow"
+
+
+def _doubts(tally: Tally) -> Iterator[str]:
+    """The weightiest first."""
+    yield from _doubts_of_the_scale(tally)
+    yield from _doubts_of_the_last_steps(tally)
+    yield from _other_doubts(tally)
 
 
 # %% ../../nbs/logs/09_verdict.ipynb #judge-function
@@ -136,74 +173,142 @@ def _load(good: Mark | None) -> str:
     return f"Load {which}, and find the op at fault with {_REPLAY}."
 
 
-def _failure(tally: Tally) -> tuple[Kind, str, str] | None:
-    losses, path = tally.losses, _judged_path(tally)
-    load = _load(path.top_at if path.stuck >= _STUCK and not losses.first_nan else losses.last_good)
-    if losses.nan_since and not losses.last_good:
-        advice = f"Use a checkpoint from before it, or the initial weights, and find the op at fault with {_REPLAY}."
-        return "nan_loss", f"NaN loss from {losses.nan_since}, with no good step before it in this log.", advice
-    if losses.nan_since:
-        return "nan_loss", f"NaN loss from {losses.nan_since}.", load
-    if tally.stop and (error := tally.stop[0]).role == "nan_stop":
-        where, quote = _at("after" if error.step is None else "at", tally.stop[1]), error.quote.lower()
-        if re.search(r"returned nan|^(?!.*loss).*(?:\bgrad|norm\b)", quote):
-            return "nan_gradients", f"NaN gradients{where}: the trainer stopped on them.", load
-        return "nan_loss", f"NaN{' loss' * ('loss' in quote)}{where}: the trainer stopped on it.", load
+def _load_last_good(tally: Tally) -> str:
+    path = _judged_path(tally)
+    only_skips = path.stuck >= _STUCK and not tally.losses.first_nan
+    return _load(path.top_at if only_skips else tally.losses.last_good)
+
+
+class Verdict(NamedTuple):
+    kind: Kind
+    finding: str
+    advice: str
+
+
+def _lasting_nan(tally: Tally) -> Verdict | None:
+    since = tally.losses.nan_since
+    if not since:
+        return None
+    if tally.losses.last_good:
+        return Verdict("nan_loss", f"NaN loss from {since}.", _load_last_good(tally))
+    advice = f"Use a checkpoint from before it, or the initial weights, and find the op at fault with {_REPLAY}."
+    return Verdict("nan_loss", f"NaN loss from {since}, with no good step before it in this log.", advice)
+
+
+def _stopped_on_nan(tally: Tally) -> Verdict | None:
+    stop = tally.ending.stop
+    if not (stop and stop.entry.role == "nan_stop"):
+        return None
+    where = _at("after" if stop.entry.step is None else "at", stop.at)
+    quote = stop.entry.quote.lower()
+    if re.search(r"returned nan|^(?!.*loss).*(?:\bgrad|norm\b)", quote):
+        return Verdict("nan_gradients", f"NaN gradients{where}: the trainer stopped on them.", _load_last_good(tally))
+    what = "NaN loss" if "loss" in quote else "NaN"
+    return Verdict("nan_loss", f"{what}{where}: the trainer stopped on it.", _load_last_good(tally))
+
+
+def _missing_loss(tally: Tally) -> Verdict | None:
     gap = tally.gap
-    if gap.is_nan:
-        how = f"{gap.name!r} is null or empty in the last {gap.length:,} records, which is how NaN is often written"
-        return "nan_loss", f"NaN loss{_at('from', gap.since)}: {how}.", _load(gap.last_loss)
-    kind, dead = _scale_failure(tally), _has_dead_gradients(tally)
-    if kind == "slow_decline":
-        fall = f"from {scale_text(path.peak or 0)}{_at('at', path.peak_at)} to {scale_text(path.scale or 0)}"
-        how = f"in at least {path.drops} separate falls with good steps between them"
-        return kind, f"Slow decline: the loss scale sank {fall}, {how}. Something is growing.", _SWEEP
-    if kind and (tally.path.burst or not dead):
-        fall = f"fell straight {_from_to(path.top, path.scale)}. No scale helped, so the scale is not the cause"
-        at_scale = "" if path.scale is None else f", at a loss scale of {scale_text(path.scale)}"
-        how = f"the loss scale {fall}" if path.burst else f"every step is skipped{at_scale}"
-        advice = f"A lower minimum scale is unlikely to help. {_load(path.top_at)}"
-        return kind, f"Sudden collapse{_at('after', path.top_at)}: {how}.", advice
-    if dead:
-        how = f"the gradient norm is not finite in the last {count(losses.bad_norms, 'record')}"
-        return "nan_gradients", f"NaN gradients from {losses.bad_norms_since}: {how}.", load
-    if tally.error and tally.error[0].format.meaning:
-        error, at = tally.error
-        return "range_error", f"The run stopped on a value out of range{_at('after', at)}. {error.format.meaning}", load
-    if losses.first_nan and not tally.stop:
-        share = f"in {losses.nan_count:,} of {count(losses.count, 'record')} in all"
-        advice = f"If it comes back, load a checkpoint from before {losses.first_nan}, and find the op with {_REPLAY}."
-        return "nan_loss", f"NaN loss at {losses.first_nan}, and {share}. The last loss is finite again.", advice
-    return None
+    if not gap.is_nan:
+        return None
+    how = f"{gap.name!r} is null or empty in the last {gap.length:,} records, which is how NaN is often written"
+    return Verdict("nan_loss", f"NaN loss{_at('from', gap.since)}: {how}.", _load(gap.last_loss))
 
 
-def judge(tally: Tally, damaged: bool = False) -> tuple[Kind, str, str]:
-    """The kind of verdict that a log gets, the finding, and the next move. If `damaged`, its end was not read."""
-    if failure := _failure(tally):
-        return failure
-    if doubt := next(_doubts(tally), "the end of the log could not be read" * damaged):
+def _slow_decline(tally: Tally) -> Verdict | None:
+    if _scale_failure(tally) != "slow_decline":
+        return None
+    path = _judged_path(tally)
+    fall = f"from {scale_text(path.peak or 0)}{_at('at', path.peak_at)} to {scale_text(path.scale or 0)}"
+    how = f"in at least {path.drops} separate falls with good steps between them"
+    return Verdict("slow_decline", f"Slow decline: the loss scale sank {fall}, {how}. Something is growing.", _SWEEP)
+
+
+def _sudden_collapse(tally: Tally) -> Verdict | None:
+    if _scale_failure(tally) != "sudden_collapse" or (_has_dead_gradients(tally) and not tally.scales.path.burst):
+        return None
+    path = _judged_path(tally)
+    if path.burst:
+        fall = _from_to(path.top, path.scale)
+        how = f"the loss scale fell straight {fall}. No scale helped, so the scale is not the cause"
+    elif path.scale is None:
+        how = "every step is skipped"
+    else:
+        how = f"every step is skipped, at a loss scale of {scale_text(path.scale)}"
+    advice = f"A lower minimum scale is unlikely to help. {_load(path.top_at)}"
+    return Verdict("sudden_collapse", f"Sudden collapse{_at('after', path.top_at)}: {how}.", advice)
+
+
+def _dead_gradients(tally: Tally) -> Verdict | None:
+    if not _has_dead_gradients(tally):
+        return None
+    losses = tally.losses
+    how = f"the gradient norm is not finite in the last {count(losses.bad_norms, 'record')}"
+    return Verdict("nan_gradients", f"NaN gradients from {losses.bad_norms_since}: {how}.", _load_last_good(tally))
+
+
+def _range_error(tally: Tally) -> Verdict | None:
+    crash = tally.ending.crash
+    if not (crash and crash.entry.format.meaning):
+        return None
+    finding = f"The run stopped on a value out of range{_at('after', crash.at)}. {crash.entry.format.meaning}"
+    return Verdict("range_error", finding, _load_last_good(tally))
+
+
+def _passing_nan(tally: Tally) -> Verdict | None:
+    losses = tally.losses
+    if not losses.first_nan or tally.ending.stop:
+        return None
+    share = f"in {losses.nan_count:,} of {count(losses.count, 'record')} in all"
+    advice = f"If it comes back, load a checkpoint from before {losses.first_nan}, and find the op with {_REPLAY}."
+    return Verdict("nan_loss", f"NaN loss at {losses.first_nan}, and {share}. The last loss is finite again.", advice)
+
+
+# %% ../../nbs/logs/09_verdict.ipynb #judge
+_RULES = (
+    _lasting_nan,
+    _stopped_on_nan,
+    _missing_loss,
+    _slow_decline,
+    _sudden_collapse,
+    _dead_gradients,
+    _range_error,
+    _passing_nan,
+)
+
+
+def judge(tally: Tally, damaged: bool = False) -> Verdict:
+    """The verdict on a log. If it is `damaged`, its end was not read."""
+    for rule in _RULES:
+        verdict = rule(tally)
+        if verdict:
+            return verdict
+    doubt = next(_doubts(tally), "the end of the log could not be read" if damaged else "")
+    if doubt:
         advice = f"Read more of the log, or step the last checkpoint with {_REPLAY}."
-        return "inconclusive", f"Inconclusive: {doubt}.", advice
-    if tally.overflow_events or tally.overflows.falls:
-        now = "" if tally.last_scale is None else f", and the loss scale ends at {scale_text(tally.last_scale)}"
+        return Verdict("inconclusive", f"Inconclusive: {doubt}.", advice)
+    if overflow_events(tally) or tally.scales.falls:
+        now = "" if tally.scales.last is None else f", and the loss scale ends at {scale_text(tally.scales.last)}"
         finding = f"Normal back-off: the scaler skipped some steps to find a scale that fits{now}."
-        return "normal_backoff", finding, "Nothing to change. Look again if the scale keeps falling."
+        return Verdict("normal_backoff", finding, "Nothing to change. Look again if the scale keeps falling.")
     has_losses = tally.losses.count or tally.losses.has_validated
     seen = "every loss that was read is finite" if has_losses else "it reports no skipped step"
     advice = f"If the run still misbehaves, step a checkpoint with {_REPLAY}."
-    return "no_failure", f"No failure in this log: {seen}.", advice
+    return Verdict("no_failure", f"No failure in this log: {seen}.", advice)
 
 
 # %% ../../nbs/logs/09_verdict.ipynb #evidence-function
 def _rise(name: str, values: list[float], factor: int) -> Iterator[str]:
-    if len(values) > 3 and 0 < factor * (usual := statistics.median(values[:-1])) < values[-1]:
+    if len(values) <= 3:
+        return
+    usual = statistics.median(values[:-1])
+    if 0 < factor * usual < values[-1]:
         advice = "If the run was diverging, try a lower learning rate or gradient clipping first."
         yield f"The {name} had risen from about {number(usual)} to {number(values[-1])}. {advice}"
 
 
-def evidence(tally: Tally, kind: Kind) -> Iterator[str]:
-    """Sentences that support or qualify the finding."""
-    losses, path = tally.losses, _judged_path(tally)
+def _about_the_loss(tally: Tally, kind: Kind) -> Iterator[str]:
+    losses = tally.losses
     if tally.trust == Trust.UNNAMED and losses.count:
         yield "Nothing here is named as a loss, so the other numbers beside each step were taken for losses."
     if losses.several and losses.nan_name:
@@ -212,7 +317,11 @@ def evidence(tally: Tally, kind: Kind) -> Iterator[str]:
         yield "The loss is logged as exactly 0, which is how the Hugging Face Trainer prints NaN."
     if losses.first_nan and losses.first_nan != losses.nan_since and (losses.nan_since or kind != "nan_loss"):
         yield f"The loss was NaN at {losses.first_nan}, and finite again afterwards."
-    if kind == "nan_loss" and losses.nan_since and path.burst >= LONG_BURST:
+
+
+def _about_the_scale(tally: Tally, kind: Kind) -> Iterator[str]:
+    path = _judged_path(tally)
+    if kind == "nan_loss" and tally.losses.nan_since and path.burst >= LONG_BURST:
         fall = _from_to(path.top, path.scale)
         yield f"The loss scale collapsed {fall}. No scale can help, because the loss is computed before it is scaled."
     if kind != "slow_decline" and path.decline >= 4 and path.drops > 1:
@@ -220,34 +329,46 @@ def evidence(tally: Tally, kind: Kind) -> Iterator[str]:
     if path.survived:
         top, bottom, at = path.survived
         yield f"The scale fell straight {_from_to(top, bottom)}{_at('after', at)}, and training went on."
-    if tally.stop and tally.stop[0].role == "minimum":
-        yield f"The trainer stopped at its minimum loss scale{_at('after', tally.stop[1])}."
-    elif tally.stop:
-        yield f"The trainer said: {tally.stop[0].quote}"
-    elif tally.error:
-        yield f"The trainer said: {tally.error[0].quote}"
-    elif _is_stuck(tally) and path.burst:
+
+
+def _about_the_ending(tally: Tally) -> Iterator[str]:
+    if tally.ending.stop and tally.ending.stop.entry.role == "minimum":
+        yield f"The trainer stopped at its minimum loss scale{_at('after', tally.ending.stop.at)}."
+    elif tally.ending.stop:
+        yield f"The trainer said: {tally.ending.stop.entry.quote}"
+    elif tally.ending.crash:
+        yield f"The trainer said: {tally.ending.crash.entry.quote}"
+    elif _is_stuck(tally) and _judged_path(tally).burst:
         yield "The scale can fall no further."
-    if tally.stop and tally.records > tally.stop[1].record:
+    if tally.ending.stop and tally.clock.records > tally.ending.stop.at.record:
         yield "The log goes on after the trainer stopped. The verdict is on the attempt that stopped."
     elif tally.clock.went_back:
         yield "The step goes back in this log, as it does when a run is started again."
+
+
+def evidence(tally: Tally, kind: Kind) -> Iterator[str]:
+    """Sentences that support or qualify the finding."""
+    losses = tally.losses
+    scale = _judged_path(tally).scale
+    yield from _about_the_loss(tally, kind)
+    yield from _about_the_scale(tally, kind)
+    yield from _about_the_ending(tally)
     if losses.nan_validation:
         yield f"Validation gives NaN{_at('from', losses.nan_validation)}, and it uses no loss scale."
-    if tally.clue:
-        yield f"fairseq's own detector says: {tally.clue}"
+    if tally.ending.clue:
+        yield f"fairseq's own detector says: {tally.ending.clue}"
     if kind not in ("normal_backoff", "no_failure"):
         yield from _rise("loss", [loss for loss, _ in losses.recent], 2)
         yield from _rise("gradient norm", [norm for _, norm in losses.recent if norm is not None], 20)
-    elif path.scale is not None and path.scale < 1:
+    elif scale is not None and scale < 1:
         yield "At a scale below 1, small gradients may be rounded to zero."
 
 
 def blind_spots(tally: Tally, kind: Kind) -> str:
     """What the log cannot show, as a sentence."""
     unseen = {
-        "the loss scale": tally.last_scale is None,
-        "how many steps were skipped": tally.overflow_events is None,
+        "the loss scale": tally.scales.last is None,
+        "how many steps were skipped": overflow_events(tally) is None,
         "the loss": not tally.losses.count,
         "the gradient norm": tally.losses.last_norm is None,
         "step numbers": tally.clock.step is None,
@@ -255,7 +376,8 @@ def blind_spots(tally: Tally, kind: Kind) -> str:
         "which module or op is at fault": kind not in ("normal_backoff", "no_failure"),
     }
     *most, last = [name for name, missing in unseen.items() if missing]
-    sentence = f"This log cannot show {', '.join(most) + ', or ' if most else ''}{last}."
+    listed = f"{', '.join(most)}, or {last}" if most else last
+    sentence = f"This log cannot show {listed}."
     if kind == "sudden_collapse" and tally.clock.step is None:
         sentence += " If good steps lay between these overflows, the fall was gradual, and something is growing."
     return sentence

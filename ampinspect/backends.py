@@ -80,7 +80,8 @@ def find_module(model: nn.Module, name: str) -> nn.Module | None:
     """The module with this plain name or, failing that, with this name under other wrappers or adapters."""
     modules = dict(model.named_modules(remove_duplicate=False)) | plain_modules(model)
     while name not in modules and name != bare_name(name):
-        name = re.sub(r"^module(\.|$)", "", name) if name == (shorter := bare_name(name, True)) else shorter
+        shorter = bare_name(name, keep_module=True)
+        name = re.sub(r"^module(\.|$)", "", name) if shorter == name else shorter
     alike = (module for other, module in modules.items() if bare_name(other) == name)
     adapted = (
         m for other, m in modules.items() if name in without_peft(bare_name(other)) or other in without_peft(name)
@@ -106,7 +107,8 @@ def root_of(model: Models) -> nn.Module:
         if not (isinstance(key, str) and key and "." not in key and isinstance(part, nn.Module)):
             entry = f"{key!r}: {type(part).__name__}"
             raise UsageError(f"A dict of models needs names without dots, each for a torch.nn.Module. It has {entry}.")
-    own_children(root := ModelDict()).update(model)
+    root = ModelDict()
+    own_children(root).update(model)
     return root
 
 
@@ -117,7 +119,9 @@ def as_given(root: nn.Module) -> Any:
 
 def listed(one_or_many: Any) -> list[Any]:
     """Normalise an argument that may be `None`, one optimizer or scheduler, or a list of them, to a list."""
-    return list(one_or_many) if isinstance(one_or_many, list | tuple) else [one_or_many] * (one_or_many is not None)
+    if one_or_many is None:
+        return []
+    return list(one_or_many) if isinstance(one_or_many, list | tuple) else [one_or_many]
 
 
 # %% ../nbs/07_backends.ipynb #backend-class
@@ -135,8 +139,9 @@ def is_prepared(module: nn.Module) -> bool:
 
 def torch_optimizer(optimizer: Any) -> Optimizer:
     """The real optimizer. Accelerate, Lightning and fairseq keep it as `.optimizer` of their own."""
-    while (inner := getattr(optimizer, "optimizer", None)) is not None and inner is not optimizer:
-        optimizer = inner
+    inner = getattr(optimizer, "optimizer", None)
+    if inner is not None and inner is not optimizer:
+        return torch_optimizer(inner)
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"optimizer must be a torch.optim.Optimizer or wrap one, not a {type(optimizer).__name__}.")
     return optimizer
@@ -158,6 +163,42 @@ def leading_device(devices: Iterable[torch.device]) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
+def hides_calls(module: nn.Module) -> bool:
+    """Whether hooks must stay out of this module. Compiled code must not see them, and replicas would copy them."""
+    compiled_in_place = vars(module).get(CALL_SLOT) is not None
+    return compiled_in_place or is_compiled(module) or isinstance(module, nn.DataParallel | torch.jit.ScriptModule)
+
+
+def redirects_call(module: nn.Module) -> bool:
+    """Lightning routes `training_step` through the root's call, which could not be made again."""
+    return "lightning" in str(getattr(vars(module).get("forward"), "__module__", ""))
+
+
+def unsharded_class(module: nn.Module) -> type:
+    """The module's class before FSDP2 replaced it."""
+    bases = type(module).__bases__
+    return bases[-1] if any(base.__name__ == "FSDPModule" for base in bases) else type(module)
+
+
+def is_distributed_hook(hook: object) -> bool:
+    hook = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "deepspeed."))
+
+
+def skips_overflows(optimizer: Optimizer) -> bool:
+    """A fused optimizer is stepped even after an overflow, and skips the update itself."""
+    return getattr(optimizer, "found_inf", None) is not None
+
+
+def _flattened_weights(handles: Iterable[Any]) -> dict[nn.Module, set[str]]:
+    """The attributes that hold each module's weights under FSDP1."""
+    flattened: dict[nn.Module, set[str]] = {}
+    for module, name in itertools.chain(*map(flattened_in, handles)):
+        flattened.setdefault(module, set()).add(name)
+    return flattened
+
+
+# %% ../nbs/07_backends.ipynb #backend-whole
 Whole = Mapping[Any, torch.Tensor]  # by a parameter's id or, under FSDP1, by its module's id and its name
 
 
@@ -165,17 +206,16 @@ class Backend:
     """A loop's model, optimizers and `GradScaler`, whatever they are wrapped in."""
 
     def __init__(self, model: Models, optimizers: Any = None, scaler: Any = None) -> None:
-        self.model, given = root_of(model), listed(optimizers)
+        self.model = root_of(model)
+        given = listed(optimizers)
         self.given = model, optimizers, scaler
         self._engines: list[Any] = list(filter(is_engine, self.model.modules()))
         # DeepSpeed's own optimizers skip an overflow themselves, and have taken the gradients by the end of backward.
         own = [one.optimizer for one in self._engines if hasattr(one.optimizer, "optimizer")]
         self.guards = [one for one in own if type(one).__module__.startswith("deepspeed.")]
-        given += [one.optimizer for one in self._engines if one.optimizer is not None and not given]
+        given = given or [one.optimizer for one in self._engines if one.optimizer is not None]
         self._handles = flat_handles(self.model)
-        self.flattened: dict[nn.Module, set[str]] = {}  # the attributes that hold a module's weights under FSDP1
-        for module, name in itertools.chain(*map(flattened_in, self._handles)):
-            self.flattened.setdefault(module, set()).add(name)
+        self.flattened = _flattened_weights(self._handles)
         self.modules = plain_modules(self.model)
         self._names = {id(module): name for name, module in self.modules.items()}
         self.optimizers = list(dict.fromkeys(map(torch_optimizer, given)))
@@ -191,7 +231,8 @@ class Backend:
 
     def around(self, wrapper: nn.Module) -> "Backend | None":
         """A backend with `wrapper` in place of the model that it shards, or `None` if that does not apply."""
-        (model, *others), inner = self.given, unwrapped(wrapper)
+        model, *others = self.given
+        inner = unwrapped(wrapper)
         if inner not in self.roots or wrapper in self.model.modules():
             return None
         if isinstance(model, Mapping):
@@ -208,28 +249,6 @@ class Backend:
         if kinds & {"fairscale.FullyShardedDataParallel", "fairseq.FullyShardedDataParallel"}:
             return "FairScale's sharded weights cannot be gathered. torch's own FSDP can be watched."
         return None
-
-    @staticmethod
-    def hides_calls(module: nn.Module) -> bool:
-        """Whether hooks must stay out of this module. Compiled code must not see them, and replicas would copy them."""
-        compiled_in_place = vars(module).get(CALL_SLOT) is not None
-        return compiled_in_place or is_compiled(module) or isinstance(module, nn.DataParallel | torch.jit.ScriptModule)
-
-    @staticmethod
-    def redirects_call(module: nn.Module) -> bool:
-        """Lightning routes `training_step` through the root's call, which could not be made again."""
-        return "lightning" in str(getattr(vars(module).get("forward"), "__module__", ""))
-
-    @staticmethod
-    def unsharded_class(module: nn.Module) -> type:
-        """The module's class before FSDP2 replaced it."""
-        bases = type(module).__bases__
-        return bases[-1] if any(base.__name__ == "FSDPModule" for base in bases) else type(module)
-
-    @staticmethod
-    def is_distributed_hook(hook: object) -> bool:
-        hook = hook.func if isinstance(hook, functools.partial) else hook
-        return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "deepspeed."))
 
     def device(self) -> torch.device:
         """Where the model computes. Its first weights may be on the host, as a large embedding often is."""
@@ -280,14 +299,18 @@ class Backend:
 
     def loss_scale(self, loss: torch.Tensor | None) -> torch.Tensor | None:
         """The loss scale, still on its device: the `GradScaler`'s or else the loss's last constant factor."""
-        return scale_tensor(self.scaler) if self.scaler else None if loss is None else factor_of(loss)
+        if self.scaler:
+            return scale_tensor(self.scaler)
+        return None if loss is None else factor_of(loss)
 
-    @staticmethod
-    def skips_overflows(optimizer: Optimizer) -> bool:
-        """A fused optimizer is stepped even after an overflow, and skips the update itself."""
-        return getattr(optimizer, "found_inf", None) is not None
+    hides_calls = staticmethod(hides_calls)
+    redirects_call = staticmethod(redirects_call)
+    unsharded_class = staticmethod(unsharded_class)
+    is_distributed_hook = staticmethod(is_distributed_hook)
+    skips_overflows = staticmethod(skips_overflows)
 
 
+# %% ../nbs/07_backends.ipynb #rank-functions
 def is_alone() -> bool:
     """Whether this is the job's only process."""
     return not is_distributed() or torch.distributed.get_world_size() == 1

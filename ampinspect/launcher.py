@@ -32,9 +32,8 @@ def _script_named(name: str) -> Path:
     path = Path(name if os.path.exists(name) else shutil.which(name) or name)
     if not path.is_file():
         raise FileError(f"There is no script {name}. Give a Python file, a Python command on the PATH, or -m MODULE.")
-    if path.stem.rstrip("0123456789.") in ("python", "torchrun", "accelerate", "deepspeed") and not os.path.exists(
-        name
-    ):
+    is_a_launcher = path.stem.rstrip("0123456789.") in ("python", "torchrun", "accelerate", "deepspeed")
+    if is_a_launcher and not os.path.exists(name):
         raise FileError(
             f"{name} would start a process that is not watched. Use: {name} ... -m ampinspect run SCRIPT.py"
         )
@@ -73,7 +72,8 @@ def _fix_status(watcher: "Watcher") -> str:
     if findings.spoiled:
         return f"It was patched, but there is still NaN or inf in {some_of(findings.spoiled, limit=2)}."
     if findings.healed:
-        last, failed = max(findings.healed.values()), [record.step for record in watcher.history if record.failed]
+        last = max(findings.healed.values())
+        failed = [record.step for record in watcher.history if record.failed]
         if failed and failed[-1] > last:
             return f"Step {last:,} was healed, but step {failed[-1]:,} failed after that."
         return (
@@ -104,7 +104,8 @@ def _last_line(watcher: "Watcher | None") -> str:
     from ampinspect.diagnose.diagnosis import headline
     from ampinspect.results import REPORT_NAME
 
-    first, report = failures[0], watcher._results.path_of(REPORT_NAME)
+    first = failures[0]
+    report = watcher._results.path_of(REPORT_NAME)
     if report is None and first.rank != watcher._examiner.rank:
         report = watcher._results.folder / REPORT_NAME  # that rank has written it
     sentences = [f"{headline(first)}.", _fix_status(watcher)]
@@ -126,6 +127,40 @@ class _Prefixed(logging.Formatter):
         return "[ampinspect] " + super().format(record).removeprefix("ampinspect ")  # one name is enough
 
 
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler(sys.stderr)  # the script's own handlers may write to stdout
+    handler.setFormatter(_Prefixed())
+    log.addHandler(handler)
+    log.propagate = False
+    log.setLevel(logging.WARNING)
+
+
+class _ReportWriter:
+    """Writes the report after a failure, and again when more is known."""
+
+    def __init__(self) -> None:
+        self._shown: object = None
+
+    def __call__(self, watcher: "Watcher") -> None:
+        from ampinspect.results import REPORT_NAME
+
+        failures = watcher._examiner.findings.failures
+        finder = watcher._finder
+        if not (failures and finder):
+            return
+        if failures[0].rank != watcher._examiner.rank or self._shown == (failures, finder.fix):
+            return
+        self._shown = failures, finder.fix
+        history = watcher._journal.history
+        try:  # a cluster's image may lack the packages that draw it
+            from ampinspect.ui.report import failure_page
+
+            watcher._results.add(REPORT_NAME, failure_page(failures, history, finder.fix, writer="run"))
+        except Exception as error:
+            log.error("Could not write the report: %s", error)
+
+
+# %% ../nbs/15_launcher.ipynb #launch-run
 class Launch:
     """One run of a script."""
 
@@ -153,7 +188,6 @@ class Launch:
         self._watcher: Watcher | None = None
         self._patcher: Patcher | None = None
         self._patching = contextlib.ExitStack()
-        self._reported: object = None  # what the report shows
         self._could_not_start = False
         self._process = os.getpid()
         self._threads = set(threading.enumerate())  # those that are not the script's
@@ -161,10 +195,7 @@ class Launch:
     def run(self, command: Sequence[str], as_module: bool) -> int:
         """Run the script or the module `command[0]`, and return the exit status. `SystemExit` may pass through."""
         script = None if as_module else _script_named(command[0])
-        log.addHandler(handler := logging.StreamHandler(sys.stderr))  # the script's own handlers may write to stdout
-        handler.setFormatter(_Prefixed())
-        log.propagate = False
-        log.setLevel(logging.WARNING)
+        _log_to_stderr()
         AfterImport("torch", self._start)
         try:
             _run(script, command)
@@ -186,7 +217,7 @@ class Launch:
         try:
             from ampinspect.watcher import Settings, Watcher
 
-            own: dict[str, Any] = dict(launched=True, after_failure=self._add_report, patch=self._patch)
+            own: dict[str, Any] = dict(launched=True, after_failure=_ReportWriter(), patch=self._patch)
             self._watcher = Watcher(None, Settings(self._out, self._on_failure, **self._options, **own))
         except Exception:
             log.exception("ampinspect could not start, because of a fault of its own. The script goes on unwatched.")
@@ -201,22 +232,6 @@ class Launch:
             log.error("%s", error)
             raise SystemExit(COULD_NOT_RUN) from None
         self._patching.enter_context(self._patcher.patching())
-
-    def _add_report(self, watcher: "Watcher") -> None:
-        from ampinspect.results import REPORT_NAME
-
-        failures, finder, results = watcher._examiner.findings.failures, watcher._finder, watcher._results
-        if not (failures and finder):
-            return
-        if failures[0].rank == watcher._examiner.rank and self._reported != (failures, finder.fix):
-            self._reported = failures, finder.fix
-            history = watcher._journal.history
-            try:  # a cluster's image may lack the packages that draw it
-                from ampinspect.ui.report import failure_page
-
-                results.add(REPORT_NAME, failure_page(failures, history, finder.fix, writer="run"))
-            except Exception as error:
-                log.error("Could not write the report: %s", error)
 
     def _finish(self, error: BaseException | None) -> int:
         """Say the last words. Returns the exit status for a script whose own is 0."""
@@ -259,7 +274,9 @@ def report_capture(path: Path, out: Path) -> None:
 
     capture = read_capture(path)
     print(capture.diagnosis, flush=True)
-    out = out / REPORT_NAME if (out := out.expanduser()).is_dir() else out
+    out = out.expanduser()
+    if out.is_dir():
+        out /= REPORT_NAME
     if out.exists() and out.samefile(path.expanduser()):
         raise FileError(f"The report would replace the capture, {path}. Choose another name with --out.")
     print(f"\nWrote {write_atomically(out, failure_page([capture.diagnosis], capture.history))}")

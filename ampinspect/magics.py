@@ -32,7 +32,8 @@ _TEXT = {"precision", "checkpoint", "scaler", "device", "out", "on_failure"}  # 
 def _words(line: str) -> list[str]:
     literal = r"""("[^"]*"|'[^']*')|(?<![^\s=])(\{[^{}]*\}|\[[^][]*\])"""  # a dict or a list keeps its quotes
     lexer = shlex.shlex(re.sub(literal, lambda found: found[1] or shlex.quote(found[2]), line), posix=True)
-    lexer.whitespace_split, lexer.escape = True, ""  # a backslash is part of a Windows path
+    lexer.whitespace_split = True
+    lexer.escape = ""  # a backslash is part of a Windows path
     try:
         return list(lexer)
     except ValueError as error:
@@ -53,14 +54,18 @@ def arguments_of(function: Callable[..., Any], magic: str, line: str, variables:
     names = inspect.signature(function).parameters
     required = {name: one.default is one.empty for name, one in names.items() if one.kind != one.KEYWORD_ONLY}
     shown = " ".join(name.upper() if needed else f"[{name.upper()}]" for name, needed in required.items())
-    usage, words, positions, given = f"Usage: {magic} {shown} [NAME=VALUE ...]", iter(_words(line)), iter(required), {}
+    usage = f"Usage: {magic} {shown} [NAME=VALUE ...]"
+    words = iter(_words(line))
+    positions = iter(required)
+    given = {}
     for word in words:
         name, equals, value = word.removeprefix("--").partition("=")
         name = name.replace("-", "_")
         if word.startswith("--") and not equals:
             value = next(words, "")
         elif not (equals and name.isidentifier()):
-            name, value = next(positions, ""), word
+            name = next(positions, "")
+            value = word
         if name not in names or name in given or not value:
             raise UsageError(f"Cannot use {word!r}.{did_you_mean(name, names.keys() - {name})} {usage}")
         given[name] = _value(name, value, variables, name in _TEXT and name not in required)
@@ -78,7 +83,8 @@ def _brief_failures() -> Iterator[None]:
         step = getattr(record, "failed_step", None)
         if step is None:
             return True
-        record.msg, record.args = f"Step {step:,} has failed. The diagnosis follows when this cell ends.", ()
+        record.msg = f"Step {step:,} has failed. The diagnosis follows when this cell ends."
+        record.args = ()
         is_first = step not in announced
         announced.add(step)
         return is_first
@@ -116,21 +122,127 @@ def _parsed(magic: Any, line: str) -> Any:
         raise UsageError(f"{error}. Usage: {' '.join(magic.parser.format_usage().split()[1:])}") from None
 
 
+class _Target:
+    """The inspector that the magics act on."""
+
+    def __init__(self) -> None:
+        self.made: Inspector | None = None  # keeps it alive when the user gives it no name
+        self._why_none = "There is no inspector yet."
+
+    @contextlib.contextmanager
+    def inspector(self) -> Iterator["Inspector"]:
+        from ampinspect.inspector import current_inspector
+
+        inspector = current_inspector()
+        if inspector is None:
+            raise UsageError(f"{self._why_none} Make one with %amp_inspect MODEL BATCHES [LOSS_FN] [OPTIMIZER].")
+        with _one_line_errors():
+            yield inspector
+
+    def follow(self, watcher: "Watcher") -> "Inspector | None":
+        """Turn to the watched job. Returns the inspector to display, or else shows the watcher."""
+        from ampinspect.inspector import current_inspector, make_current
+
+        inspector = None
+        try:
+            inspector = self.made = _failed_step(watcher)
+        except Exception as error:
+            reason = str(error) if isinstance(error, Error) else f"{error_text(error)}."
+            self._why_none = f"The watched loop left no inspector. {reason}"
+            earlier = current_inspector()
+            if earlier and not watcher._watches(earlier._session.job.model):
+                make_current(None)
+        if not (inspector and kernel_shell()):
+            display(watcher)
+            return None
+        notes = watcher._notes(besides=inspector.diagnosis)
+        if notes:
+            print(*notes, sep="\n")
+        return inspector
+
+
+# %% ../nbs/11_magics.ipynb #actions
+def _show_after_the_cell(inspector: "Inspector", shell: Any) -> None:
+    def show_unless_shown(result: Any) -> None:
+        shell.events.unregister("post_run_cell", show_unless_shown)
+        if getattr(result, "result", None) is not inspector:
+            display(inspector)
+            finish_cell()  # the kernel has already done so, before this display
+
+    shell.events.register("post_run_cell", show_unless_shown)
+
+
+def _step(inspector: "Inspector", steps: int) -> None:
+    from ampinspect.diagnose.wording import offering
+
+    diagnosis = inspector.run(steps)
+    display(offering(diagnosis, "%amp_fix finds the {} to keep in fp32.") if diagnosis else inspector.history[-1])
+
+
+def _keep(inspector: "Inspector", patterns: list[str], off: bool) -> None:
+    if off:
+        inspector.release(*patterns)
+    else:
+        inspector.keep_fp32(*patterns)
+    kept = [*map(module_label, inspector.fp32_modules), *inspector.fp32_lines]
+    print(f"In fp32: {', '.join(kept) or 'nothing'}")
+
+
+def _audit(inspector: "Inspector", steps: int) -> None:
+    audit = inspector.audit(steps)
+    display(audit)
+    if audit.findings:
+        print("%amp_fix searches for the cure.")
+
+
+def _fix(inspector: "Inspector", steps: int, apply: bool) -> None:
+    from ampinspect.fix.suggest import without_next_call
+    from ampinspect.session.exporting import export_names
+
+    fix = inspector.suggest_fix(steps)
+    display(without_next_call(fix))
+    members = [*fix.modules, *fix.lines]
+    if members and apply:
+        inspector.keep_fp32(*members)
+        exports = " and ".join(f"%amp_export {name}" for name in export_names(fix._patch))
+        print(f"They are now kept in fp32. To use them in training: {exports}")
+    elif members:
+        print(f"To keep them: %amp_fp32 {' '.join(map(shlex.quote, members))}")
+
+
+def _export(inspector: "Inspector", path: str) -> None:
+    from ampinspect.session.exporting import to_export
+
+    session = inspector._session
+    if not to_export(session.patch, session.fix):
+        raise Error(f"Nothing is kept in fp32 and no fix was found, so {path} is left as it is. See %amp_fp32.")
+    written = session.export(path)
+    if not session.patch:
+        print("Nothing is kept in fp32 here, so this is the suggested fix.")
+    elif session.fix and session.fix._patch.without(dict(session.patch.rules)):
+        print("This leaves out some of the suggested fix. %amp_fix --apply keeps all of it.")
+    print(" ".join(filter(None, [written.wrote, written.left_out, written.use])), *written.cells, sep="\n\n")
+
+
+def _read_log(path: str, pasted: str) -> "Log":
+    from ampinspect.log_report import read_log, read_pasted
+
+    if bool(path) == bool(pasted.strip()):
+        raise UsageError("Usage: %amp_log PATH, or %%amp_log alone on a cell's first line with the log below it.")
+    if not path:
+        return read_pasted(pasted)
+    is_quoted = path[0] in "'\""  # a path may have spaces or an apostrophe in it without being quoted
+    return read_log(" ".join(_words(path)) if is_quoted else path)
+
+
+# %% ../nbs/11_magics.ipynb #magics-table
 @magics_class
 class AmpMagics(Magics):
     """ampinspect's magics."""
 
-    _made: "Inspector | None" = None  # keeps it alive when the user gives it no name
-    _why_none = "There is no inspector yet."
-
-    @contextlib.contextmanager
-    def _current(self) -> Iterator["Inspector"]:
-        from ampinspect.inspector import current_inspector
-
-        if (inspector := current_inspector()) is None:
-            raise UsageError(f"{self._why_none} Make one with %amp_inspect MODEL BATCHES [LOSS_FN] [OPTIMIZER].")
-        with _one_line_errors():
-            yield inspector
+    def __init__(self, shell: Any = None, **options: Any) -> None:
+        super().__init__(shell, **options)
+        self._target = _Target()
 
     @line_magic
     def amp_inspect(self, line: str) -> "Inspector":
@@ -146,15 +258,8 @@ class AmpMagics(Magics):
 
         shell: Any = self.shell
         with _one_line_errors():
-            inspector = self._made = Inspector(**arguments_of(Inspector, "%amp_inspect", line, shell.user_ns))
-
-        def show_unless_shown(result: Any) -> None:
-            shell.events.unregister("post_run_cell", show_unless_shown)
-            if getattr(result, "result", None) is not inspector:
-                display(inspector)
-                finish_cell()  # the kernel has already done so, before this display
-
-        shell.events.register("post_run_cell", show_unless_shown)
+            inspector = self._target.made = Inspector(**arguments_of(Inspector, "%amp_inspect", line, shell.user_ns))
+        _show_after_the_cell(inspector, shell)
         return inspector
 
     @magic_arguments()
@@ -162,13 +267,9 @@ class AmpMagics(Magics):
     @line_magic
     def amp_step(self, line: str) -> None:
         """Train for N steps, or until the first real failure."""
-        from ampinspect.diagnose.wording import offering
-
         steps = _parsed(self.amp_step, line).steps
-        with self._current() as inspector:
-            diagnosis = inspector.run(steps)
-            next_magic = "%amp_fix finds the {} to keep in fp32."
-            display(offering(diagnosis, next_magic) if diagnosis else inspector.history[-1])
+        with self._target.inspector() as inspector:
+            _step(inspector, steps)
 
     @magic_arguments()
     @argument("--off", action="store_true", help="release them")
@@ -176,12 +277,11 @@ class AmpMagics(Magics):
     @line_magic
     def amp_fp32(self, line: str) -> None:
         """Keep modules or lines in fp32. With no pattern, list those kept."""
-        if (given := _parsed(self.amp_fp32, line)).off and not given.patterns:
+        given = _parsed(self.amp_fp32, line)
+        if given.off and not given.patterns:
             raise UsageError("Usage: %amp_fp32 --off PATTERN ...")
-        with self._current() as inspector:
-            (inspector.release if given.off else inspector.keep_fp32)(*given.patterns)
-            kept = [*map(module_label, inspector.fp32_modules), *inspector.fp32_lines]
-            print(f"In fp32: {', '.join(kept) or 'nothing'}")
+        with self._target.inspector() as inspector:
+            _keep(inspector, given.patterns, given.off)
 
     @magic_arguments()
     @argument("steps", nargs="?", type=positive_count, default=20, metavar="N", help="default: 20")
@@ -189,10 +289,8 @@ class AmpMagics(Magics):
     def amp_audit(self, line: str) -> None:
         """Look for rounding that harms the next N steps and makes no NaN."""
         steps = _parsed(self.amp_audit, line).steps
-        with self._current() as inspector:
-            display(found := inspector.audit(steps))
-            if found.findings:
-                print("%amp_fix searches for the cure.")
+        with self._target.inspector() as inspector:
+            _audit(inspector, steps)
 
     @magic_arguments()
     @argument("--apply", action="store_true", help="keep them")
@@ -200,37 +298,18 @@ class AmpMagics(Magics):
     @line_magic
     def amp_fix(self, line: str) -> None:
         """Search for the modules or lines to keep in fp32, and verify them on N steps."""
-        from ampinspect.fix.suggest import without_next_call
-        from ampinspect.session.exporting import export_names
-
         given = _parsed(self.amp_fix, line)
-        with self._current() as inspector:
-            display(without_next_call(fix := inspector.suggest_fix(given.steps)))
-            if (members := [*fix.modules, *fix.lines]) and given.apply:
-                inspector.keep_fp32(*members)
-                exports = " and ".join(f"%amp_export {name}" for name in export_names(fix._patch))
-                print(f"They are now kept in fp32. To use them in training: {exports}")
-            elif members:
-                print(f"To keep them: %amp_fp32 {' '.join(map(shlex.quote, members))}")
+        with self._target.inspector() as inspector:
+            _fix(inspector, given.steps, given.apply)
 
     @magic_arguments()
     @argument("path", metavar="PATH", help="for modules, a config (.json) or a snippet (.py); for lines, a .diff")
     @line_magic
     def amp_export(self, line: str) -> None:
         """Write the fp32 set or, if that is empty, the fix that %amp_fix has found."""
-        from ampinspect.session.exporting import to_export
-
         path = _parsed(self.amp_export, line).path
-        with self._current() as inspector:
-            session = inspector._session
-            if not to_export(session.patch, session.fix):
-                raise Error(f"Nothing is kept in fp32 and no fix was found, so {path} is left as it is. See %amp_fp32.")
-            written = session.export(path)
-            if not session.patch:
-                print("Nothing is kept in fp32 here, so this is the suggested fix.")
-            elif session.fix and session.fix._patch.without(dict(session.patch.rules)):
-                print("This leaves out some of the suggested fix. %amp_fix --apply keeps all of it.")
-            print(" ".join(filter(None, [written.wrote, written.left_out, written.use])), *written.cells, sep="\n\n")
+        with self._target.inspector() as inspector:
+            _export(inspector, path)
 
     @cell_magic
     def amp_watch(self, line: str, cell: str) -> "Inspector | None":
@@ -253,28 +332,11 @@ class AmpMagics(Magics):
                 code = shell.transform_cell(cell)
                 exec(shell.compile(code, shell.compile.cache(code), "exec"), shell.user_ns)
         except BaseException:
-            if inspector := self._after_watching(watcher):
+            inspector = self._target.follow(watcher)
+            if inspector:
                 display(inspector)
             raise
-        return self._after_watching(watcher)
-
-    def _after_watching(self, watcher: "Watcher") -> "Inspector | None":
-        """Point the magics at the watched job. Returns the inspector to display, or else shows the watcher."""
-        from ampinspect.inspector import current_inspector, make_current
-
-        try:
-            inspector = self._made = _failed_step(watcher)
-        except Exception as error:
-            inspector, reason = None, str(error) if isinstance(error, Error) else f"{error_text(error)}."
-            self._why_none = f"The watched loop left no inspector. {reason}"
-            if (earlier := current_inspector()) and not watcher._watches(earlier._session.job.model):
-                make_current(None)
-        if not (inspector and kernel_shell()):
-            display(watcher)
-            return None
-        if notes := watcher._notes(besides=inspector.diagnosis):
-            print(*notes, sep="\n")
-        return inspector
+        return self._target.follow(watcher)
 
     @line_cell_magic
     def amp_log(self, line: str, cell: str | None = None) -> "Log":
@@ -283,11 +345,5 @@ class AmpMagics(Magics):
         %amp_log PATH
         log = %amp_log PATH
         """
-        from ampinspect.log_report import read_log, read_pasted
-
-        path = line.strip()
-        if bool(path) == bool(cell and cell.strip()):
-            raise UsageError("Usage: %amp_log PATH, or %%amp_log alone on a cell's first line with the log below it.")
         with _one_line_errors():
-            # A path may have spaces or an apostrophe in it without being quoted.
-            return read_log(" ".join(_words(path)) if path[0] in "'\"" else path) if path else read_pasted(cell or "")
+            return _read_log(line.strip(), cell or "")

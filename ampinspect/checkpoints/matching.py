@@ -75,27 +75,41 @@ def _differ(a: Any, b: Any) -> bool:
     return comparable and not a.equal(b) and not bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
+_HEADS = ("cls", "pooler", "lm_head", "classifier", "score", "qa_outputs")
+
+
 def _is_left_over(model: nn.Module, name: str) -> bool:
     """Whether transformers would drop this entry too: a buffer that it no longer has, or the head for another task."""
     for owner, part in model.named_modules():
         if hasattr(part, "base_model_prefix") and name.startswith(f"{owner}.".lstrip(".")):
             ignored = getattr(part, "_keys_to_ignore_on_load_unexpected", None) or ()
             head = name.removeprefix(f"{owner}.").partition(".")[0]
-            is_a_head = re.fullmatch(r"cls|pooler|lm_head|classifier|score|qa_outputs", head) and not hasattr(
-                part, head
-            )
+            is_a_head = head in _HEADS and not hasattr(part, head)
             old = re.search(r"(attn|attention)\.(masked_)?bias$|position_ids$|inv_freq$|^cls\.seq_relationship", name)
             if is_a_head or old or any(re.search(pattern, name) for pattern in ignored):
                 return True
     return False
 
 
+def _is_optional(name: str) -> bool:
+    return is_placeholder(name) or name.endswith("num_batches_tracked")
+
+
+def _unknown(model: nn.Module, own: Collection[str], given: Iterable[str]) -> list[str]:
+    """The given names that the model has no place for, and that cannot be left out."""
+    unsaved_buffers = {bare_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
+    extra = [name for name in given if name not in own and bare_name(name) not in unsaved_buffers]
+    return [name for name in extra if not (_is_optional(name) or _is_left_over(model, name))]
+
+
 def _match(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any], strip: str, add: str) -> Match:
     by_plain_name = {plain: name for name, plain in _plain(own, plain_names(model)).items()}
-    names, outside = {}, []
+    names = {}
+    outside = []
     for key, plain in _plain(saved, {}).items():
         if plain.startswith(strip):
-            names[key] = by_plain_name.get(plain := add + plain.removeprefix(strip), plain)
+            moved = add + plain.removeprefix(strip)
+            names[key] = by_plain_name.get(moved, moved)
         else:
             outside.append(key)
     given = {name: saved[key] for key, name in names.items()}
@@ -103,17 +117,12 @@ def _match(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any], s
     by_tensor = {tensors[name]: value for name, value in given.items() if name in tensors}
     values = {name: by_tensor[tensor] for name, tensor in tensors.items() if tensor in by_tensor}
     values |= {name: value for name, value in given.items() if name in own.keys() - tensors and is_loaded(value)}
-    unsaved_buffers = {bare_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
-
-    def optional(name: str) -> bool:
-        return is_placeholder(name) or name.endswith("num_batches_tracked")
-
-    is_a_layer = strip.rstrip(".").rpartition(".")[2].isdigit()  # then the other layers of its sequence must match too
-    unknown = [name for name in given if not (name in own or bare_name(name) in unsaved_buffers or optional(name))]
-    unknown = [name for name in unknown if not _is_left_over(model, name)]
+    unknown = _unknown(model, own, given)
+    if strip.rstrip(".").rpartition(".")[2].isdigit():  # it is a layer, so the others of its sequence must match too
+        unknown += outside
     problems = {
-        "Missing": [name for name in own if name not in values and not optional(name)],
-        "Not in the model": unknown + outside * is_a_layer,
+        "Missing": [name for name in own if name not in values and not _is_optional(name)],
+        "Not in the model": unknown,
         "Of another shape": [
             f"{name} is {_shape(value)} and should be {_shape(own[name])}"
             for name, value in given.items()
@@ -127,42 +136,7 @@ def _match(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any], s
     return Match(names, values, outside, found)
 
 
-def _peft_halves(model: nn.Module, own: Mapping[str, Any], saved: Collection[str]) -> Iterator[dict[str, str]]:
-    """From the names in an adapter's file to the model's own. Then the same for a checkpoint of the base model."""
-    holder = next((part for part in model.modules() if "peft_config" in dir(part)), None)
-    if holder is None or not (peft := sys.modules.get("peft")):
-        return
-    names = {id(tensor): name for name, tensor in own.items()}
-    active = getattr(holder, "active_adapter", "default")
-    adapter = dict(adapter_name=active if isinstance(active, str) else "default", save_embedding_layers=False)
-    entries = peft.get_peft_model_state_dict(holder, holder.state_dict(keep_vars=True), **adapter)
-    adapted = {key: names[id(tensor)] for key, tensor in entries.items() if id(tensor) in names}
-    yield adapted | {key: key for key in saved if key in own and key not in adapted}  # resized embeddings come along
-    added = set(adapted.values())
-    yield {without_peft(name)[0]: name for name in own if name not in added}
-
-
-def match_weights(model: nn.Module, checkpoint: Checkpoint) -> Match:
-    """The checkpoint's weights under the model's names. Raises if they are not this model's.
-
-    A PEFT model also takes its adapter alone, or its base model alone.
-    """
-    own, saved = model.state_dict(keep_vars=True), {**checkpoint.weights, **checkpoint._extra_state}
-    try:
-        return _best_match(model, own, saved)
-    except FileError as error:
-        for half in _peft_halves(model, own, saved):
-            with contextlib.suppress(FileError):
-                found = _best_match(model, {key: own[name] for key, name in half.items()}, saved)
-                names = {key: half[name] for key, name in found.names.items() if name in half}
-                return replace(found, names=names, values={half[key]: value for key, value in found.values.items()})
-        if any(".lora_" in name for name in saved) and not any(".lora_" in name for name in own):
-            cure = "Wrap the model with the same LoraConfig first, or use PeftModel.from_pretrained."
-            problem = "The checkpoint holds a LoRA adapter and the model has none, so nothing was loaded."
-            raise FileError(f"{problem} {cure}") from error
-        raise
-
-
+# %% ../../nbs/checkpoints/03_matching.ipynb #best-match
 def _best_match(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any]) -> Match:
     prefixes = _prefixes(set(_plain(own, plain_names(model)).values()), set(_plain(saved, {}).values()))[:8]
     matches = {strip + add: _match(model, own, saved, strip, add) for strip, add in prefixes}
@@ -179,6 +153,44 @@ def _best_match(model: nn.Module, own: Mapping[str, Any], saved: Mapping[str, An
             "Pass the entries of read_checkpoint(path).weights that you mean."
         )
     return matches[(usual or fitting)[0]]
+
+
+def _peft_halves(model: nn.Module, own: Mapping[str, Any], saved: Collection[str]) -> Iterator[dict[str, str]]:
+    """From the names in an adapter's file to the model's own. Then the same for a checkpoint of the base model."""
+    holder = next((part for part in model.modules() if "peft_config" in dir(part)), None)
+    peft = sys.modules.get("peft")
+    if holder is None or not peft:
+        return
+    names = {id(tensor): name for name, tensor in own.items()}
+    active = getattr(holder, "active_adapter", "default")
+    adapter = dict(adapter_name=active if isinstance(active, str) else "default", save_embedding_layers=False)
+    entries = peft.get_peft_model_state_dict(holder, holder.state_dict(keep_vars=True), **adapter)
+    adapted = {key: names[id(tensor)] for key, tensor in entries.items() if id(tensor) in names}
+    yield adapted | {key: key for key in saved if key in own and key not in adapted}  # resized embeddings come along
+    added = set(adapted.values())
+    yield {without_peft(name)[0]: name for name in own if name not in added}
+
+
+def match_weights(model: nn.Module, checkpoint: Checkpoint) -> Match:
+    """The checkpoint's weights under the model's names. Raises if they are not this model's.
+
+    A PEFT model also takes its adapter alone, or its base model alone.
+    """
+    own = model.state_dict(keep_vars=True)
+    saved = {**checkpoint.weights, **checkpoint._extra_state}
+    try:
+        return _best_match(model, own, saved)
+    except FileError as error:
+        for half in _peft_halves(model, own, saved):
+            with contextlib.suppress(FileError):
+                found = _best_match(model, {key: own[name] for key, name in half.items()}, saved)
+                names = {key: half[name] for key, name in found.names.items() if name in half}
+                return replace(found, names=names, values={half[key]: value for key, value in found.values.items()})
+        if any(".lora_" in name for name in saved) and not any(".lora_" in name for name in own):
+            cure = "Wrap the model with the same LoraConfig first, or use PeftModel.from_pretrained."
+            problem = "The checkpoint holds a LoRA adapter and the model has none, so nothing was loaded."
+            raise FileError(f"{problem} {cure}") from error
+        raise
 
 
 # %% ../../nbs/checkpoints/03_matching.ipynb #load-weights

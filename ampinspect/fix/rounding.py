@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from ..health.audit import Audit, audit, probed_step
 from ..health.gradient_error import LEAST_ERROR, Culprit, GradientError, ProbedStep, find_culprit, line_of
-from ..numerics.formats import FORMATS, RECIPES
+from ..numerics.formats import FORMATS, RECIPES, Recipe
 from ..patch.rules import Patch, Selector
 from ..replay.casting import patch_of, use_patch
 from ..replay.job import Job
@@ -28,7 +28,8 @@ from .suggest import Fix, fix_of
 # %% ../../nbs/fix/04_rounding.ipynb #candidates-function
 def _candidates(step: ProbedStep, culprit: Culprit) -> Iterator[list[Selector]]:
     """Groups of modules or statements to try. The members of a group are added together."""
-    own, first = list(dict.fromkeys(site.module for site in culprit.sites)), culprit.sites[0]
+    own = list(dict.fromkeys(site.module for site in culprit.sites))
+    first = culprit.sites[0]
     if first.phase == "input":  # a kept module's buffers are not cast, but a batch always is
         yield [name for name in own if name]
         return
@@ -52,7 +53,8 @@ def _is_usable(step: ProbedStep, patch: Patch, members: list[Selector]) -> bool:
 
 
 # %% ../../nbs/fix/04_rounding.ipynb #search-function
-_MOST_ROUNDS, _MOST_AUDITS = 8, 3
+_MOST_ROUNDS = 8
+_MOST_AUDITS = 3
 
 
 def _error_with(step: ProbedStep, patch: Patch) -> float:
@@ -63,38 +65,71 @@ def _error_with(step: ProbedStep, patch: Patch) -> float:
         return math.inf
 
 
-def _search(step: ProbedStep, given: Patch, measured: GradientError, culprit: Culprit | None) -> tuple[Patch, float]:
-    """What to add to `given`, and the error with it. The patch is empty if none takes the error below the limit."""
-    job, error, groups = step.replay.job, measured.error, list[Patch]()
-    goal, tried = max(LEAST_ERROR, measured.limit / 2), dict[object, Iterator[list[Selector]]]()
+def _joined(given: Patch, groups: Iterable[Patch]) -> Patch:
+    return functools.reduce(operator.or_, groups, given)
 
-    def patch_with(chosen: Iterable[Patch]) -> Patch:
-        return functools.reduce(operator.or_, chosen, given)
 
+def _first_that_runs(
+    step: ProbedStep, patch: Patch, candidates: Iterator[list[Selector]], reason: str
+) -> tuple[Patch, float] | None:
+    """The next group that can be added to `patch`, and the error with it."""
+    for members in candidates:
+        use_patch(step.replay.job, patch)
+        if _is_usable(step, patch, members):
+            group = Patch.of(dict.fromkeys(members, reason))
+            error = _error_with(step, patch | group)
+            if error < math.inf:
+                return group, error
+    return None
+
+
+def _goal(measured: GradientError) -> float:
+    return max(LEAST_ERROR, measured.limit / 2)
+
+
+def _grow(
+    step: ProbedStep, given: Patch, measured: GradientError, culprit: Culprit | None
+) -> tuple[list[Patch], float]:
+    """Add a group for one culprit after another. Returns the groups, and the error with all of them."""
+    job = step.replay.job
+    error = measured.error
+    groups: list[Patch] = []
+    candidates: dict[object, Iterator[list[Selector]]] = {}  # those not yet tried, by line
     for _ in range(_MOST_ROUNDS):
-        use_patch(job, patch := patch_with(groups))
+        patch = _joined(given, groups)
+        use_patch(job, patch)
         if culprit is None:
-            step.error(mode := Unrounded(job.model))
+            mode = Unrounded(job.model)
+            step.error(mode)
             culprit = find_culprit(step, mode.sites, error)
-        if culprit is None or culprit.error <= goal:
+        if culprit is None or culprit.error <= _goal(measured):
             break
         where = replace(culprit.sites[0], op=None)  # the line's ops were measured together
         reason = f"rounding in {where} put the gradient off by {percent(culprit.error)} at step {measured.step:,}"
-        for members in tried.setdefault(line_of(culprit.sites[0]), _candidates(step, culprit)):
-            use_patch(job, patch)
-            group = Patch.of(dict.fromkeys(members, reason))
-            if _is_usable(step, patch, members) and (left := _error_with(step, patch | group)) < math.inf:
-                groups, error, culprit = [*groups, group], left, None
-                break
-        if culprit or error <= goal:
+        untried = candidates.setdefault(line_of(culprit.sites[0]), _candidates(step, culprit))
+        found = _first_that_runs(step, patch, untried, reason)
+        if found is None:
             break
+        group, error = found
+        groups.append(group)
+        culprit = None
+        if error <= _goal(measured):
+            break
+    return groups, error
+
+
+def _search(step: ProbedStep, given: Patch, measured: GradientError, culprit: Culprit | None) -> tuple[Patch, float]:
+    """What to add to `given`, and the error with it. The patch is empty if none takes the error below the limit."""
+    groups, error = _grow(step, given, measured, culprit)
     if error > measured.limit:
         return Patch(), measured.error
     for group in groups[:-1]:
         rest = [other for other in groups if other is not group]
-        if (left := _error_with(step, patch_with(rest))) <= max(goal, error):
-            groups, error = rest, left
-    return patch_with(groups).without(dict(given.rules)), error
+        error_without = _error_with(step, _joined(given, rest))
+        if error_without <= max(_goal(measured), error):
+            groups = rest
+            error = error_without
+    return _joined(given, groups).without(dict(given.rules)), error
 
 
 def _cure_rounding(trials: Trials, patch: Patch, found: Audit, tick: Tick) -> tuple[Patch, str]:
@@ -117,18 +152,23 @@ def _cure_buffers(job: Job, patch: Patch, found: Audit) -> Patch:
     return Patch() if is_whole_model(job.model, (patch | added).modules) else added
 
 
+def _safer_recipes(recipe: Recipe, has_rounding: bool) -> list[Recipe]:
+    """The precisions to try in its place, the nearest first. Master weights save updates, but cure no rounding."""
+    if recipe.autocast:
+        return []
+    kinds = ["mixed"] if recipe.master_weights or has_rounding else ["master", "mixed"]
+    names = [f"{FORMATS[recipe.dtype].name}-{kind}" for kind in kinds]
+    return [RECIPES[name] for name in names if name in RECIPES]
+
+
 def _by_precision(trials: Trials, patch: Patch, left: Audit, tick: Tick) -> str:
     """What to do about the findings that no patch has cured."""
-    recipe, worst = trials.first.recipe, left.findings[0]
-    has_rounding, half = worst.kind == "rounding", FORMATS[recipe.dtype].name
-    others = (
-        []
-        if recipe.autocast
-        else [f"{half}-master"] * (not (recipe.master_weights or has_rounding)) + [f"{half}-mixed"]
-    )
-    where = f" in {module_label(worst.module)}" * bool(worst.modules)
+    recipe = trials.first.recipe
+    worst = left.findings[0]
+    has_rounding = worst.kind == "rounding"
+    where = f" in {module_label(worst.module)}" if worst.modules else ""
     what = f"the {'rounding' if has_rounding else 'lost updates'}{where}"
-    for other in filter(None, map(RECIPES.get, others)):
+    for other in _safer_recipes(recipe, has_rounding):
         with contextlib.suppress(*CANNOT_RUN):
             again = audit(trials, left.steps, patch, tick, other, probe=has_rounding)
             if again.complete and not again.findings:
@@ -143,27 +183,36 @@ def _by_precision(trials: Trials, patch: Patch, left: Audit, tick: Tick) -> str:
 
 
 # %% ../../nbs/fix/04_rounding.ipynb #cure-function
+def _saved_updates(before: Audit, after: Audit, added: Patch) -> Iterator[str]:
+    for one in before.findings:
+        is_gone = not any(one.module in other.modules for other in after.findings)
+        if one.surviving is not None and one.module in added.modules and is_gone:
+            yield f"No update is lost in {one.module}, where {percent(one.surviving)} survived."
+
+
 def cure(trials: Trials, found: Audit, tick: Tick) -> Fix:
     """A fix for the findings of an audit of these trials. Call it inside `preserved`."""
-    job, steps, notes = trials.first.job, found.steps, list[str]()
+    job = trials.first.job
+    steps = found.steps
+    notes: list[str] = []
     patch = given = patch_of(job)
     for _ in range(_MOST_AUDITS):
-        added, said = _cure_buffers(job, patch, found), ""
+        added = _cure_buffers(job, patch, found)
+        against_rounding, improvement = Patch(), ""
         if any(one.kind == "rounding" for one in found.findings):
-            more, said = _cure_rounding(trials, patch, found, tick)
-            added, said = added | more, said * bool(more)
-        if not added or not (again := audit(trials, steps, patch | added, tick)).complete:
+            against_rounding, improvement = _cure_rounding(trials, patch, found, tick)
+            added |= against_rounding
+        if not added:
             break
-        saved = [one for one in found.findings if one.surviving is not None and one.module in added.modules]
-        saved = [one for one in saved if not any(one.module in other.modules for other in again.findings)]
-        notes += [
-            said,
-            *(f"No update is lost in {one.module}, where {percent(one.surviving)} survived." for one in saved),
-        ]
-        patch, found = patch | added, again
+        again = audit(trials, steps, patch | added, tick)
+        if not again.complete:
+            break
+        notes.append(improvement if against_rounding else "")
+        notes += _saved_updates(found, again, added)
+        patch |= added
+        found = again
     notes.append(_by_precision(trials, patch, found, tick) if found.findings else "")
     if patch == given:
         return Fix((), 0, notes[-1]) if found.findings else Fix((), steps, f"Nothing to fix.\n{found}")
-    return fix_of(
-        trials.first, patch, steps, [*notes, "With the patch, the audit finds nothing." * (not found.findings)]
-    )[0]
+    notes.append("" if found.findings else "With the patch, the audit finds nothing.")
+    return fix_of(trials.first, patch, steps, notes)[0]

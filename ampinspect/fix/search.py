@@ -34,7 +34,8 @@ MARGIN_BITS = 0.5  # in fp16, anything above 46,300
 
 def _near_miss(replay: Replay, tolerated: Collection[Place]) -> Node | None:
     with preserved(replay.job, similar=replay.before):
-        replay.run(probe=(tracer := Tracer(replay.job.model)), forward_only=True)
+        tracer = Tracer(replay.job.model)
+        replay.run(probe=tracer, forward_only=True)
     swallowed = [node.swallowed.node for node in tracer.nodes if node.swallowed and node.place.phase == "forward"]
     found = [node for node in [*swallowed, *near_misses(tracer.nodes, MARGIN_BITS)] if node.place not in tolerated]
     return min(found, key=lambda node: node.index, default=None)
@@ -42,12 +43,21 @@ def _near_miss(replay: Replay, tolerated: Collection[Place]) -> Node | None:
 
 def _guilty_ops(replay: Replay, outcome: Outcome) -> list[Node]:
     """The op that rounded the input, if any, and the op that failed. Empty if the failure does not repeat."""
-    if (failure := trace_failure(replay, outcome)[0]) is None:
+    failure = trace_failure(replay, outcome)[0]
+    if failure is None:
         return []
     origin = failure.origin
-    rounded_by = find_rounding(replay, origin, outcome.best_scale) if origin.kind == "singular" else None
-    rounded_by = nearest_rounding(replay, origin.node) if origin.kind == "rounding" else rounded_by
+    rounded_by = None
+    if origin.kind == "singular":
+        rounded_by = find_rounding(replay, origin, outcome.best_scale)
+    elif origin.kind == "rounding":
+        rounded_by = nearest_rounding(replay, origin.node)
     return [rounded_by, origin.node] if rounded_by else [origin.node]
+
+
+def _fails_in_fp32(replay: Replay, outcome: Outcome) -> bool:
+    exact = replay.reference(update=outcome.symptom is Symptom.STATE).outcome
+    return bool(exact and exact.failed)  # if the fp32 run is unavailable, the trials decide
 
 
 def _dtype_error(outcome: Outcome) -> str | None:
@@ -79,7 +89,7 @@ def reason_for(member: Selector, guilty: list[Node], step: int) -> str:
     return f"{subject} overflowed {name} at step {step:,}{about}"
 
 
-# %% ../../nbs/fix/01_search.ipynb #search-class
+# %% ../../nbs/fix/01_search.ipynb #trial-class
 class Trial(NamedTuple):
     """This many steps, with the job's own random numbers or with another seed."""
 
@@ -88,7 +98,65 @@ class Trial(NamedTuple):
     update: bool = True  # a quick check of one step skips the optimizer
 
 
-Stop = tuple[Replay, Outcome, Node | None]  # the step that ended a trial, with its near miss if it did not fail
+class Stop(NamedTuple):
+    """The step that ended a trial."""
+
+    replay: Replay
+    outcome: Outcome
+    near_miss: Node | None = None  # if it did not fail
+
+
+# %% ../../nbs/fix/01_search.ipynb #chooser-class
+class Chooser:
+    """Hands out each op's candidates, one at a time."""
+
+    def __init__(self) -> None:
+        self.lines_tried = 0
+        self.skipped_whole_model = False  # whether one was left out because the patch would be all of the model
+        self._modules: dict[Place, Iterator[str]] = {}
+        self._statements: dict[tuple[str | None, int | None], tuple[CallStacks, Iterator[Statement]]] = {}
+
+    def next_member(self, stop: Stop, guilty: list[Node], patch: Patch, may_edit: bool) -> Selector | None:
+        """What to add to `patch` against these ops. It is a statement only if we `may_edit` the source."""
+        if not _within_reach(guilty):
+            return None
+        model = stop.replay.job.model
+        in_module = guilty[-1].place.module is not None
+        member: Selector | None = self._next_module(model, guilty, patch) if in_module else None
+        if member is None and may_edit:
+            member = self._next_statement(stop.replay, guilty, patch)
+        if member is None and not (in_module or stop.near_miss):
+            member = self._next_module(model, guilty, patch)
+        return member
+
+    def _next_module(self, model: nn.Module, guilty: list[Node], patch: Patch) -> str | None:
+        place = guilty[-1].place
+        # A backward op has no link to its module's inputs, so reuse the candidates of a forward failure there.
+        earlier = [names for other, names in self._modules.items() if other.module == place.module]
+        own = self._modules.setdefault(place, modules_for(model, guilty))
+        for name in itertools.chain(*earlier, own) if place.phase == "backward" else own:
+            if patch.covering(name) is None:
+                if not is_whole_model(model, [*patch.modules, name]):
+                    return name
+                self.skipped_whole_model = True
+        return None
+
+    def _next_statement(self, replay: Replay, guilty: list[Node], patch: Patch) -> Statement | None:
+        if replay.job.source_changed:
+            return None
+        line = guilty[-1].place.file, guilty[-1].place.line
+        if line not in self._statements:
+            stacks = CallStacks(replay)
+            self._statements[line] = stacks, stacks.statements_for(guilty)
+        stacks, statements = self._statements[line]
+        for statement in statements:
+            if statement not in patch.lines and not stacks.runs_the_model(patch | Patch.of({statement: ""})):
+                self.lines_tried += 1
+                return statement
+        return None
+
+
+# %% ../../nbs/fix/01_search.ipynb #search-class
 _MOST_ROUNDS = 200
 CANNOT_RUN = (RuntimeError, TypeError, AssertionError, MemoryError, Error)
 
@@ -103,15 +171,10 @@ class Search:
     added: Patch = field(default_factory=Patch)
     first_guilty: list[Node] = field(default_factory=list)
     steps_to_failure: int = 1  # up to and including the first one
-    lines_tried: int = 0
-    skipped_whole_model: bool = False  # whether a candidate was left out because the patch would be all of the model
+    chooser: Chooser = field(default_factory=Chooser)
     too_large: list[Selector] = field(default_factory=list)  # members whose trial ran out of memory
     _first_raised: str | None = None
     _added_for: dict[Selector, Trial] = field(default_factory=dict)
-    _candidates: dict[Place, Iterator[str]] = field(default_factory=dict)
-    _statements: dict[tuple[str | None, int | None], tuple[CallStacks, Iterator[Statement]]] = field(
-        default_factory=dict
-    )
     _tolerated: set[Place] = field(default_factory=set)  # near misses that no patch reaches
     _cleared: set[str] = field(default_factory=set)  # modules whose tight output needs no patch, such as a mask
     _fine_steps: set[int] = field(default_factory=set)
@@ -120,23 +183,33 @@ class Search:
     def patch(self) -> Patch:
         return self.given | self.added
 
+    @property
+    def lines_tried(self) -> int:
+        return self.chooser.lines_tried
+
+    @property
+    def skipped_whole_model(self) -> bool:
+        return self.chooser.skipped_whole_model
+
     def settle(self, trials: list[Trial]) -> Stop | None:
         """Add members until every trial passes. Returns the failure that no patch cured, if there is one."""
         waiting = list(trials)
         for _ in range(_MOST_ROUNDS):
             if not waiting:
                 return None
-            if (stop := self._try(waiting[0])) is None:
+            stop = self._try(waiting[0])
+            if stop is None:
                 del waiting[0]
-            elif self._cure(*stop, waiting[0]):
+            elif self._cure(stop, waiting[0]):
                 waiting = [waiting[0], *(trial for trial in trials if trial != waiting[0])]
-            elif stop[1].failed:
+            elif stop.outcome.failed:
                 return stop
         return self._run(self.patch, trials[-1], margins=False)
 
     def prune(self) -> bool:
         """Drop each member whose trial passes without it, largest first. Returns whether any was dropped."""
-        model, before = self.trials.first.job.model, len(self.added)
+        model = self.trials.first.job.model
+        before = len(self.added)
         earlier = [rule.selector for rule in self.added.rules[:-1]]  # the newest was needed on top of all the others
         for one in sorted(earlier, key=lambda one: -weight_share(model, [one]) if isinstance(one, str) else 1):
             rest = self.patch.without([one])
@@ -155,12 +228,13 @@ class Search:
             pass_on_unless_numeric(replay, outcome)
             if outcome.failed:
                 replay.before.offload()  # the state may outlive this trial, and the next one needs the memory
-                return replay, outcome, None
+                return Stop(replay, outcome)
             tight = tight_modules(outcome.stats, MARGIN_BITS) - self._cleared
             if margins and (tight or (done == trial.steps and trial.seed is None)):
-                if near_miss := _near_miss(replay, self._tolerated):
+                near_miss = _near_miss(replay, self._tolerated)
+                if near_miss:
                     replay.before.offload()
-                    return replay, outcome, near_miss
+                    return Stop(replay, outcome, near_miss)
                 self._cleared |= tight
         return None
 
@@ -171,54 +245,26 @@ class Search:
             except CANNOT_RUN as error:
                 if not self.added:
                     raise
-                self.too_large += [self.added.rules[-1].selector] * is_out_of_memory(error)
+                if is_out_of_memory(error):
+                    self.too_large.append(self.added.rules[-1].selector)
                 self.added = Patch(self.added.rules[:-1])  # the newest member has code that cannot run in fp32
 
-    def _cure(self, replay: Replay, outcome: Outcome, near_miss: Node | None, trial: Trial) -> bool:
-        step, guilty = replay.step, [near_miss] if near_miss else _guilty_ops(replay, outcome)
+    def _cure(self, stop: Stop, trial: Trial) -> bool:
+        """Add a member against what ended this trial. Returns whether there was one to add."""
+        replay, outcome, near_miss = stop
+        guilty = [near_miss] if near_miss else _guilty_ops(replay, outcome)
         if not self.first_guilty:
-            self.first_guilty, self.steps_to_failure = guilty, step - self.trials.first.step + 1
+            self.first_guilty = guilty
+            self.steps_to_failure = replay.step - self.trials.first.step + 1
             self._first_raised = outcome.raised
-        if not (near_miss or step in self._fine_steps):
-            exact = replay.reference(update=outcome.symptom is Symptom.STATE).outcome
-            if exact and exact.failed:  # if the fp32 run is unavailable, the trials decide
-                return False
-        self._fine_steps.add(step)
-        if _within_reach(guilty):
-            in_module = guilty[-1].place.module is not None
-            member: Selector | None = self._next_module(replay.job.model, guilty) if in_module else None
-            if member is None and (self.added.lines or not near_miss):  # a margin alone is not worth an edit
-                member = self._next_statement(replay, guilty)
-            if member is None and not (in_module or near_miss):
-                member = self._next_module(replay.job.model, guilty)
-            if member is not None:
-                self.added |= Patch.of({member: reason_for(member, guilty, step)})
-                self._added_for[member] = trial
-                return True
-        if near_miss:
+        if not (near_miss or replay.step in self._fine_steps) and _fails_in_fp32(replay, outcome):
+            return False
+        self._fine_steps.add(replay.step)
+        may_edit = bool(self.added.lines) or not near_miss  # a margin alone is not worth an edit
+        member = self.chooser.next_member(stop, guilty, self.patch, may_edit)
+        if member is not None:
+            self.added |= Patch.of({member: reason_for(member, guilty, replay.step)})
+            self._added_for[member] = trial
+        elif near_miss:
             self._tolerated.add(near_miss.place)
-        return False
-
-    def _next_module(self, model: nn.Module, guilty: list[Node]) -> str | None:
-        place = guilty[-1].place
-        # A backward op has no link to its module's inputs, so reuse the candidates of a forward failure there.
-        earlier = [names for other, names in self._candidates.items() if other.module == place.module]
-        own = self._candidates.setdefault(place, modules_for(model, guilty))
-        for name in itertools.chain(*earlier, own) if place.phase == "backward" else own:
-            if self.patch.covering(name) is None:
-                if not is_whole_model(model, [*self.patch.modules, name]):
-                    return name
-                self.skipped_whole_model = True
-        return None
-
-    def _next_statement(self, replay: Replay, guilty: list[Node]) -> Statement | None:
-        if replay.job.source_changed:
-            return None
-        if (line := (guilty[-1].place.file, guilty[-1].place.line)) not in self._statements:
-            self._statements[line] = (stacks := CallStacks(replay)), stacks.statements_for(guilty)
-        stacks, statements = self._statements[line]
-        for statement in statements:
-            if statement not in self.patch.lines and not stacks.runs_the_model(self.patch | Patch.of({statement: ""})):
-                self.lines_tried += 1
-                return statement
-        return None
+        return member is not None

@@ -46,9 +46,28 @@ def failure_to_retry(view: View) -> PastFailure | None:
     return next((failure for failure in view.open_failures if failure.replay), None)
 
 
+def _after_a_healthy_step(view: View) -> Move:
+    retry = failure_to_retry(view)
+    if retry:
+        why = "to go back to it" if retry.latest_try == view.setting else f"to try it {current_setting(view, retry)}"
+        return Move(replay_label(retry.step), f"Step {retry.step:,} failed. Replay it {why}.")
+    failed = view.failed_step_with(view.patch)
+    if view.patch and failed is not None:
+        return Move("Run", f"{what_failed(failed).capitalize()} has failed with this fp32 set.")
+    if view.patch and view.untried_step is not None:
+        return Move("Run", f"Step {view.untried_step:,}, which failed, has not been tried with this fp32 set.")
+    if view.one_step_only:
+        return Move("Export" if view.patch else None, "A capture holds one step. Step and Run only repeat it.")
+    if view.recipe.dtype == torch.bfloat16 and not view.audit:
+        return Move("Audit", "bf16 seldom overflows. Press Audit to look for rounding that does harm.")
+    if view.patch:
+        return Move("Export", "Press Run to try the fp32 set on more steps, or Export to use it in training.")
+    return Move("Run")
+
+
 def next_move(view: View) -> Move:
     """What a user most likely wants to do now. It is never to keep or to export a set that has failed."""
-    diagnosis, fix, failed = view.diagnosis, view.open_fix, view.failed_step_with(view.patch)
+    diagnosis, fix = view.diagnosis, view.open_fix
     if view.closed:
         return Move(None)
     if fix and fix._patch and view.failed_step_with(view.patch | fix._patch) is None:
@@ -62,20 +81,7 @@ def next_move(view: View) -> Move:
     if diagnosis:
         is_open = not fix or bool(fix._patch)
         return Move("Find fix" if diagnosis.fp32_fixes and diagnosis._remedy in SEARCHED_FOR and is_open else None)
-    if retry := failure_to_retry(view):
-        why = "to go back to it" if retry.latest_try == view.setting else f"to try it {current_setting(view, retry)}"
-        return Move(replay_label(retry.step), f"Step {retry.step:,} failed. Replay it {why}.")
-    if view.patch and failed is not None:
-        return Move("Run", f"{what_failed(failed).capitalize()} has failed with this fp32 set.")
-    if view.patch and view.untried_step is not None:
-        return Move("Run", f"Step {view.untried_step:,}, which failed, has not been tried with this fp32 set.")
-    if view.one_step_only:
-        return Move("Export" if view.patch else None, "A capture holds one step. Step and Run only repeat it.")
-    if view.recipe.dtype == torch.bfloat16 and not view.audit:
-        return Move("Audit", "bf16 seldom overflows. Press Audit to look for rounding that does harm.")
-    if view.patch:
-        return Move("Export", "Press Run to try the fp32 set on more steps, or Export to use it in training.")
-    return Move("Run")
+    return _after_a_healthy_step(view)
 
 
 # %% ../../nbs/ui/07_controls.ipynb #small-widgets
@@ -92,7 +98,8 @@ def button(label: str, tooltip: str, on_click: Callable[[], object]) -> Any:
 
 
 # %% ../../nbs/ui/07_controls.ipynb #progress-widget
-_SECONDS_BETWEEN_UPDATES, _LAP = 0.1, 20
+_SECONDS_BETWEEN_UPDATES = 0.1
+_LAP = 20
 
 
 class ProgressBar:
@@ -105,7 +112,9 @@ class ProgressBar:
 
     @contextlib.contextmanager
     def __call__(self, label: str, total: int | None) -> Iterator[Tick]:
-        done, due, shown_before = 0, 0.0, self.box.layout.display
+        done = 0
+        due = 0.0
+        shown_before = self.box.layout.display
 
         def tick(note: str) -> None:
             nonlocal done, due
@@ -116,18 +125,22 @@ class ProgressBar:
                 status = escape(f"{label}: step {done:,}{f' of {total:,}' if total else ''}, {note}")
                 self._note.value = f"{status} <small>To stop, interrupt the kernel.</small>"
 
-        self._bar.value, self._bar.max, self._note.value = 0, total or _LAP, escape(f"{label}…")
+        self._bar.value = 0
+        self._bar.max = total or _LAP
+        self._note.value = escape(f"{label}…")
         self.box.layout.display = None
         try:
             yield tick
         finally:
             self.box.layout.display = shown_before
-            self._bar.value, self._note.value = 0, ""
+            self._bar.value = 0
+            self._note.value = ""
 
 
 # %% ../../nbs/ui/07_controls.ipynb #changes
 def _changed(session: Session, what: str, change: Callable[[], None]) -> str:
-    before, run = session.record, session.run
+    before = session.record
+    run = session.run
     if before and run.can_replay and (run.stale or not run.replays_record):
         before = session.replay()  # so that both results are of one step, and differ by this change alone
     change()
@@ -169,9 +182,10 @@ def export(session: Session, path: str) -> str:
     written = session.export(path.strip(), strict=True)
     verdict = written.use
     view = view_of(session)
+    failed = view.failed_step_with(view.patch)
     if not view.patch:
         verdict = f"Nothing is ticked, so that is the suggested fix. {verdict}"
-    elif (failed := view.failed_step_with(view.patch)) is not None:
+    elif failed is not None:
         verdict = f"But {what_failed(failed)} still fails with this set."
     elif view.diagnosis and not view.stale:  # a watcher's, which does not repeat here
         verdict = f"But this set has not been seen to cure step {view.diagnosis.step:,}."
@@ -186,9 +200,12 @@ def export(session: Session, path: str) -> str:
 def reset(session: Session) -> str:
     """Go back to the first step."""
     session.reset()
-    kept = " The ticked modules stay in fp32." * bool(session.patch.modules)
-    kept += " The kept lines stay in fp32." * bool(session.patch.lines)
-    return f"Back at the starting weights and the first batch.{kept}"
+    said = "Back at the starting weights and the first batch."
+    if session.patch.modules:
+        said += " The ticked modules stay in fp32."
+    if session.patch.lines:
+        said += " The kept lines stay in fp32."
+    return said
 
 
 def error_html(error: BaseException, measuring: bool = False) -> str:

@@ -5,9 +5,9 @@
 # %% ../../nbs/ui/09_dashboard.ipynb #imports
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import ipywidgets as widgets
 
@@ -23,8 +23,175 @@ from .controls import KEEP_FIX, ProgressBar, button, failure_to_retry, html_widg
 from .kernel import after_this_cell
 from .module_list import ModuleList
 from .report import SavedView
-from .rounding_panels import audit_panel, rounding_panel
 from .timeline import TimelinePanel
+
+
+# %% ../../nbs/ui/09_dashboard.ipynb #toolbar-class
+class Act(Protocol):
+    """Runs an action, and shows the HTML that it returns or the error that it raises, in `note` if that is given."""
+
+    def __call__(self, label: str, action: Callable[[], object], note: Any = None) -> None: ...
+
+
+class Toolbar:
+    """The row of controls that is always there. Its widget is `box`."""
+
+    def __init__(self, session: Session, act: Act) -> None:
+        self._session = session
+        self._act = act
+        self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 0"))
+        self._path = widgets.Text(CONFIG_NAME, layout=dict(width="130px", margin="2px 16px 2px 0"))
+        self._precision = widgets.Dropdown(
+            options=list(RECIPES), value=session.job.recipe.name, layout=dict(width="120px", margin="2px 0 2px 16px")
+        )
+        self._precision.observe(lambda change: self._use(change.new), "value")
+        row = [
+            self.button("Step", "Train on one batch. If it fails, go past it as a trainer would", session.step),
+            self.button(
+                "Run",
+                "Train this many steps, or stop just before the first failure",
+                lambda: session.run_until_failure(self._steps.value),
+            ),
+            self._steps,
+            html_widget("steps", margin="0 16px 0 5px"),
+            self.button("Replay", "Run the last step again, without training", session.replay),
+            self.button("Audit", "Look for rounding that harms the next 20 steps", lambda: session.run_audit(20)),
+            self.button(
+                "Find fix", "Search for a few modules or lines to keep in fp32", lambda: session.suggest_fix(20)
+            ),
+            self.button(
+                "Export",
+                "Write the kept modules to this .json or .py file, or the kept lines to this .diff",
+                lambda: controls.export(session, self._path.value),
+            ),
+            self._path,
+            self.button(
+                "Reset", "Go back to the starting weights and the first batch", lambda: controls.reset(session)
+            ),
+            self._precision,
+        ]
+        self.box = widgets.HBox(row, layout=dict(flex_flow="row wrap", align_items="center", margin="6px 0"))
+
+    def button(self, label: str, tooltip: str, action: Callable[[], object]) -> Any:
+        """A button whose action runs under the progress bar."""
+        return button(label, tooltip, lambda: self._act(label, action))
+
+    def show(self, view: View, others: Iterable[Any]) -> None:
+        """Follow the view. The `others` are buttons elsewhere on the page, which may be the next move too."""
+        self._precision.value = view.recipe.name
+        names = export_names(view.patch)
+        if self._path.value in (CONFIG_NAME, DIFF_NAME) and self._path.value not in names:
+            self._path.value = names[0] if names else CONFIG_NAME
+        move = next_move(view)
+        for control in (*self.box.children, *others):
+            control.disabled = view.closed
+            if isinstance(control, widgets.Button):
+                control.button_style = "primary" if control.description == move.button else ""
+
+    def _use(self, precision: str) -> None:
+        if precision != self._session.job.recipe.name:
+            self._act("Replay", lambda: controls.switch(self._session, precision))
+
+
+# %% ../../nbs/ui/09_dashboard.ipynb #page-class
+def _show_if(condition: object, widget: Any) -> None:
+    widget.layout.display = None if condition else "none"
+
+
+class Page:
+    """All the widgets, showing one view. The widget is `box`."""
+
+    def __init__(self, session: Session, act: Act, style: str) -> None:
+        self.view = view_of(session)
+        self.progress = ProgressBar()
+        self.message = html_widget()  # what the last action said
+        self.change_note = html_widget()  # the same for a checkbox, beside the list, where the user is looking
+        self.modules = ModuleList(self.view, self._toggle, self._select)
+        self.timeline = TimelinePanel(self.view, self._replay_step)
+        self._session = session
+        self._act = act
+        self._toolbar = toolbar = Toolbar(session, act)
+        self._verdict, self._hint, self._fix, self._lines = (html_widget() for _ in range(4))
+        self._findings, self._glance_note, self._detail, self._history = (html_widget() for _ in range(4))
+        self._retry = button("", "Run the failed step again as the job is now", self._replay_failure)
+        self._keep_fix = toolbar.button(KEEP_FIX, "Apply the suggested fix and replay the step", self._apply_fix)
+        self._keep_fix.layout.margin = "8px 0 0"
+        self._release_lines = toolbar.button(
+            "Release these lines", "Run them in half precision again", lambda: controls.release_lines(session)
+        )
+        self._look = toolbar.button("Look inside", "Replay the step op by op", partial(session.measure, any_size=True))
+        column = [
+            html_widget(style, display="none"),
+            self._verdict,
+            toolbar.box,
+            self.progress.box,
+            self.message,
+            widgets.HBox([self._retry, self._hint], layout=dict(align_items="center")),
+            self._fix,
+            widgets.HBox([self._keep_fix]),
+            self._lines,
+            widgets.HBox([self._release_lines]),
+            self._findings,
+            self.change_note,
+            self.modules.box,
+            widgets.HBox([self._glance_note, self._look]),
+            self._detail,
+            self._history,
+            self.timeline.box,
+        ]
+        self.box = widgets.VBox(column).add_class("amp")
+
+    def render(self, view: View, with_history: bool) -> dict[Any, str]:
+        """The HTML for each panel. Nothing is sent yet."""
+        findings = panels.first_nan_panel(view, live=True) + panels.audit_panel(view) + panels.warnings_panel(view)
+        hint = next_move(view).hint
+        return {
+            self._hint: f'<div class="amp-quiet amp-hint">{hint}</div>' if hint else "",
+            self._verdict: panels.verdict_panel(view),
+            self._fix: panels.with_buttons(panels.fix_panel(view, live=True)) if view.open_fix else "",
+            self._findings: panels.with_buttons(findings) + panels.rounding_panel(view),
+            self._lines: panels.lines_panel(view),
+            self._glance_note: panels.glance_note(view),
+            self._detail: panels.module_panel(view, self.modules.selected),
+            self._history: panels.history_panel(view) if with_history else "",
+        }
+
+    def show(self, view: View, html: dict[Any, str]) -> None:
+        """Send a view that has been rendered."""
+        self.view = view
+        retry = failure_to_retry(view)
+        self._retry.description = replay_label(retry.step) if retry else ""
+        _show_if(retry, self._retry)
+        _show_if(panels.glance_note(view) and view.can_measure, self._look)
+        _show_if(view.patch.lines, self._release_lines)
+        self._toolbar.show(view, others=[self._keep_fix, self._release_lines, self._retry])
+        _show_if(view.open_fix and view.open_fix._patch and not view.closed, self._keep_fix)
+        self.modules.show(view)
+        self.timeline.show(view)
+        for widget, value in html.items():
+            widget.value = value
+
+    def _toggle(self, module: str, keep: bool) -> None:
+        self._act("Replay", lambda: controls.toggle(self._session, module, keep), self.change_note)
+
+    def _apply_fix(self) -> str:
+        self.modules.thaw()
+        return controls.keep_fix(self._session)
+
+    def _replay_step(self, step: int) -> None:
+        self._act("Replay", lambda: self._session.replay(step))
+
+    def _replay_failure(self) -> None:
+        failure = failure_to_retry(self.view)
+        if failure:
+            self._replay_step(failure.step)
+
+    def _select(self) -> None:
+        if self._glance_note.value and self.view.can_measure:
+            self._look.click()
+        else:
+            self._detail.value = panels.module_panel(self.view, self.modules.selected)
+
 
 # %% ../../nbs/ui/09_dashboard.ipynb #dashboard-class
 _REST_PER_REDRAW = 10
@@ -38,73 +205,15 @@ class Dashboard:
     """The widget is `box`. An inspector makes one dashboard, however often it is displayed."""
 
     def __init__(self, session: Session) -> None:
-        self._session, self._busy, self._saved = session, False, SavedView(self._current)
-        self.view, self._is_behind = view_of(session), False
-        self._progress, self._message = ProgressBar(), html_widget()
-        self._change_note, self._hint = html_widget(), html_widget()
-        self._verdict, self._findings, self._fix, self._detail, self._history = (html_widget() for _ in range(5))
-        self.modules = ModuleList(self.view, self._toggle, self._select)
-        self.timeline = TimelinePanel(self.view, self._replay_step)
-        self._retry = button("", "Run the failed step again as the job is now", self._replay_failure)
-        self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 0"))
-        self._path = widgets.Text(CONFIG_NAME, layout=dict(width="130px", margin="2px 16px 2px 0"))
-        self._precision = widgets.Dropdown(
-            options=list(RECIPES), value=session.job.recipe.name, layout=dict(width="120px", margin="2px 0 2px 16px")
-        )
-        self._precision.observe(lambda change: self._use(change.new), "value")
-        self._keep_fix = self._button(KEEP_FIX, "Apply the suggested fix and replay the step", self._apply_fix)
-        self._keep_fix.layout.margin = "8px 0 0"
-        self._glance_note, self._lines = html_widget(), html_widget()
-        self._release_lines = self._button(
-            "Release these lines", "Run them in half precision again", lambda: controls.release_lines(session)
-        )
-        self._look = self._button("Look inside", "Replay the step op by op", partial(session.measure, any_size=True))
-        self._controls = [
-            self._button("Step", "Train on one batch. If it fails, go past it as a trainer would", session.step),
-            self._button(
-                "Run",
-                "Train this many steps, or stop just before the first failure",
-                lambda: session.run_until_failure(self._steps.value),
-            ),
-            self._steps,
-            html_widget("steps", margin="0 16px 0 5px"),
-            self._button("Replay", "Run the last step again, without training", session.replay),
-            self._button("Audit", "Look for rounding that harms the next 20 steps", lambda: session.run_audit(20)),
-            self._button(
-                "Find fix", "Search for a few modules or lines to keep in fp32", lambda: session.suggest_fix(20)
-            ),
-            self._button(
-                "Export",
-                "Write the kept modules to this .json or .py file, or the kept lines to this .diff",
-                lambda: controls.export(session, self._path.value),
-            ),
-            self._path,
-            self._button(
-                "Reset", "Go back to the starting weights and the first batch", lambda: controls.reset(session)
-            ),
-            self._precision,
-        ]
-        self.box = widgets.VBox(
-            [
-                html_widget(panels.style_sheet() + self._saved.hiding_style, display="none"),
-                self._verdict,
-                widgets.HBox(self._controls, layout=dict(flex_flow="row wrap", align_items="center", margin="6px 0")),
-                *(self._progress.box, self._message),
-                widgets.HBox([self._retry, self._hint], layout=dict(align_items="center")),
-                *(
-                    self._fix,
-                    widgets.HBox([self._keep_fix]),
-                    self._lines,
-                    widgets.HBox([self._release_lines]),
-                    self._findings,
-                ),
-                *(self._change_note, self.modules.box, widgets.HBox([self._glance_note, self._look])),
-                *(self._detail, self._history, self.timeline.box),
-            ]
-        ).add_class("amp")
+        self._session = session
+        self._busy = False  # with an action
+        self._is_behind = False  # the session has changed since the page was drawn
+        self._rests_until = 0.0
+        self._saved = SavedView(self._current)
+        self.page = Page(session, self._act, panels.style_sheet() + self._saved.hiding_style)
+        self.box = self.page.box
         is_large = len(session.run.history.modules) > MOST_SURVEYED_UNASKED
         self._plots_follow = is_large and after_this_cell(self._catch_up)
-        self._rests_until = 0.0
         session.listeners.add(self)
         self()
 
@@ -112,10 +221,10 @@ class Dashboard:
         """The session has changed."""
         if self._busy:
             return
-        self._message.value = self._change_note.value = ""
+        self.page.message.value = self.page.change_note.value = ""
         start = time.monotonic()
         self._saved.follow(click=False)
-        self.modules.thaw()
+        self.page.modules.thaw()
         self._is_behind = True
         if not (start < self._rests_until and _trains_on(self._session) and after_this_cell(self._catch_up)):
             self._redraw()
@@ -123,17 +232,20 @@ class Dashboard:
 
     def mimebundle(self) -> dict[str, Any]:
         """The live widget, and the static view for where there is no kernel."""
-        view, widget = self._current(), {"version_major": 2, "version_minor": 0, "model_id": self.box.model_id}
+        view = self._current()
+        widget = {"version_major": 2, "version_minor": 0, "model_id": self.box.model_id}
         static = {"text/plain": summary(view), "text/html": self._saved.displayed(view)}
         return static | {"application/vnd.jupyter.widget-view+json": widget}
 
     def _current(self) -> View:
         if self._is_behind:
             self._redraw()
-        return self.view
+        return self.page.view
 
     def _catch_up(self) -> None:
-        self._is_behind, self._plots_follow = self._is_behind or self._plots_follow, False
+        if self._plots_follow:
+            self._is_behind = True
+            self._plots_follow = False
         self._current()
 
     def _redraw(self) -> None:
@@ -142,91 +254,36 @@ class Dashboard:
             self._draw(measured_view(self._session))
         except (Exception, KeyboardInterrupt) as error:
             said = panels.banner("failed", controls.error_html(error, measuring=True))
-            self._message.value = self._message.value or said
+            self.page.message.value = self.page.message.value or said
             with contextlib.suppress(Exception):  # a fault in a panel must not stop the training that called us
                 uninterrupted(lambda: self._draw(view_of(self._session)))
             if isinstance(error, KeyboardInterrupt):
                 raise
 
     def _draw(self, view: View) -> None:
-        findings = panels.first_nan_panel(view, live=True) + audit_panel(view) + panels.warnings_panel(view)
-        html = {
-            self._verdict: panels.verdict_panel(view),
-            self._fix: panels.with_buttons(panels.fix_panel(view, live=True)) if view.open_fix else "",
-            self._findings: panels.with_buttons(findings) + rounding_panel(view),
-            self._lines: panels.lines_panel(view),
-            self._glance_note: panels.glance_note(view),
-            self._detail: panels.module_panel(view, self.modules.selected),
-            self._history: "" if self._plots_follow else panels.history_panel(view),
-        }
-        # Nothing has been sent so far, so the page has shown the old moment whole while the slow parts were drawn.
-        self.view, self._is_behind = view, False
-        self._draw_controls(view)
-        self.modules.show(view)
-        self.timeline.show(view)
-        for widget, value in html.items():
-            widget.value = value
-
-    def _draw_controls(self, view: View) -> None:
-        move, self._precision.value, patch = next_move(view), view.recipe.name, view.patch
-        retry, fix = failure_to_retry(view), view.open_fix
-        self._retry.description = replay_label(retry.step) if retry else ""
-        self._retry.layout.display = None if retry else "none"
-        self._look.layout.display = None if panels.glance_note(view) and view.can_measure else "none"
-        self._release_lines.layout.display = None if patch.lines else "none"
-        if self._path.value in (CONFIG_NAME, DIFF_NAME) and self._path.value not in (names := export_names(patch)):
-            self._path.value = names[0] if names else CONFIG_NAME
-        for control in (*self._controls, self._keep_fix, self._release_lines, self._retry):
-            control.disabled = view.closed
-            if isinstance(control, widgets.Button):
-                control.button_style = "primary" if control.description == move.button else ""
-        self._keep_fix.layout.display = None if fix and fix._patch and not view.closed else "none"
-        self._hint.value = move.hint and f'<div class="amp-quiet amp-hint">{move.hint}</div>'
+        html = self.page.render(view, with_history=not self._plots_follow)
+        self._is_behind = False
+        self.page.show(view, html)
 
     def _act(self, label: str, action: Callable[[], object], note: Any = None) -> None:
-        """Run an action, and show the HTML that it returns or the error that it raises in `note`."""
-        session, usual, note = self._session, self._session.progress, note or self._message
+        session, page = self._session, self.page
+        usual_progress = session.progress
+        note = note or page.message
         try:
-            self._busy, self._is_behind, session.progress = True, True, self._progress
-            self._message.value = self._change_note.value = ""
-            with self._progress(label, None):
+            self._busy = self._is_behind = True
+            session.progress = page.progress
+            page.message.value = page.change_note.value = ""
+            with page.progress(label, None):
                 try:
                     said = action()
                     note.value = panels.banner("note", said) if isinstance(said, str) else ""
                 except (Exception, KeyboardInterrupt) as error:
                     note.value = panels.banner("failed", controls.error_html(error))
-                with contextlib.suppress(KeyboardInterrupt), self._progress("Measuring", None):  # the page says so
+                with contextlib.suppress(KeyboardInterrupt), page.progress("Measuring", None):  # the page says so
                     self._redraw()
             self._saved.follow(click=True)
             with contextlib.suppress(KeyboardInterrupt):
                 uninterrupted(self._saved.write)
         finally:
-            self._busy, session.progress = False, usual
-
-    def _button(self, label: str, tooltip: str, action: Callable[[], object]) -> Any:
-        return button(label, tooltip, lambda: self._act(label, action))
-
-    def _toggle(self, module: str, keep: bool) -> None:
-        # The answer goes beside the checkbox, where the user is looking.
-        self._act("Replay", lambda: controls.toggle(self._session, module, keep), self._change_note)
-
-    def _apply_fix(self) -> str:
-        self.modules.thaw()
-        return controls.keep_fix(self._session)
-
-    def _replay_step(self, step: int) -> None:
-        self._act("Replay", lambda: self._session.replay(step))
-
-    def _replay_failure(self) -> None:
-        if failure := failure_to_retry(self.view):
-            self._replay_step(failure.step)
-
-    def _use(self, precision: str) -> None:
-        if precision != self._session.job.recipe.name:
-            self._act("Replay", lambda: controls.switch(self._session, precision))
-
-    def _select(self) -> None:
-        if self._glance_note.value and self.view.can_measure:
-            self._look.click()
-        else:
-            self._detail.value = panels.module_panel(self.view, self.modules.selected)
+            self._busy = False
+            session.progress = usual_progress

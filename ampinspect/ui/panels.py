@@ -4,18 +4,25 @@
 
 # %% ../../nbs/ui/05_panels.ipynb #imports
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from html import escape
 from importlib.resources import files
 
+import numpy as np
+
 from ..diagnose.diagnosis import Diagnosis, details_html, headline
 from ..diagnose.wording import offering
 from ..fix.suggest import without_next_call
+from ..health.audit import ModuleRounding
+from ..health.gradient_error import LEAST_ERROR
+from ..health.lost_updates import MOST_SURVIVING
 from ..patch.edits import edit_html
 from ..patch.rules import members_text
 from ..session.timeline import Setting, what_failed
 from ..session.view import View, health, verdict
-from ..text import module_label, number
+from ..text import module_label, number, percent
+from .colours import BLUE, ORANGE
 from .graphs import graph_html
 
 # %% ../../nbs/ui/05_panels.ipynb #banners
@@ -34,7 +41,8 @@ def banner(state: str, html: str) -> str:
 
 def verdict_panel(view: View) -> str:
     """The verdict, and under it what is being run."""
-    state, notes = health(view), list(view.notes)
+    state = health(view)
+    notes = list(view.notes)
     if view.source == "replay" and view.record and view.latest_step and view.record.step < view.latest_step:
         notes.append(f"This is a replay of an earlier step. Training has reached step {view.latest_step:,}.")
     under = "".join(f'<div class="amp-quiet">{escape(note)}</div>' for note in notes)
@@ -50,13 +58,22 @@ _BUTTONS = {
     "replay": "Replay",
     "reset": "Reset",
 }
-_CALL = re.compile(rf"(?s)<(pre|code|svg)\b.*?</\1>|(Call )?(?<![\w.])({'|'.join(_BUTTONS)})\((?:steps)?\)")
+_CALL = re.compile(
+    rf"(?s)<(?P<code>pre|code|svg)\b.*?</\1>|(?P<verb>Call )?(?<![\w.])(?P<method>{'|'.join(_BUTTONS)})\((?:steps)?\)"
+)
+
+
+def _as_button(call: re.Match[str]) -> str:
+    if call["code"]:
+        return call[0]
+    label = _BUTTONS[call["method"]]
+    return f"Press {label}" if call["verb"] else label
 
 
 def with_buttons(html: str) -> str:
     """A message of ours, with the name of a button in place of each call that has one."""
     html = re.sub(r"Try keep_fp32\(&#x27;(.*?)&#x27;\)", r"Try ticking \1", html)
-    return _CALL.sub(lambda call: call[0] if call[1] else f"{'Press ' * bool(call[2])}{_BUTTONS[call[3]]}", html)
+    return _CALL.sub(_as_button, html)
 
 
 # %% ../../nbs/ui/05_panels.ipynb #finding-panels
@@ -66,7 +83,7 @@ def _input_ranges(diagnosis: Diagnosis) -> list[str]:
     if any(f"[{number(extent.low)}, " in said for _, extent in diagnosis._inputs for said in diagnosis._evidence):
         return []  # the evidence has them already
     subject = f"The inputs of {op} span" if len(ranges) > 1 else f"The input of {op} spans"
-    return [f"{subject} {', and '.join(ranges)}."] * bool(ranges)
+    return [f"{subject} {', and '.join(ranges)}."] if ranges else []
 
 
 def origin_html(diagnosis: Diagnosis, portable: bool) -> str:
@@ -77,14 +94,16 @@ def origin_html(diagnosis: Diagnosis, portable: bool) -> str:
 
 def first_nan_panel(view: View, portable: bool = False, live: bool = False) -> str:
     """The origin's source line, the evidence and the advice, beside the graph of the ops around it."""
-    if not (diagnosis := view.diagnosis):
+    diagnosis = view.diagnosis
+    if not diagnosis:
         return ""
     if view.open_fix:
         diagnosis = offering(diagnosis, "See the suggested fix.")
     elif live:
         diagnosis = offering(diagnosis, "Press Find fix to search for the {} to keep in fp32.")
     title = "Cause of the exception" if diagnosis.raised else "First NaN or inf"
-    title += " <small>before the latest change</small>" * view.stale
+    if view.stale:
+        title += " <small>before the latest change</small>"
     return f"<h3>{title}</h3>{origin_html(diagnosis, portable)}"
 
 
@@ -95,7 +114,8 @@ def failure_panel(diagnosis: Diagnosis) -> str:
 
 def earlier_failure_panel(view: View, portable: bool) -> str:
     """What went wrong before the step turned healthy. A reader who was not there needs that half of the story."""
-    if view.diagnosis or not (failure := view.last_failure):
+    failure = view.last_failure
+    if view.diagnosis or not failure:
         return ""
     details = origin_html(replace(failure, advice=""), portable)
     return f"<h3>Earlier failure</h3><b>{escape(headline(failure))}</b>{details}"
@@ -109,12 +129,14 @@ def warnings_panel(view: View) -> str:
 
 def lines_panel(view: View) -> str:
     """The kept statements, as the edit that an export would hold."""
-    return f"<h3>Lines in fp32</h3>{edit_html(lines)}" if (lines := view.patch.lines) else ""
+    lines = view.patch.lines
+    return f"<h3>Lines in fp32</h3>{edit_html(lines)}" if lines else ""
 
 
 def fix_panel(view: View, live: bool = False) -> str:
     """The result of the latest search."""
-    if not (fix := view.fix):
+    fix = view.fix
+    if not fix:
         return ""
     failed = view.failed_step_with(fix._patch) if fix._patch else None
     shown = without_next_call(fix) if live or not view.open_fix or failed is not None else fix
@@ -127,10 +149,11 @@ def fix_panel(view: View, live: bool = False) -> str:
 # %% ../../nbs/ui/05_panels.ipynb #plot-panels
 def headroom_title(view: View) -> str:
     """Says which step the figures in the list are from."""
-    if not (survey := view.survey):
+    survey = view.survey
+    if not survey:
         return "how close each module comes to overflowing"
     when = "in the evaluation" if view.source == "evaluation" else f"at step {survey.step:,}"
-    change = f", {'replayed with' if survey.thorough else 'before'} the latest change" * view.stale
+    change = f", {'replayed with' if survey.thorough else 'before'} the latest change" if view.stale else ""
     return f"how close each module comes to overflowing {when}{change}"
 
 
@@ -146,14 +169,14 @@ def glance_note(view: View) -> str:
 
 def setting_text(setting: Setting) -> str:
     """A precision and the size of an fp32 set."""
+    if not setting.kept:
+        return setting.precision
     modules = sum(isinstance(member, str) for member in setting.kept)
-    return setting.precision + f" with {members_text(modules, len(setting.kept) - modules)} in fp32" * bool(
-        setting.kept
-    )
+    return f"{setting.precision} with {members_text(modules, len(setting.kept) - modules)} in fp32"
 
 
 def _history_notes(view: View, scaled: bool) -> list[str]:
-    notes = ["A step fails if it overflows even at the floor."] * scaled
+    notes = ["A step fails if it overflows even at the floor."] if scaled else []
     if len(view.settings) > 1 or any(setting != view.setting for _, setting in view.settings):
         notes += [f"From step {at:,} on: {setting_text(setting)}." for at, setting in view.settings[-5:]]
     if view.source == "replay":
@@ -168,7 +191,8 @@ def history_panel(view: View, portable: bool = False) -> str:
     from ampinspect.ui.pictures import picture  # matplotlib takes a second to import, which the rest need not wait for
     from ampinspect.ui.plots import history_figures, was_scaled
 
-    figures, scaled = history_figures(view), was_scaled(view)
+    figures = history_figures(view)
+    scaled = was_scaled(view)
     scale = picture(figures[0], "Loss scale, loss and gradient norm by step", portable)
     drift = picture(figures[1], "Headroom of the tightest modules by step", portable)
     usable = view.survey.window if view.survey and scaled else None
@@ -195,3 +219,51 @@ def module_panel(view: View, module: str | None, portable: bool = False) -> str:
     plot = picture(figure, f"Values and history of {module_label(module)}", portable)
     note = "The histogram is of what the module returns. Its largest value and its history include the ops inside it."
     return f'{title}{plot}<div class="amp-quiet">{note}</div>'
+
+
+# %% ../../nbs/ui/05_panels.ipynb #rounding-bars
+_ROWS = 6
+
+
+def _bars(rows: Iterable[tuple[str, float, float, bool]]) -> str:
+    """For each module: its figure, the share of the bar to fill, and whether the figure is bad."""
+    return "".join(
+        f'<div class="amp-share"><div>{escape(module_label(module))}</div><div class="amp-track">'
+        f'<div style="width:{100 * filled:.0f}%;background:{ORANGE if is_bad else BLUE}"></div></div>'
+        f"<div>{percent(figure)}</div></div>"
+        for module, figure, filled, is_bad in rows
+    )
+
+
+def _error_bars(rows: Sequence[ModuleRounding]) -> str:
+    errors = {row.module: row.error for row in rows if row.error is not None}
+    growth = dict(zip(errors, np.diff([0, *errors.values()]), strict=True))
+    shown = sorted(errors, key=lambda name: -growth[name])[:_ROWS]
+    full = max([0.1, *errors.values()])
+    return _bars((name, error, error / full, error > LEAST_ERROR) for name, error in errors.items() if name in shown)
+
+
+def _survival_bars(rows: Sequence[ModuleRounding]) -> str:
+    shares = sorted((row.surviving, row.module) for row in rows if row.surviving is not None)[:_ROWS]
+    return _bars((module, share, share, share < MOST_SURVIVING) for share, module in shares)
+
+
+# %% ../../nbs/ui/05_panels.ipynb #rounding-panels
+def rounding_panel(view: View) -> str:
+    """The last step's rounding, by module."""
+    rows = view.rounding
+    if not rows or not view.record:
+        return ""
+    note = "Against the same step without rounding. An error does harm only if the audit says so."
+    return (
+        f'<div class="amp-columns"><div><h3>Rounding error <small>of the outputs where it grows most, at step '
+        f'{view.record.step:,}</small></h3>{_error_bars(rows)}<div class="amp-quiet">{note}</div></div>'
+        "<div><h3>Surviving share of the update <small>lowest first</small></h3>"
+        f"{_survival_bars(rows) or 'No update to a half-precision weight or buffer was seen in this step.'}"
+        "</div></div>"
+    )
+
+
+def audit_panel(view: View) -> str:
+    """The latest audit."""
+    return f"<h3>Audit</h3>{view.audit._repr_html_()}" if view.audit else ""

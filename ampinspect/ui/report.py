@@ -24,7 +24,6 @@ from ..text import module_label
 from . import panels
 from .kernel import after_this_cell, kernel_shell, new_output
 from .module_rows import ModuleLine, header_cells, legend, module_lines, row_cells
-from .rounding_panels import audit_panel, rounding_panel
 
 # %% ../../nbs/ui/06_report.ipynb #module-table
 _ROWS_IN_VIEW, _ROWS_IN_REPORT = 8, 15
@@ -49,9 +48,9 @@ def _body(view: View, portable: bool) -> str:
         modules += f"<details><summary>All modules, in execution order</summary>{everything}</details>"
         modules += panels.module_panel(view, lines[0].name)
     findings = panels.first_nan_panel(view, portable) + panels.earlier_failure_panel(view, portable)
-    findings += audit_panel(view) + panels.warnings_panel(view) + panels.fix_panel(view)
+    findings += panels.audit_panel(view) + panels.warnings_panel(view) + panels.fix_panel(view)
     findings += "" if view.fix and view.fix._patch.lines == view.patch.lines else panels.lines_panel(view)
-    measured = rounding_panel(view) + modules if view.survey else ""
+    measured = panels.rounding_panel(view) + modules if view.survey else ""
     return panels.verdict_panel(view) + findings + measured + panels.history_panel(view, portable)
 
 

@@ -1,3 +1,4 @@
+# ruff: noqa: F811
 import json
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 from helpers import SILENT, TESTS, fp32_set, healthy_job, overflowing_job
 from IPython.core.error import UsageError
+from shells import shell  # noqa: F401
 
 import ampinspect
 

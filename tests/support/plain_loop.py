@@ -124,18 +124,44 @@ def train(case, precision=None, patch=None, steps=None, around=None, keep_going=
     return outcome
 
 
+def _master_copies(optimizer):
+    """Point the optimizer at copies of its weights, and return each weight's copy."""
+    masters = {}
+    for group in optimizer.param_groups:
+        masters |= {p: p.detach().clone().requires_grad_() for p in group["params"]}
+        group["params"] = [masters[p] for p in group["params"]]
+    return masters
+
+
+def _update(optimizer, scaler, masters):
+    for param, master in masters.items():
+        master.grad = None if param.grad is None else param.grad.float()
+    scaler.step(optimizer)
+    scaler.update()
+    with torch.no_grad():
+        for param, master in masters.items():
+            param.copy_(master)
+
+
+def _failure(loss, model, masks, scaler):
+    if not _finite([torch.tensor(loss)]):
+        return "loss is not finite"
+    if not _finite(t for name, t in model.state_dict().items() if name not in masks):
+        return "a weight or buffer is not finite"
+    if scaler.get_scale() < MIN_SCALE:
+        return "loss scale collapsed"
+    return None
+
+
 def _train(case, outcome, precision, patch, steps, around, keep_going, device):
     torch.manual_seed(0)
     job = case.build()
     model, optimizer = job["model"].to(device), job["optimizer"]
     precision = precision or job["precision"]
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[precision[:4]]
-    mixed, scaled = precision.endswith("mixed"), precision in ("fp16-mixed", "fp16-master")
-    masters = {}
-    if precision.endswith("master"):
-        for group in optimizer.param_groups:
-            masters |= {p: p.detach().clone().requires_grad_() for p in group["params"]}
-            group["params"] = [masters[p] for p in group["params"]]
+    mixed = precision.endswith("mixed")
+    scaled = precision in ("fp16-mixed", "fp16-master")
+    masters = _master_copies(optimizer) if precision.endswith("master") else {}
     if patch:
         patch(model)
     masks = {name for name, buffer in model.named_buffers() if not _finite([buffer])}
@@ -151,27 +177,16 @@ def _train(case, outcome, precision, patch, steps, around, keep_going, device):
                 batch = tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, batch)
             model.zero_grad()
             optimizer.zero_grad()
-            total, scale = 0.0, scaler.get_scale()
+            total = 0.0
+            scale = scaler.get_scale()
             for loss in _losses(job["loss_fn"], model, batch, lambda: torch.autocast(device, dtype, enabled=mixed)):
                 scaler.scale(loss.float()).backward()
                 total += loss.item()
-            for param, master in masters.items():
-                master.grad = None if param.grad is None else param.grad.float()
-            scaler.step(optimizer)
-            scaler.update()
-            with torch.no_grad():
-                for param, master in masters.items():
-                    param.copy_(master)
+            _update(optimizer, scaler, masters)
             outcome.losses.append(total)
             outcome.scales.append(scale)
             outcome.skipped.append(scaler.get_scale() < scale)
-            outcome.failure = None
-            if not _finite([torch.tensor(total)]):
-                outcome.failure = "loss is not finite"
-            elif not _finite(t for name, t in model.state_dict().items() if name not in masks):
-                outcome.failure = "a weight or buffer is not finite"
-            elif scaler.get_scale() < MIN_SCALE:
-                outcome.failure = "loss scale collapsed"
+            outcome.failure = _failure(total, model, masks, scaler)
             if outcome.failure:
                 outcome.failed_step = step
                 if not keep_going:

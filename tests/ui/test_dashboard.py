@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import Apply, classify, healthy_job, inspect_case, overflowing_job
 from matplotlib.figure import Figure
-from pages import Page, tags_in
+from pages import Page, saved_outputs, tags_in  # noqa: F401
 from torch import nn
 
 from ampinspect import Inspector
@@ -179,7 +179,7 @@ def test_what_a_checkpoint_did_not_restore_is_shown():
     assert "Not the optimizer" in Page(inspector).html and "Not the optimizer" in inspector._repr_html_()
 
 
-def test_the_saved_view_follows_python_calls_up_to_a_failure_and_every_click(saved_outputs):
+def test_the_saved_view_follows_python_calls_up_to_a_failure_and_every_click(saved_outputs):  # noqa: F811
     inspector = Inspector(**overflowing_job())
     page = Page(inspector)
     assert "No step has run yet" in saved_outputs()[0]
@@ -194,7 +194,7 @@ def test_the_saved_view_follows_python_calls_up_to_a_failure_and_every_click(sav
     assert "healthy in the replay" in cured and "Earlier failure" in cured and "Step 2: fp16 overflow in 0" in cured
 
 
-def test_a_loop_of_steps_is_drawn_now_and_then_and_at_its_end(saved_outputs, monkeypatch):
+def test_a_loop_of_steps_is_drawn_now_and_then_and_at_its_end(saved_outputs, monkeypatch):  # noqa: F811
     monkeypatch.setattr("ampinspect.ui.dashboard._REST_PER_REDRAW", 1e9)
     inspector = Inspector(**healthy_job())
     page = Page(inspector)
@@ -204,7 +204,7 @@ def test_a_loop_of_steps_is_drawn_now_and_then_and_at_its_end(saved_outputs, mon
     assert "through step 4" in saved_outputs()[0] and "through step 4" in page.html
 
 
-def test_a_large_models_plots_follow_the_cell(saved_outputs):
+def test_a_large_models_plots_follow_the_cell(saved_outputs):  # noqa: F811
     model = nn.Sequential(nn.Linear(1, 1), *(nn.Identity() for _ in range(600)))
     inspector = Inspector(model, [torch.ones(1)], lambda model, x: model(x).sum(), init_scale=1)
     inspector.step()

@@ -70,7 +70,7 @@ def t5():
     return page
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2, 3))])
 def test_all_views_agree_after_any_actions(seed, tmp_path, monkeypatch, saved_outputs):  # noqa: F811
     if seed % 2:
         monkeypatch.setattr("ampinspect.session.run._SMALL_STATE", 0)
@@ -82,7 +82,7 @@ def test_all_views_agree_after_any_actions(seed, tmp_path, monkeypatch, saved_ou
         box.value = not box.value
 
     def revisit():
-        timeline = inspector._dashboard.timeline
+        timeline = inspector._dashboard.page.timeline
         timeline.failures.index = choice.randrange(len(timeline.failures.options)) if inspector.history else None
         timeline._replay.click()
 

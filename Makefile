@@ -4,19 +4,28 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGING := constraints.txt settings.ini setup.py pyproject.toml
 
-.PHONY: demo test test-slow test-frameworks lab export lint check-export tutorials outputs screenshot bench
+.PHONY: demo test test-long test-slow test-frameworks lab export lint check-export tutorials outputs screenshot bench
 
 demo: .venv/.runtime
 	$(BIN)/ampinspect demo
 
-test: .venv/.dev .venv/.colab
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m "not slow" tests/gpu
+# Each test is in one of three tiers. CI runs `test` and `test-long`. `test-slow` runs all that `test` leaves out.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+BY_FILE := --dist loadfile --no-loadscope-reorder
+LONG := (long or browser or tutorial or packaging or download)
+
+test: .venv/.dev
+	$(PYTEST) $(BY_FILE) -m "not slow and not $(LONG)"
+	$(PYTEST) -m "not slow and not $(LONG)" tests/gpu
 	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|tutorials)'
 
-test-slow: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow tests/gpu
+test-long: .venv/.dev .venv/.colab
+	$(PYTEST) $(BY_FILE) -m "not slow and $(LONG)"
+	$(PYTEST) -m "not slow and $(LONG)" tests/gpu
+
+test-slow: test-long
+	$(PYTEST) -m slow
+	$(PYTEST) -m slow tests/gpu
 
 # Real fairseq and OpenNMT-py, in an environment of their own.
 test-frameworks:

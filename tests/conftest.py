@@ -17,6 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_configure(config):
     """Only the tests in gpu/ see a GPU, so that the others give the same numbers on any machine."""
+    config.addinivalue_line("markers", "long: runs in `make test-long`, and so in CI, instead of `make test`")
     if not all("tests/gpu" in str(config.invocation_params.dir / path) for path in config.args):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

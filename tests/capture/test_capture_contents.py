@@ -147,6 +147,7 @@ def test_a_run_deletes_only_its_own_captures():
     assert all(path.exists() for path in earlier) and [path.name.split("-")[1] for path in own] == ["step0", "step3"]
 
 
+@pytest.mark.long
 def test_a_step_of_thousands_of_calls_opens_and_is_small():
     cell, state = nn.Linear(4, 4), torch.ones(4)
     with ampinspect.watch(cell, replay=False) as watcher:

@@ -20,6 +20,7 @@ def python(*arguments, **options):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
+@pytest.mark.long
 def test_from_a_failure_to_a_patched_run_and_a_report(capsys):
     script = [TESTS / "train_case.py", TESTS / "cases/moe_gate_exp_overflow.py"]
     plain, launched = python(*script), python(*LAUNCHER, *script)
@@ -156,7 +157,7 @@ torch.distributed.destroy_process_group()
 """
 
 
-@pytest.mark.parametrize("guilty", [0, 1])
+@pytest.mark.parametrize("guilty", [pytest.param(0, marks=pytest.mark.long), 1])
 def test_under_torchrun_the_guilty_rank_writes_and_all_heal(guilty):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

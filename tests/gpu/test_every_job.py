@@ -25,6 +25,23 @@ MADE_OUTSIDE_THE_STEP = {  # these jobs mark no line, since a replay has none to
     "uninitialised_weight": "torch.nan",
 }
 
+# One for each way to fail, and a healthy one. `make test` leaves the others to `make test-long`.
+TYPICAL = {
+    "t5_ffn_overflow",
+    "gradient_penalty_sqrt",
+    "adam_eps_pure_fp16",
+    "batchnorm_stats_poisoned",
+    "mask_fill_raises",
+    "healthy_scaler_warmup",
+    "rope_angles_autocast",
+}
+assert TYPICAL.issubset(JOBS | SILENT)
+
+
+def each_of(jobs):
+    names = [pytest.param(name, marks=() if name in TYPICAL else pytest.mark.long) for name in jobs]
+    return pytest.mark.parametrize("name", names)
+
 
 def fails(job):
     return job.EXPECT and not hasattr(job, "DAMAGE")
@@ -37,12 +54,12 @@ def answer(name, device):
     return found and [getattr(found, field) for field in FIELDS], bool(fix and (fix.modules or fix.lines))
 
 
-@pytest.mark.parametrize("name", JOBS)
+@each_of(JOBS)
 def test_in_an_inspector(name):
     assert answer(name, None) == answer(name, "cpu")
 
 
-@pytest.mark.parametrize("name", JOBS)
+@each_of(JOBS)
 def test_under_watch(name):
     job, watchers = JOBS[name], []
 
@@ -58,7 +75,7 @@ def test_under_watch(name):
         assert_expected(Inspector.from_capture(watchers[0].capture, job.build()["model"]).diagnosis, job)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@each_of(JOBS)
 def test_under_the_launcher(name, launcher_leaves_no_trace, monkeypatch):
     job, written = JOBS[name], Path("ampinspect-out/diagnosis.json")
     monkeypatch.setitem(sys.modules, job.__name__, job)  # the script loads it again
@@ -71,7 +88,7 @@ def test_under_the_launcher(name, launcher_leaves_no_trace, monkeypatch):
             assert found[field] in (expected if isinstance(expected, tuple) else [expected]), field
 
 
-@pytest.mark.parametrize("name", JOBS)
+@each_of(JOBS)
 def test_under_the_live_trace(name):
     job = JOBS[name]
     expected = plain_loop.train(job, device="cuda")
@@ -93,6 +110,7 @@ def test_under_the_live_trace(name):
     assert len(watcher.failures) == 1
 
 
+@pytest.mark.long
 def test_the_commands_in_processes_of_their_own():
     script = [TESTS / "train_case.py", TESTS / "cases/t5_ffn_overflow.py", "cuda"]
     assert "fp16 overflow in blocks.2.ffn.down" in python("-m", "ampinspect", "run", *script).stderr
@@ -100,7 +118,7 @@ def test_the_commands_in_processes_of_their_own():
     assert patched.stdout.endswith("] None\n")
 
 
-@pytest.mark.parametrize("name", SILENT)
+@each_of(SILENT)
 @pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")  # torch 2.11, of RMSNorm
 def test_in_an_audit(name):
     def findings(device, **options):

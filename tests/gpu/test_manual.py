@@ -12,7 +12,7 @@ from tutorials import TUTORIALS, executed
 
 from ampinspect import cli
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("one_gpu")]
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("one_gpu")]
 SNIPPETS = [block for block in blocks_of("python", PAGES) if block.page.name != "frameworks.md"]
 
 

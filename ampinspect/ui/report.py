@@ -77,7 +77,8 @@ def failure_page(
     )
     body = "".join(panels.failure_panel(offering(one, search)) for one in failures)
     body += f"<h3>Verified fix</h3>{without_next_call(fix)._repr_html_()}" if fix else ""
-    if records := history.records:
+    records = history.records
+    if records:
         scaled = any(record.scale != 1 for record in records)
         figure = loss_scale_figure(records, LOWEST_USABLE_SCALE if scaled else None, None)
         course = picture(figure, "Loss scale, loss and gradient norm by step", False)
@@ -141,7 +142,8 @@ class SavedView:
     def write(self) -> None:
         """Bring the outdated copies up to date."""
         if self._outdated:
-            self._shows_failure = bool((view := self._current()).diagnosis)
+            view = self._current()
+            self._shows_failure = bool(view.diagnosis)
             html = f'<div class="amp-saved {self._css_class}">{_HIDE_DEAD_WIDGET}{_SAVED_NOTE}{static_view(view)}</div>'
             while self._outdated:
                 self._outdated.pop().update({"text/html": html, "text/plain": ""}, raw=True)

@@ -24,7 +24,6 @@ from ..text import module_label
 from . import panels
 from .kernel import after_this_cell, kernel_shell, new_output
 from .module_rows import ModuleLine, header_cells, legend, module_lines, row_cells
-from .rounding_panels import audit_panel, rounding_panel
 
 # %% ../../nbs/ui/06_report.ipynb #module-table
 _ROWS_IN_VIEW, _ROWS_IN_REPORT = 8, 15
@@ -49,9 +48,9 @@ def _body(view: View, portable: bool) -> str:
         modules += f"<details><summary>All modules, in execution order</summary>{everything}</details>"
         modules += panels.module_panel(view, lines[0].name)
     findings = panels.first_nan_panel(view, portable) + panels.earlier_failure_panel(view, portable)
-    findings += audit_panel(view) + panels.warnings_panel(view) + panels.fix_panel(view)
+    findings += panels.audit_panel(view) + panels.warnings_panel(view) + panels.fix_panel(view)
     findings += "" if view.fix and view.fix._patch.lines == view.patch.lines else panels.lines_panel(view)
-    measured = rounding_panel(view) + modules if view.survey else ""
+    measured = panels.rounding_panel(view) + modules if view.survey else ""
     return panels.verdict_panel(view) + findings + measured + panels.history_panel(view, portable)
 
 
@@ -78,7 +77,8 @@ def failure_page(
     )
     body = "".join(panels.failure_panel(offering(one, search)) for one in failures)
     body += f"<h3>Verified fix</h3>{without_next_call(fix)._repr_html_()}" if fix else ""
-    if records := history.records:
+    records = history.records
+    if records:
         scaled = any(record.scale != 1 for record in records)
         figure = loss_scale_figure(records, LOWEST_USABLE_SCALE if scaled else None, None)
         course = picture(figure, "Loss scale, loss and gradient norm by step", False)
@@ -142,7 +142,8 @@ class SavedView:
     def write(self) -> None:
         """Bring the outdated copies up to date."""
         if self._outdated:
-            self._shows_failure = bool((view := self._current()).diagnosis)
+            view = self._current()
+            self._shows_failure = bool(view.diagnosis)
             html = f'<div class="amp-saved {self._css_class}">{_HIDE_DEAD_WIDGET}{_SAVED_NOTE}{static_view(view)}</div>'
             while self._outdated:
                 self._outdated.pop().update({"text/html": html, "text/plain": ""}, raw=True)

@@ -303,11 +303,8 @@ class Backend:
             return scale_tensor(self.scaler)
         return None if loss is None else factor_of(loss)
 
-    hides_calls = staticmethod(hides_calls)
-    redirects_call = staticmethod(redirects_call)
     unsharded_class = staticmethod(unsharded_class)
     is_distributed_hook = staticmethod(is_distributed_hook)
-    skips_overflows = staticmethod(skips_overflows)
 
 
 # %% ../nbs/07_backends.ipynb #rank-functions

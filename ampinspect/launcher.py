@@ -24,7 +24,8 @@ from .imports import AfterImport
 # %% ../nbs/15_launcher.ipynb #after-import
 if TYPE_CHECKING:
     from ampinspect.patcher import Patcher
-    from ampinspect.watcher import Watcher
+    from ampinspect.watcher import Watch
+    from ampinspect.watching.run import WatchedRun
 
 
 # %% ../nbs/15_launcher.ipynb #run-script
@@ -63,55 +64,57 @@ def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
 
 
 # %% ../nbs/15_launcher.ipynb #last-line
-def _fix_status(watcher: "Watcher") -> str:
+def _fix_status(run: "WatchedRun") -> str:
     """What this run did about its failures."""
     from ampinspect.patch.config import CONFIG_NAME
     from ampinspect.patch.edits import DIFF_NAME
 
-    findings = watcher._examiner.findings
+    findings = run.findings
     if findings.spoiled:
         return f"It was patched, but there is still NaN or inf in {some_of(findings.spoiled, limit=2)}."
     if findings.healed:
         last = max(findings.healed.values())
-        failed = [record.step for record in watcher.history if record.failed]
+        failed = [record.step for record in run.journal.history.records if record.failed]
         if failed and failed[-1] > last:
             return f"Step {last:,} was healed, but step {failed[-1]:,} failed after that."
         return (
             "It was healed." if findings.failures[0].step in findings.healed.values() else f"Step {last:,} was healed."
         )
-    paths = [watcher._results.path_of(name) for name in (CONFIG_NAME, DIFF_NAME)]
+    paths = [run.results.path_of(name) for name in (CONFIG_NAME, DIFF_NAME)]
     if any(paths):
         return f"A fix, verified on one step, is in {' and '.join(str(path) for path in paths if path)}."
-    patch = watcher._settings.patch
-    return f"That was with {patch}, which does not cure it." if patch in watcher._configs_in_use else ""
+    patch = run.settings.patch
+    return f"That was with {patch}, which does not cure it." if patch in run.configs_in_use else ""
 
 
 _NOT_CHECKED = "Checked for NaN: losses, gradients, outputs and weights. Not checked: rounding, child processes."
 
 
-def _last_line(watcher: "Watcher | None") -> str:
-    has_job = watcher and (watcher._following or watcher._trace or watcher._unsupported or watcher._journal.blind_spot)
-    if not (watcher and has_job):
+def _last_line(run: "WatchedRun | None") -> str:
+    has_job = run and (run.job or run.trace or run.unsupported or run.journal.blind_spot)
+    if not (run and has_job):
         return (
             "No training was seen in this process, and no call of a model gave NaN or inf. "
             "Child processes are not watched. To check every op, add --trace."
         )
-    failures = watcher._examiner.findings.failures
+    from ampinspect.watching.run import summary
+
+    failures = run.findings.failures
     if not failures:
-        verdict, newline, notes = str(watcher).partition("\n")
-        is_watched = watcher.history and not (watcher._trace or watcher._journal.blind_spot)
-        return f"{verdict} {_NOT_CHECKED}{newline}{notes}" if is_watched else str(watcher)
+        verdict, newline, notes = summary(run).partition("\n")
+        is_watched = run.journal.history.records and not (run.trace or run.journal.blind_spot)
+        return f"{verdict} {_NOT_CHECKED}{newline}{notes}" if is_watched else summary(run)
     from ampinspect.diagnose.diagnosis import headline
     from ampinspect.results import REPORT_NAME
 
     first = failures[0]
-    report = watcher._results.path_of(REPORT_NAME)
-    if report is None and first.rank != watcher._examiner.rank:
-        report = watcher._results.folder / REPORT_NAME  # that rank has written it
-    sentences = [f"{headline(first)}.", _fix_status(watcher)]
+    report = run.results.path_of(REPORT_NAME)
+    if report is None and first.rank != run.reporter.rank:
+        report = run.results.folder / REPORT_NAME  # that rank has written it
+    sentences = [f"{headline(first)}.", _fix_status(run)]
     if len(failures) > 1:
         sentences.append(f"The last of {len(failures)} failures: {headline(failures[-1])}.")
-    if first.cause is None and not watcher._trace:
+    if first.cause is None and not run.trace:
         sentences.append("To find its origin, add --trace.")
     if report:
         sentences.append(f"The report is {report}")
@@ -141,21 +144,21 @@ class _ReportWriter:
     def __init__(self) -> None:
         self._shown: object = None
 
-    def __call__(self, watcher: "Watcher") -> None:
+    def __call__(self, run: "WatchedRun") -> None:
         from ampinspect.results import REPORT_NAME
 
-        failures = watcher._examiner.findings.failures
-        finder = watcher._finder
+        failures = run.findings.failures
+        finder = run.finder
         if not (failures and finder):
             return
-        if failures[0].rank != watcher._examiner.rank or self._shown == (failures, finder.fix):
+        if failures[0].rank != run.reporter.rank or self._shown == (failures, finder.fix):
             return
         self._shown = failures, finder.fix
-        history = watcher._journal.history
+        history = run.journal.history
         try:  # a cluster's image may lack the packages that draw it
             from ampinspect.ui.report import failure_page
 
-            watcher._results.add(REPORT_NAME, failure_page(failures, history, finder.fix, writer="run"))
+            run.results.add(REPORT_NAME, failure_page(failures, history, finder.fix, writer="run"))
         except Exception as error:
             log.error("Could not write the report: %s", error)
 
@@ -185,7 +188,7 @@ class Launch:
         self._patch = patch.expanduser().resolve() if patch else None
         if self._patch and not self._patch.is_file():
             raise FileError(f"There is no config {patch}. A run that has found a fix leaves it as precision.json.")
-        self._watcher: Watcher | None = None
+        self._watch: Watch | None = None
         self._patcher: Patcher | None = None
         self._patching = contextlib.ExitStack()
         self._could_not_start = False
@@ -215,10 +218,11 @@ class Launch:
         if self._patch:
             self._start_patching(self._patch)
         try:
-            from ampinspect.watcher import Settings, Watcher
+            from ampinspect.watcher import Watch
+            from ampinspect.watching.run import Settings
 
             own: dict[str, Any] = dict(launched=True, after_failure=_ReportWriter(), patch=self._patch)
-            self._watcher = Watcher(None, Settings(self._out, self._on_failure, **self._options, **own))
+            self._watch = Watch(None, Settings(self._out, self._on_failure, **self._options, **own))
         except Exception:
             log.exception("ampinspect could not start, because of a fault of its own. The script goes on unwatched.")
             self._could_not_start = True
@@ -240,11 +244,11 @@ class Launch:
         log.disabled = False
         if any(not thread.daemon for thread in set(threading.enumerate()) - self._threads):
             threading._shutdown()  # type: ignore[attr-defined]  # as Python waits for them, since they may still train
-        watcher = self._watcher
-        if watcher:
-            watcher._close(error or getattr(sys, "last_value", None), leaving=True)
+        run = self._watch.run if self._watch else None
+        if self._watch:
+            self._watch.close(error or getattr(sys, "last_value", None), leaving=True)
         self._patching.close()
-        reports = watcher._examiner.findings.reports if watcher else []
+        reports = run.findings.reports if run else []
         stops = bool(reports) and self._on_failure == "raise"
         if stops and (error is None or isinstance(error, SystemExit)):
             sys.excepthook(TrainingFailure, TrainingFailure(reports[0].diagnosis, reports[0].capture), None)
@@ -254,7 +258,7 @@ class Launch:
         if self._could_not_start:
             log.error("ampinspect did not watch this run, because of a fault of its own.")
         elif os.environ.get("RANK", "0") == "0" and not (self._patcher and self._patcher.has_stopped):
-            log.warning("%s", _last_line(watcher))
+            log.warning("%s", _last_line(run))
         if problem:
             return COULD_NOT_RUN
         return FAILURE_FOUND if stops else HEALTHY

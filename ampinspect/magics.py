@@ -100,7 +100,7 @@ def _brief_failures() -> Iterator[None]:
 
 
 def _failed_step(watcher: "Watcher") -> "Inspector":
-    if watcher.failures and not watcher._settings.replay:
+    if watcher.failures and not watcher._run.settings.replay:
         raise Error("With replay=False your code is never run again. Open the capture with Inspector.from_capture.")
     return watcher.inspect()
 

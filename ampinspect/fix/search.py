@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..diagnose.examine import pass_on_unless_numeric, trace_failure
-from ..errors import Error, is_out_of_memory
+from ..errors import Error, ErrorKind, is_out_of_memory
 from ..health.monitor import near_misses, tight_modules
 from ..numerics.formats import FORMATS
 from ..patch.rules import Patch, Selector, is_within
@@ -22,7 +22,7 @@ from ..replay.state import preserved
 from ..replay.step import Outcome, Symptom
 from ..text import number
 from ..trace.blame import Node
-from ..trace.exceptions import is_about_dtypes, nearest_rounding
+from ..trace.exceptions import nearest_rounding
 from ..trace.ops import Place
 from ..trace.rounding import find_rounding
 from ..trace.tracer import Tracer
@@ -61,7 +61,7 @@ def _fails_in_fp32(replay: Replay, outcome: Outcome) -> bool:
 
 
 def _dtype_error(outcome: Outcome) -> str | None:
-    return outcome.raised if outcome.raised and is_about_dtypes(outcome.raised) else None
+    return outcome.raised if outcome.error_kind is ErrorKind.DTYPE else None
 
 
 def _within_reach(guilty: list[Node]) -> bool:
@@ -182,14 +182,6 @@ class Search:
     @property
     def patch(self) -> Patch:
         return self.given | self.added
-
-    @property
-    def lines_tried(self) -> int:
-        return self.chooser.lines_tried
-
-    @property
-    def skipped_whole_model(self) -> bool:
-        return self.chooser.skipped_whole_model
 
     def settle(self, trials: list[Trial]) -> Stop | None:
         """Add members until every trial passes. Returns the failure that no patch cured, if there is one."""

@@ -122,10 +122,11 @@ def _why_incurable(search: Search, replay: Replay, outcome: Outcome) -> str:
     if failure.remedy not in (Remedy.PATCH_MODULES, Remedy.UPCAST_LINE):
         return advice(failure)
     tried = f"None of the patches tried cured {failure.place}."
-    tried += " A patch that keeps the whole model in fp32 was not tried." * search.skipped_whole_model
+    if search.chooser.skipped_whole_model:
+        tried += " A patch that keeps the whole model in fp32 was not tried."
     if failure.replay_error and failure.lacked_memory:
         tried += f" {no_reference(failure.replay_error)}"
-    if failure.remedy is Remedy.UPCAST_LINE and not search.lines_tried:
+    if failure.remedy is Remedy.UPCAST_LINE and not search.chooser.lines_tried:
         tried = "No line could be tried. A line needs its source, must be in a def, and must not run the whole model."
     return f"{tried} {advice_by_hand(failure)}"
 

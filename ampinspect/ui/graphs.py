@@ -24,7 +24,7 @@ from ..errors import UsageError
 from ..health.headroom import HeadroomRow, Survey, bits_text, computed
 from ..health.monitor import LOW_HEADROOM_BITS
 from ..numerics.formats import FORMATS, Peak, tightest
-from ..replay.step import ANY_ERROR
+from ..replay.sources import ANY_ERROR
 from ..replay.update import Probe
 from ..session.session import Session
 from ..session.view import View

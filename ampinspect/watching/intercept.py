@@ -34,7 +34,7 @@ from ampinspect.torch_internals import (
     untraced,
 )
 
-from ..backends import Backend, is_copy_of, is_engine, unwrapped
+from ..backends import Backend, hides_calls, is_copy_of, is_engine, redirects_call, unwrapped
 from ..distributed_internals import is_fsdp1
 from ..errors import log
 from ..imports import AfterImport
@@ -174,7 +174,7 @@ def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kw
         return unseen(work)
     resume_tape()
     is_watched = False
-    for follower in () if Backend.redirects_call(module) else followers:
+    for follower in () if redirects_call(module) else followers:
         name = follower.backend.name_of(module)
         if name is not None:
             is_watched = True
@@ -184,7 +184,7 @@ def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kw
 
 # %% ../../nbs/watching/07_intercept.ipynb #unwatched-calls
 def _is_taped(module: nn.Module, followers: list[Follower]) -> bool:
-    if Backend.hides_calls(module):
+    if hides_calls(module):
         return False
     parts = list(module.modules())
     if any(follower.backend.name_of(part) is not None for follower in followers for part in parts):

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..backends import Backend
+from ..backends import Backend, hides_calls
 from ..diagnose.advice import USE_TRACE
 from ..diagnose.wording import describe
 from ..errors import ErrorKind, Raised, log
@@ -100,7 +100,7 @@ def _observed(steps: Steps, guard: Guard, module: nn.Module, call: ModuleCall, w
     if call.grad and call.training and gauges.sampler.is_due(steps.clock.now.number):
         work = partial(gauges.sampler.observed, call.name, module, work)
     tables = call.layout.hook_tables if call.layout else []
-    has_hooks = any(tables) and not (has_compiled_anything() or any(map(Backend.hides_calls, module.modules())))
+    has_hooks = any(tables) and not (has_compiled_anything() or any(map(hides_calls, module.modules())))
     steps.responder.window.before_call()
     THREAD.autocast = None
     THREAD.looking = not call.autocast

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..backends import Backend
+from ..backends import hides_calls
 from ..measure.hooks import Observer, StepStats
 from ..measure.inner_ops import measuring_ops
 from ..measure.ranges import Meter
@@ -39,7 +39,7 @@ class Sampler:
     def observed(self, name: str, module: nn.Module, call: Any) -> Any:
         """Make a call with every module measured or, where hooks must stay out, with just its outputs."""
         observer = self._observer = self._observer or Observer(self._modules, self._meter)
-        if any(map(Backend.hides_calls, module.modules())):
+        if any(map(hides_calls, module.modules())):
             for tensor in tensors_in(output := call()):
                 observer.measure("activation", name, tensor)
             return output

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ..backends import Backend, torch_optimizer
+from ..backends import Backend, skips_overflows, torch_optimizer
 from ..diagnose.advice import USE_TRACE
 from ..diagnose.wording import describe
 from ..errors import log
@@ -196,7 +196,7 @@ class Updates:
         if not now.gradients_finite:
             own = gradients_of(parameters_of(torch_optimizer(optimizer)))
             are_finite = all_finite(own)
-            now.applied = not (guarded or are_finite or self._backend.skips_overflows(optimizer))
+            now.applied = not (guarded or are_finite or skips_overflows(optimizer))
             is_only_one = len(self._backend.optimizers) == 1
             if is_only_one and own and are_finite and not all_finite(gradients_of(recorder.parameters)):
                 now.gradients = {0: (math.nan, True)}  # only weights outside it overflowed, such as a critic's

@@ -22,7 +22,7 @@ from ampinspect.torch_internals import (
     versions_of,
 )
 
-from ..backends import Backend
+from ..backends import Backend, hides_calls
 from ..diagnose.failure import Failure, Unexplained
 from ..health.monitor import Monitor
 from ..health.writes import WriteMeter
@@ -154,7 +154,7 @@ class WriteSampler:
         self.in_update(False)
         if not (meter := self._meter) or not meter.has_work or not is_taping_thread():
             return call()
-        if has_compiled_anything() or any(map(Backend.hides_calls, module.modules())):
+        if has_compiled_anything() or any(map(hides_calls, module.modules())):
             return call()
         with function_mode(meter):
             return call()

@@ -136,6 +136,7 @@ def _rank(rank, folder, kind):
 
 
 @pytest.mark.parametrize("kind", ["uneven inputs", "a rank dies"])
+@pytest.mark.long
 def test_no_rank_is_kept_waiting(kind, tmp_path):
     ranks = [multiprocessing.get_context("spawn").Process(target=_rank, args=(r, tmp_path, kind)) for r in (0, 1)]
     end = time.monotonic() + 150  # with the imports, on a busy machine; a real wait would last half an hour
@@ -349,8 +350,7 @@ def test_features_that_are_kept_do_not_keep_their_inputs(monkeypatch):
     assert len(features) == 200 and alive < 20
 
 
-@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="only Linux has files with no name")
-def test_a_job_that_is_killed_in_mid_capture_leaves_no_file(tmp_path):
+def test_a_job_that_is_killed_in_mid_capture_leaves_only_a_private_draft(tmp_path):
     script = """
 import resource, signal, torch, ampinspect
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -361,11 +361,11 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
 model(torch.full((1000,), torch.nan)).sum().backward()
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -signal.SIGXFSZ
-    assert list((tmp_path / "out").iterdir()) == []
+    [draft] = (tmp_path / "out").iterdir()
+    assert draft.match(".*.tmp") and draft.stat().st_mode & 0o777 == 0o700
 
 
-def test_elsewhere_the_next_capture_removes_an_old_draft(tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+def test_the_next_capture_removes_an_old_draft(tmp_path):
     old, busy = (tmp_path / f".{digit * 32}.tmp" for digit in "01")
     old.touch(), busy.touch(), os.utime(old, (0, 0))
     watcher = run(nn.Linear(8, 1), 1, loud_at=[0], out=tmp_path)

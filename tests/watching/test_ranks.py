@@ -15,6 +15,7 @@ import two_ranks
 from ampinspect import Inspector
 from ampinspect.watching.ranks import Ranks
 
+pytestmark = pytest.mark.long
 GATE = [3, 1, "encoder.moe.gate", "exp"]
 
 

@@ -169,7 +169,7 @@ def test_it_warns_once_before_the_failure(name, tmp_path, caplog):
 @pytest.mark.parametrize(
     "broken",
     [
-        "capture.files._write_safetensors",
+        "capture.files._writable",
         "diagnose.examine.explain",
         "watching.recorder.gradient_norm",
         "watching.sampler._without_masks",
@@ -183,7 +183,7 @@ def test_a_fault_of_ours_is_reported_and_alters_nothing(watch, broken, monkeypat
     watcher, state = train(overflowing_job(), watch)
     assert_same(state, train(overflowing_job())[1])
     assert "No space left on device" in caplog.text
-    if "safetensors" in broken:
+    if "capture" in broken:
         assert (watcher.diagnosis.module, watcher.capture) == ("0", None)
 
 

@@ -13,7 +13,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType, FrameType, FunctionType
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -55,7 +55,7 @@ def starts_backward(frame: FrameType) -> bool:
     return frame.f_code is torch.autograd.graph._engine_run_backward.__code__
 
 
-# %% ../nbs/05_torch_internals.ipynb #tensor-facts
+# %% ../nbs/05_torch_internals.ipynb #history-facts
 def inside_custom_function() -> bool:
     """Whether this is the `forward` of an `autograd.Function`. Unlike `no_grad`, it also stops forward-mode AD."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
@@ -65,7 +65,8 @@ def half_dtype_behind(tensor: torch.Tensor, most_nodes: int = 32) -> torch.dtype
     """The half dtype of the nearest op in this tensor's autograd history, searching at most `most_nodes` nodes."""
     nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
     for node in itertools.islice(nodes, most_nodes):  # breadth first: the loop appends to `nodes`
-        if half := {one.dtype for one in node._input_metadata} & {torch.float16, torch.bfloat16}:
+        half = {one.dtype for one in node._input_metadata} & {torch.float16, torch.bfloat16}
+        if half:
             return half.pop()  # type: ignore[no-any-return]
         nodes += [source for source, _ in node.next_functions if source]
     return None
@@ -92,11 +93,7 @@ def hook_for_good(tensor: torch.Tensor, hook: UnsavedHook) -> None:
     tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
 
 
-def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
-    """The stored values of a sparse tensor, coalesced or not."""
-    return tensor._values() if tensor.is_sparse else tensor.values()
-
-
+# %% ../nbs/05_torch_internals.ipynb #storage-facts
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether this is an ordinary tensor, whose values are simply those in its storage."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
@@ -121,6 +118,11 @@ def is_freed(tensor: torch.Tensor) -> bool:
     return not tensor.untyped_storage().nbytes() or tensor._is_zerotensor()  # forward-mode AD's zeros never had any
 
 
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The stored values of a sparse tensor, coalesced or not."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
 def wraps_tensors(kind: type) -> bool:
     """Whether this is a library's subclass that holds its data in inner tensors, as torchao's quantised ones do."""
     return hasattr(kind, "__tensor_flatten__") and not kind.__module__.startswith("torch.")
@@ -130,11 +132,17 @@ def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
     return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
 
 
+def dispatches_itself(kind: type) -> bool:
+    """Whether a tensor class has a `__torch_dispatch__` of its own, as `DTensor` has."""
+    return getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
+
+
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """This process's shard of a distributed tensor. Any other tensor is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
+# %% ../nbs/05_torch_internals.ipynb #list-facts
 def versions_of(tensors: list[torch.Tensor]) -> list[int]:
     """How often each tensor has been written in place."""
     try:
@@ -159,6 +167,7 @@ def scale_each(tensors: list[torch.Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
+# %% ../nbs/05_torch_internals.ipynb #symbolic-facts
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` is recording, so that any op of ours would end up in its graph."""
     return torch._C._is_tracing()
@@ -174,26 +183,24 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
+def is_faking() -> bool:
+    """Whether a mode of torch's own is turning ops into symbols, as in `torch.export`, so that they have no values."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+
+
+def is_capturing_graph() -> bool:
+    """Whether this thread's kernels go into a CUDA graph. They do not run then, so nothing may wait for them."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+# %% ../nbs/05_torch_internals.ipynb #op-facts
 @functools.cache
 def op_signature(op: OpOverload) -> tuple[str, tuple[str, ...], frozenset[str]]:
     """An op's name, its argument names, and those of the arguments that it writes to."""
     arguments = op._schema.arguments
     written = frozenset(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
     return op._schema.name.partition("::")[2], tuple(a.name for a in arguments), written
-
-
-# %% ../nbs/05_torch_internals.ipynb #mode-facts
-FAST_PATH = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
-
-
-def may_take_fast_path(modules: Iterable[object]) -> bool:
-    """Whether a function mode would change the kernels that one of these runs."""
-    return any(isinstance(module, FAST_PATH) and not module.training for module in modules)
-
-
-def without_fast_path() -> contextlib.AbstractContextManager[object]:
-    """Disable the attention layers' fused kernels in this thread, with a function mode. torch's switch is global."""
-    return torch.overrides.BaseTorchFunctionMode()
 
 
 @functools.cache
@@ -216,30 +223,9 @@ def in_parts(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
 
 
-def delegate_of(mode: Any, op: OpOverload, types: Iterable[type]) -> Callable[[Any, Any], Any] | None:
-    """A function of `(args, kwargs)` that `__torch_dispatch__` should delegate to, or `None` if it can handle the op.
-
-    A wrapper subclass dispatches first, and a `may_copy` op is decomposed. The mode then sees the ops that result.
-    """
-    if any(map(wraps_tensors, types)):
-        return lambda args, kwargs: NotImplemented
-    return functools.partial(in_parts, mode, op) if may_copy(op) else None
-
-
-def function_mode_active(kind: type) -> bool:
-    """Whether a `TorchFunctionMode` of this class has been entered."""
-    return any(isinstance(mode, kind) for mode in torch.overrides._get_current_function_mode_stack())
-
-
-def dispatches_itself(kind: type) -> bool:
-    """Whether a tensor class has a `__torch_dispatch__` of its own, as `DTensor` has."""
-    return getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
-
-
-def is_faking() -> bool:
-    """Whether a mode of torch's own is turning ops into symbols, as in `torch.export`, so that they have no values."""
-    keys = torch._C._TorchDispatchModeKey
-    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+# %% ../nbs/05_torch_internals.ipynb #dispatch-mode-facts
+def dispatch_mode_active() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
 
 
 def is_mode_active(mode: TorchDispatchMode) -> bool:
@@ -253,8 +239,15 @@ def leave_mode(mode: TorchDispatchMode) -> None:
         mode.__exit__(None, None, None)
 
 
-def dispatch_mode_active() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack())
+def untraced() -> contextlib.AbstractContextManager[object]:
+    """Hide our own measurements from an op trace that may be running."""
+    return _disable_current_modes() if dispatch_mode_active() else contextlib.nullcontext()
+
+
+# %% ../nbs/05_torch_internals.ipynb #function-mode-facts
+def function_mode_active(kind: type) -> bool:
+    """Whether a `TorchFunctionMode` of this class has been entered."""
+    return any(isinstance(mode, kind) for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def place_function_mode(mode: torch.overrides.TorchFunctionMode, present: bool) -> bool:
@@ -264,10 +257,53 @@ def place_function_mode(mode: torch.overrides.TorchFunctionMode, present: bool) 
     was_there = len(others) < len(modes)
     if present:  # the mode of `set_default_device` must stay at the very bottom
         default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-        others.insert(int(bool(others) and others[0] is default_device), mode)
+        position = 1 if others and others[0] is default_device else 0
+        others.insert(position, mode)
     for one in others:
         torch._C._push_on_torch_function_stack(one)
     return was_there
+
+
+def no_function_modes() -> contextlib.AbstractContextManager[object]:
+    """Hide our own calls from every function mode, and from the overrides of subclasses."""
+    return torch._C.DisableTorchFunction()
+
+
+def without_function_modes(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """Spare our own calls on this tensor a trip through every function mode. A subclass keeps its overrides."""
+    return no_function_modes() if type(tensor) is torch.Tensor else contextlib.nullcontext()
+
+
+def dropped_arguments(function: Any, args: Any, kwargs: Any, handler: FrameType) -> dict[str, Any]:
+    """The arguments that a torch Python function did not pass on to the mode, such as `weight` of `l1_loss`."""
+    code = function.__code__
+    caller = handler.f_back and handler.f_back.f_back
+    if not (caller and caller.f_code is code):
+        return {}
+    names = code.co_varnames[len(args) : code.co_argcount + code.co_kwonlyargcount]
+    return {name: caller.f_locals[name] for name in names if name not in kwargs}
+
+
+# %% ../nbs/05_torch_internals.ipynb #fast-path-facts
+FAST_PATH = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
+
+
+def may_take_fast_path(modules: Iterable[object]) -> bool:
+    """Whether a function mode would change the kernels that one of these runs."""
+    return any(isinstance(module, FAST_PATH) and not module.training for module in modules)
+
+
+def without_fast_path() -> contextlib.AbstractContextManager[object]:
+    """Disable the attention layers' fused kernels in this thread, with a function mode. torch's switch is global."""
+    return torch.overrides.BaseTorchFunctionMode()
+
+
+@contextlib.contextmanager
+def around_modules(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Inside the block, these two are forward hooks of every module. `after` is called also if the module raises."""
+    hooks = torch.nn.modules.module
+    with hooks.register_module_forward_pre_hook(before), hooks.register_module_forward_hook(after, always_call=True):
+        yield
 
 
 @contextlib.contextmanager
@@ -284,69 +320,15 @@ def function_mode(mode: torch.overrides.TorchFunctionMode, present: bool = True)
             aside.remove(module)
             place_function_mode(mode, True)
 
-    was_present, hooks = place_function_mode(mode, present), torch.nn.modules.module
+    was_present = place_function_mode(mode, present)
     try:
-        with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
+        with around_modules(enter, leave):
             yield
     finally:
         place_function_mode(mode, was_present)
 
 
-def no_autocast() -> contextlib.AbstractContextManager[object]:
-    """Turn autocast off on every device, and keep its cache of weights."""
-    return torch._C._DisableAutocast()
-
-
-def no_function_modes() -> contextlib.AbstractContextManager[object]:
-    """Hide our own calls from every function mode, and from the overrides of subclasses."""
-    return torch._C.DisableTorchFunction()
-
-
-def without_function_modes(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
-    """Spare our own calls on this tensor a trip through every function mode. A subclass keeps its overrides."""
-    return no_function_modes() if type(tensor) is torch.Tensor else contextlib.nullcontext()
-
-
-def dropped_arguments(function: Any, args: Any, kwargs: Any, handler: FrameType) -> dict[str, Any]:
-    """The arguments that a torch Python function did not pass on to the mode, such as `weight` of `l1_loss`."""
-    code, caller = function.__code__, handler.f_back and handler.f_back.f_back
-    names = code.co_varnames[len(args) : code.co_argcount + code.co_kwonlyargcount]
-    if not (caller and caller.f_code is code):
-        return {}
-    return {name: caller.f_locals[name] for name in names if name not in kwargs}
-
-
-@functools.lru_cache(maxsize=8192)
-def _relay_at(file: str, name: str, line: int) -> CodeType:
-    code = compile("lambda function, /, *args, **kwargs: function(*args, **kwargs)", file, "eval").co_consts[0]
-    return code.replace(co_name=name, co_qualname=name, co_firstlineno=line)  # type: ignore[no-any-return]
-
-
-def as_caller(function: Any, handler: FrameType) -> Callable[..., Any]:
-    """`function`, called from the line whose call a mode is handling. A warning then has that line as its place."""
-    caller = handler.f_back
-    if caller and caller.f_code is torch.overrides.handle_torch_function.__code__:
-        caller = caller.f_back and caller.f_back.f_back  # past the function that asked for the mode
-    if caller is None or torch.compiler.is_compiling():
-        return function  # type: ignore[no-any-return]
-    code = _relay_at(caller.f_code.co_filename, caller.f_code.co_name, caller.f_lineno or 1)
-    return functools.partial(FunctionType(code, caller.f_globals), function)
-
-
-def drop_mode_frames(error: BaseException) -> None:
-    """Take our frames off the front of a traceback, with that of `as_caller`. A bare `raise` leaves them off."""
-    trace = error.__traceback__
-    while trace and str(trace.tb_frame.f_globals.get("__name__")).startswith("ampinspect."):
-        trace = trace.tb_next
-    if trace and trace.tb_frame.f_code.co_varnames == _relay_at("", "", 1).co_varnames:
-        error.__traceback__ = trace.tb_next
-
-
-def untraced() -> contextlib.AbstractContextManager[object]:
-    """Hide our own measurements from an op trace that may be running."""
-    return _disable_current_modes() if dispatch_mode_active() else contextlib.nullcontext()
-
-
+# %% ../nbs/05_torch_internals.ipynb #module-facts
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The module's live table of parameters. Unlike `setattr`, it accepts a plain tensor."""
     return module._parameters
@@ -357,6 +339,11 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def own_children(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's live table of submodules."""
+    return module._modules
+
+
 def unsaved_buffers(model: torch.nn.Module) -> set[str]:
     """The names of the buffers that `state_dict` leaves out."""
     return {
@@ -364,11 +351,7 @@ def unsaved_buffers(model: torch.nn.Module) -> set[str]:
     }
 
 
-def own_children(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's live table of submodules."""
-    return module._modules
-
-
+# %% ../nbs/05_torch_internals.ipynb #optimizer-facts
 def step_hooks_of(optimizer: Any) -> list[Any]:
     """Every hook that a step of this optimizer fires, the global ones included."""
     tables = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
@@ -403,6 +386,12 @@ def without_step_hooks() -> Iterator[None]:
 def trust_step_order(scheduler: Any) -> None:
     """Silence the scheduler's warning about call order. It tracks its own optimizer, maybe a wrapper that we skip."""
     scheduler.optimizer._opt_called = True
+
+
+# %% ../nbs/05_torch_internals.ipynb #device-facts
+def no_autocast() -> contextlib.AbstractContextManager[object]:
+    """Turn autocast off on every device, and keep its cache of weights."""
+    return torch._C._DisableAutocast()
 
 
 class Switch(NamedTuple):
@@ -452,11 +441,6 @@ def gpu_generator(index: int | None) -> torch.Generator:
     return generator
 
 
-def is_capturing_graph() -> bool:
-    """Whether this thread's kernels go into a CUDA graph. They do not run then, so nothing may wait for them."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def cpu_multiplies_bf16() -> bool:
     """Whether this CPU has instructions for bf16 matrix products."""
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
@@ -467,7 +451,10 @@ def scaler_lacks_its_gpu(scaler: torch.amp.GradScaler) -> bool:
     return scaler._device == "cuda" and not torch.cuda.is_available()
 
 
+# %% ../nbs/05_torch_internals.ipynb #compiler-facts
 COMPILES_FP32_REGIONS = hasattr(compiler_config, "backward_pass_autocast")
+
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -532,7 +519,8 @@ def never_compiled(function: Function) -> Function:
 def notice_compiled_code(notice: Callable[[Any, FrameType], Any]) -> Callable[[], None]:
     """Install `notice(compiler, frame)` in place of each compiler that is set or unset. Returns an undo function."""
     dynamo: Any = importlib.import_module("torch._dynamo.eval_frame")
-    switch, is_open = dynamo._maybe_set_eval_frame, True
+    switch = dynamo._maybe_set_eval_frame
+    is_open = True
 
     @never_compiled
     def noticed(compiler: Any) -> Any:
@@ -553,7 +541,8 @@ def notice_compiled_code(notice: Callable[[Any, FrameType], Any]) -> Callable[[]
 @contextlib.contextmanager
 def eager_when_needed(then: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Enter `eager` only when this thread first calls compiled code, because `eager` affects every thread."""
-    thread, all_threads = threading.get_ident(), False
+    thread = threading.get_ident()
+    all_threads = False
 
     def notice(compiler: Any, _: FrameType) -> Any:
         nonlocal all_threads
@@ -621,7 +610,9 @@ def factor_of(loss: torch.Tensor) -> torch.Tensor | None:
     if not (node and node.name() == "MulBackward0"):
         return None
     left, right = (source for source, _ in node.next_functions)
-    factor: torch.Tensor | None = None if left and right else node._saved_other if left else node._saved_self
+    if left and right:
+        return None
+    factor: torch.Tensor | None = node._saved_other if left else node._saved_self
     return factor if factor is not None and factor.numel() == 1 else None
 
 
@@ -631,25 +622,32 @@ def scale_tensor(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
 
 
 # %% ../nbs/05_torch_internals.ipynb #global-state
+def _restore_modes(function_modes: list[Any], dispatch_depth: int) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in function_modes:
+        torch._C._push_on_torch_function_stack(mode)
+    while torch._C._len_torch_dispatch_stack() > dispatch_depth:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
 def saved_global_state() -> Callable[[], None]:
     """A function that puts torch's modes, global hooks, grad mode and autocast back as they are now."""
-    module, dynamo = vars(torch.nn.modules.module), sys.modules.get("torch._dynamo.eval_frame")
-    tables = [table for name, table in module.items() if name.startswith("_global_forward")]
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    tables = [table for name, table in vars(torch.nn.modules.module).items() if name.startswith("_global_forward")]
     hooks = [(table, set(table)) for table in [*tables, _global_optimizer_pre_hooks]]
     flags = [(vars(_python_dispatch), name) for name in vars(_python_dispatch) if name.startswith("_is_in_")]
-    flags += [(vars(dynamo), "_stance")] if hasattr(dynamo, "_stance") else []
-    values, grad = [table[name] for table, name in flags], torch.is_grad_enabled()
-    modes, dispatch_modes = torch.overrides._get_current_function_mode_stack(), torch._C._len_torch_dispatch_stack()
+    if hasattr(dynamo, "_stance"):
+        flags.append((vars(dynamo), "_stance"))
+    values = [table[name] for table, name in flags]
+    grad = torch.is_grad_enabled()
+    modes = torch.overrides._get_current_function_mode_stack()
+    dispatch_modes = torch._C._len_torch_dispatch_stack()
     autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")}
     nesting = (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting())[1]
 
     def restore() -> None:
-        while torch._C._len_torch_function_stack():
-            torch._C._pop_torch_function_stack()
-        for mode in modes:
-            torch._C._push_on_torch_function_stack(mode)
-        while torch._C._len_torch_dispatch_stack() > dispatch_modes:
-            torch._C._pop_torch_dispatch_stack(None)
+        _restore_modes(modes, dispatch_modes)
         for table, known in hooks:
             for key in table.keys() - known:
                 del table[key]
@@ -743,7 +741,8 @@ def replaced_kernels(
         if waiting:
             _register(library, key, waiting, with_keyset)
 
-    with Restoring((library := torch.library.Library("aten", "IMPL"))._destroy):
+    library = torch.library.Library("aten", "IMPL")
+    with Restoring(library._destroy):
         if now:
             replace()
         yield replace

@@ -83,8 +83,9 @@ class CallStacks:
                 self._at_ops[place.file, place.line, place.owner][stack()] = None
 
         def at_module(module: nn.Module, _: object) -> None:
-            for statement in (None, *stack()) if module in names else ():
-                self._called[statement].add(names[module])
+            if module in names:
+                for statement in (None, *stack()):
+                    self._called[statement].add(names[module])
 
         with nn.modules.module.register_module_forward_pre_hook(at_module):
             replay.run(probe=Tracer(model, at_op=at_op), forward_only=True)
@@ -95,7 +96,8 @@ class CallStacks:
 
     def runs_the_model(self, patch: Patch) -> bool:
         """Whether the patch leaves no trained layer in half precision. Embeddings, being lookups, do not count."""
-        names, modules = self.modules_in(patch), dict(self._model.named_modules())
+        names = self.modules_in(patch)
+        modules = dict(self._model.named_modules())
         trained = [name for name in self._called[None] if any(p.requires_grad for p in modules[name].parameters(False))]
         trained = [name for name in trained if not isinstance(modules[name], nn.Embedding)]
         return is_whole_model(self._model, names) or (bool(trained) and _covers(names, trained))
@@ -107,7 +109,8 @@ class CallStacks:
     def statements_for(self, guilty: list[Node]) -> Iterator[Statement]:
         """The statements to try for these ops."""
         own = self.at(node.place for node in guilty)
-        innermost, callers = [stack[0] for stack in own], [caller for stack in own for caller in stack[1:]]
+        innermost = [stack[0] for stack in own]
+        callers = [caller for stack in own for caller in stack[1:]]
         upstream = dict.fromkeys(stack[0] for stack in self.at(_feeding(guilty)) if stack[0] not in innermost)
         usable = (one for one in upstream if not self.runs_the_model(Patch.of({one: ""})))
         return iter(dict.fromkeys([*innermost, *itertools.islice(usable, _MOST_UPSTREAM), *callers]))

@@ -6,13 +6,11 @@
 import contextlib
 import functools
 import inspect
-import itertools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,12 +19,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import nn
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
 from ampinspect.torch_internals import (
-    as_caller,
     dispatch_mode_active,
-    dropped_arguments,
     function_mode,
     inside_transform,
     is_dense,
@@ -36,9 +31,11 @@ from ampinspect.torch_internals import (
 )
 
 from ..measure.histograms import sample_of
+from ..measure.modes import ObservingMode
 from ..measure.ranges import is_half
 from ..nested import map_tensors, op_tensors
 from ..numerics.formats import HALF_DTYPES
+from ..numerics.op_facts import Functions
 from ..replay.casting import own_tensors
 from ..replay.job import Job
 from ..replay.update import Probe
@@ -62,10 +59,15 @@ class Write(NamedTuple):
     @property
     def differs_by_rounding(self) -> bool:
         """Whether rounding explains the gap between `made` and `asked`. If not, a write was missed."""
-        limits, size = torch.finfo(self.dtype), abs(self.before) + abs(self.asked).max()
+        limits = torch.finfo(self.dtype)
+        size = abs(self.before) + abs(self.asked).max()
         return bool(
             np.isfinite(size).all() and (abs(self.made - self.asked) <= 8 * limits.eps * (size + limits.tiny)).all()
         )
+
+
+# %% ../../nbs/health/04_writes.ipynb #samples-class
+_OFFSET = 1e-6
 
 
 class _Sample(NamedTuple):
@@ -74,70 +76,238 @@ class _Sample(NamedTuple):
     line: tuple[str | None, int | None] = (None, None)  # of the latest arithmetic
 
 
-_OFFSET = 1e-6
-_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "clone"}
-_ARITHMETIC = r"[ir]?(add|sub|mul|div|truediv)|lerp|addcmul|addcdiv|neg|clamp|fused_(adamw?|sgd|adagrad)"
+def _layout(tensor: torch.Tensor) -> object:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+class _Samples:
+    """The half weights and buffers of one step, and the samples of all that has been computed from them."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self._modules = modules
+        self._known: weakref.WeakKeyDictionary[Any, dict[object, _Sample | str]] = weakref.WeakKeyDictionary()
+        self.attributes: dict[str, tuple[str, str]] = {}  # for each name: the module, and the attribute
+        self.groups: dict[str, dict[str, Any]] = {}  # for each trained weight: its parameter group
+        self.before: dict[str, torch.Tensor] = {}
+        self.written: set[str] = set()
+        self.carried: set[str] = set()  # those whose rounding error the optimizer keeps for the next step
+        groups = {weight: group for one in optimizers for group in one.param_groups for weight in group["params"]}
+        for owner, module in modules.items():
+            for key, tensor in own_tensors(module):
+                values = local_shard(tensor)
+                if not (is_half(values) and values.numel()) or self.find(values):
+                    continue
+                name = f"{owner}.{key}".lstrip(".")
+                self.attributes[name] = owner, key
+                self.note(values, name)
+                if tensor in groups and tensor.requires_grad:
+                    self.groups[name] = groups[tensor]
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """The module's current tensor of this name. The step may have replaced it."""
+        owner, key = self.attributes[name]
+        return local_shard(dict(own_tensors(self._modules[owner])).get(key, torch.empty(0)))
+
+    def is_state(self, tensor: torch.Tensor, name: str) -> bool:
+        """Whether this is the weight or buffer itself, and not a temporary."""
+        return self.tensor(name).untyped_storage() is tensor.untyped_storage()
+
+    def take(self, tensor: torch.Tensor, in_optimizer: bool) -> _Sample | None:
+        """The tensor's sample, if it is followed in this phase."""
+        found = self.find(tensor)
+        name = found.name if isinstance(found, _Sample) else found
+        if name is None or (name in self.groups and not in_optimizer):
+            return None
+        if isinstance(found, str):
+            before = sample_of(tensor.detach()).double()
+            self.before[name] = before
+            found = _Sample(name, torch.stack([before, before + _OFFSET]))
+            self.note(tensor, found)
+        return found
+
+    def find(self, tensor: torch.Tensor) -> _Sample | str | None:
+        return self._known.get(tensor.untyped_storage(), {}).get(_layout(tensor)) if is_dense(tensor) else None
+
+    def note(self, tensor: torch.Tensor, entry: _Sample | str | None) -> None:
+        if entry is not None:
+            self._known.setdefault(tensor.untyped_storage(), {})[_layout(tensor)] = entry
+        elif isinstance(self.find(tensor), _Sample):
+            del self._known[tensor.untyped_storage()][_layout(tensor)]
+
+
+# %% ../../nbs/health/04_writes.ipynb #kind-function
+_WRITING_OPERATORS = re.compile(r"__(i(add|sub|mul|div|truediv|pow)|setitem)__")
 
 
 @functools.lru_cache(4096)
 def _kind_of(name: str) -> tuple[str | None, bool]:
     """What a function does, if we follow it, and whether it writes to its first argument."""
-    bare, is_operator = name.removeprefix("_foreach_").strip("_"), name.endswith("__")
-    writes = (
-        bool(re.fullmatch(r"__(i(add|sub|mul|div|truediv|pow)|setitem)__", name)) if is_operator else name.endswith("_")
-    )
-    follows = bare in {"copy", "batch_norm", *_CASTS} or re.fullmatch(_ARITHMETIC, bare)
-    return bare if follows else None, writes and bare != "requires_grad"
+    bare = name.removeprefix("_foreach_").strip("_")
+    is_followed = bare in ("copy", "batch_norm") or bare in Functions.COPIES or bare in Functions.UPDATES
+    is_operator = name.endswith("__")
+    writes = bool(_WRITING_OPERATORS.fullmatch(name)) if is_operator else name.endswith("_")
+    return bare if is_followed else None, writes and bare != "requires_grad"
 
 
-def _layout(tensor: torch.Tensor) -> object:
-    return tensor.storage_offset(), tensor.shape, tensor.stride()
+# %% ../../nbs/health/04_writes.ipynb #repeater-class
+_Result = tuple[torch.Tensor | None, _Sample | None]  # the tensor if the call writes to it, and its new sample
+
+
+class _Repetition:
+    """One call, made on samples."""
+
+    def __init__(self, func: Any, samples: _Samples, in_optimizer: bool) -> None:
+        self._func = func
+        self._kind, self._writes = _kind_of(func.__name__)
+        self._samples = samples
+        self._in_optimizer = in_optimizer
+
+    def results(self, args: Any, kwargs: Any) -> list[_Result]:
+        """An entry for each tensor that the call makes or writes. Ask before the real call."""
+        if self._kind == "batch_norm":
+            return self._batch_norm(args, kwargs)
+        in_lists = isinstance(args[0], list | tuple)
+        found = []
+        for lane in range(len(args[0]) if in_lists else 1):
+            own = [value[lane : lane + 1] if in_lists and isinstance(value, list | tuple) else value for value in args]
+            sample = None
+            with contextlib.suppress(RuntimeError, TypeError):
+                sample = self._lane(own, kwargs) if self._kind else None
+            found.append((op_tensors(own)[0] if self._writes else None, sample))
+        return found if self._writes or any(sample for _, sample in found) else []
+
+    def _lane(self, args: list[Any], kwargs: Any) -> _Sample | None:
+        tensors = [local_shard(tensor) for tensor in op_tensors([*args, *kwargs.values()])]
+        shape, sources = self._sources(tensors)
+        if not sources or "out" in kwargs:
+            return None
+        first = next(iter(sources.values()))
+        writes_state = self._writes and self._samples.is_state(tensors[0], first.name)
+        if not writes_state and self._reads_back(first.name, sources):
+            self._samples.carried.add(first.name)
+        is_decay = writes_state and self._in_optimizer and self._kind == "mul" and len(tensors) == 1
+        if is_decay or self._kind == "copy" or self._kind in Functions.COPIES:
+            return first
+
+        def sampled(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = local_shard(tensor)
+            sample = sources.get(tensor)
+            if sample:
+                return sample.rows.clone() if sample.name == first.name else sample.rows[0].repeat(2, 1)
+            if tensor.ndim == 0 and tensor is not tensors[0]:
+                return tensor.clone()
+            return sample_of(tensor.expand(shape)).double().repeat(2, 1)
+
+        if self._kind == "fused_adamw":
+            kwargs = kwargs | {"weight_decay": 0.0}
+        args, kwargs = map_tensors(sampled, (args, kwargs))
+        result = self._func(*args, **kwargs)
+        rows = op_tensors(args if self._writes else [result])[0]
+        if writes_state:
+            self._samples.written.add(first.name)
+        return _Sample(first.name, rows, user_line(sys._getframe())) if rows.shape == first.rows.shape else None
+
+    def _sources(self, tensors: list[torch.Tensor]) -> tuple[torch.Size, dict[torch.Tensor, _Sample]]:
+        """The result's shape, and the samples of the inputs of that shape whose values go into it."""
+        shape = tensors[0].shape
+        if self._kind in Functions.COPIES:
+            tensors = tensors[:1]
+        elif not self._writes:
+            shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+        if self._kind == "copy":
+            tensors = tensors[1:2]
+        return shape, self._samples_of([tensor for tensor in tensors if tensor.shape == shape])
+
+    def _samples_of(self, tensors: list[torch.Tensor]) -> dict[torch.Tensor, _Sample]:
+        taken = {tensor: self._samples.take(tensor, self._in_optimizer) for tensor in tensors}
+        return {tensor: sample for tensor, sample in taken.items() if sample}
+
+    def _reads_back(self, name: str, sources: Iterable[torch.Tensor]) -> bool:
+        """Whether the optimizer adds or subtracts a weight that it has already written."""
+        if not (self._in_optimizer and self._kind in ("add", "sub", "isub") and name in self._samples.written):
+            return False
+        return any(self._samples.is_state(tensor, name) for tensor in sources)
+
+    def _batch_norm(self, args: Any, kwargs: Any) -> list[_Result]:
+        if self._func is not F.batch_norm:
+            return []
+        given = inspect.signature(F.batch_norm).bind(*args, **kwargs).arguments
+        if not given.get("training"):
+            return []
+        statistics = [given["running_var"], given["running_mean"]]
+        samples = self._samples_of([tensor for tensor in statistics if tensor is not None])
+        if not samples:
+            return []
+        batch = torch.var_mean(given["input"].float(), [0, *range(2, given["input"].ndim)])
+        line = user_line(sys._getframe())
+        rate = given.get("momentum", 0.1)
+        return [
+            (tensor, _Sample(sample.name, sample.rows.lerp(sample_of(values).double(), rate), line))
+            for tensor, sample, values in zip(statistics, samples.values(), batch, strict=True)
+        ]
 
 
 # %% ../../nbs/health/04_writes.ipynb #meter-class
-class WriteMeter(TorchFunctionMode):
+class WriteMeter(ObservingMode):
     """Measures the writes to half weights and buffers between `start` and `stop`. It changes no result.
 
     The `optimizers`' weights are followed only while `in_optimizer` is set.
     """
 
     def __init__(self, modules: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self._modules, self._optimizers, self.in_optimizer = modules, optimizers, False
+        self._modules = modules
+        self._optimizers = optimizers
         self._ended: list[tuple[Callable[..., Write], torch.Tensor]] = []
+        self.in_optimizer = False
         self.start()
 
     def start(self) -> None:
         """Find the half tensors, as they are now."""
-        self._state: dict[str, tuple[str, str]] = {}  # each one's module and attribute
-        self._known: weakref.WeakKeyDictionary[Any, dict[object, _Sample | str]] = weakref.WeakKeyDictionary()
-        self._before: dict[str, torch.Tensor] = {}
-        self._of_optimizers: dict[str, dict[str, Any]] = {}  # each one's parameter group
-        self._written, self._carried = set[str](), set[str]()
-        groups = {weight: group for one in self._optimizers for group in one.param_groups for weight in group["params"]}
-        for owner, module in self._modules.items():
-            for key, tensor in own_tensors(module):
-                if is_half(values := local_shard(tensor)) and values.numel() and not self._find(values):
-                    self._state[name := f"{owner}.{key}".lstrip(".")] = owner, key
-                    self._note(values, name)
-                    self._of_optimizers |= {name: groups[tensor]} if tensor in groups and tensor.requires_grad else {}
+        self._samples = _Samples(self._modules, self._optimizers)
 
     @property
     def has_work(self) -> bool:
         """Whether there is any tensor to follow in the present phase."""
-        return len(self._state) > (0 if self.in_optimizer else len(self._of_optimizers))
+        left_out = 0 if self.in_optimizer else len(self._samples.groups)
+        return len(self._samples.attributes) > left_out
+
+    def observe(self, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
+        kind, writes = _kind_of(str(getattr(func, "__name__", "")))
+        if not (args and (kind or writes)) or inside_transform() or dispatch_mode_active() or is_tracing():
+            return run(*args, **kwargs)
+        repeated = []
+        with contextlib.suppress(Exception), torch.no_grad():  # a call that cannot be repeated is not measured
+            repeated = _Repetition(func, self._samples, self.in_optimizer).results(args, kwargs)
+        result = run(*args, **kwargs)
+        returned = iter(op_tensors([result]))
+        for written, sample in repeated:
+            made = next(returned, None)
+            tensor = made if written is None else written
+            if tensor is not None and is_dense(local_shard(tensor)):
+                self._samples.note(local_shard(tensor), sample)
+        return result
 
     def stop(self) -> None:
         """Note the tensors' new values, with no wait for the device."""
-        for name, before in self._before.items():
-            sample, group = self._find(tensor := self._tensor(name)), self._of_optimizers.get(name, {})
-            if not (isinstance(sample, _Sample) and sample.name == name) or name in self._carried:
-                continue
-            if is_half(tensor) and not is_freed(tensor) and len(after := sample_of(tensor.detach())) == len(before):
-                place = Place("optimizer", self._state[name][0], None, *sample.line)
-                full_step = group["lr"] if "betas" in group and isinstance(group.get("lr"), float) else 0.0
-                write = partial(Write, name, place, bool(group), tensor.dtype, full_step=full_step)
-                self._ended.append((write, torch.cat([before[None], sample.rows, after[None]])))
-        self._before = {}
+        for name, before in self._samples.before.items():
+            if name not in self._samples.carried:
+                self._end(name, before)
+        self._samples.before = {}
+
+    def _end(self, name: str, before: torch.Tensor) -> None:
+        tensor = self._samples.tensor(name)
+        sample = self._samples.find(tensor)
+        if not (isinstance(sample, _Sample) and sample.name == name and is_half(tensor)) or is_freed(tensor):
+            return
+        after = sample_of(tensor.detach())
+        if len(after) != len(before):
+            return
+        owner, _ = self._samples.attributes[name]
+        place = Place("optimizer", owner, None, *sample.line)
+        group = self._samples.groups.get(name, {})
+        full_step = group["lr"] if "betas" in group and isinstance(group.get("lr"), float) else 0.0
+        write = partial(Write, name, place, bool(group), tensor.dtype, full_step=full_step)
+        self._ended.append((write, torch.cat([before[None], sample.rows, after[None]])))
 
     def read(self) -> list[Write]:
         """The writes so far, with one transfer."""
@@ -153,130 +323,29 @@ class WriteMeter(TorchFunctionMode):
             ]
             return [write for write in writes if write.asked.any() and write.differs_by_rounding]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        if type(func) is FunctionType:
-            kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
-        return self.call(func, args, kwargs, as_caller(func, sys._getframe()))
-
-    def call(self, func: Any, args: Any, kwargs: Any, run: Callable[..., Any]) -> Any:
-        """Make a call of `func` through `run`, and repeat it on the samples."""
-        kind, writes = _kind_of(str(getattr(func, "__name__", "")))
-        if not (args and (kind or writes)) or inside_transform() or dispatch_mode_active() or is_tracing():
-            return run(*args, **kwargs)
-        samples: list[tuple[torch.Tensor | None, _Sample | None]] = []
-        with contextlib.suppress(Exception), torch.no_grad():  # a call that cannot be repeated is not measured
-            samples = self._batch_norm(func, args, kwargs) if kind == "batch_norm" else self._lanes(func, args, kwargs)
-        result = run(*args, **kwargs)
-        for (target, sample), made in zip(
-            samples, itertools.chain(op_tensors([result]), itertools.repeat(None)), strict=False
-        ):
-            if (tensor := made if target is None else target) is not None and is_dense(tensor := local_shard(tensor)):
-                self._note(tensor, sample)
-        return result
-
-    def _lanes(self, func: Any, args: Any, kwargs: Any) -> list[tuple[torch.Tensor | None, _Sample | None]]:
-        """For each tensor that the call makes or writes: the tensor if it is written, and its new sample."""
-        (kind, writes), in_lists = _kind_of(func.__name__), isinstance(args[0], list | tuple)
-        found = []
-        for lane in range(len(args[0])) if in_lists else [0]:
-            own = [value[lane : lane + 1] if in_lists and isinstance(value, list | tuple) else value for value in args]
-            sample = None
-            with contextlib.suppress(RuntimeError, TypeError):
-                sample = self._repeat(func, kind, writes, own, kwargs) if kind else None
-            found.append((op_tensors(own)[0] if writes else None, sample))
-        return found if writes or any(sample for _, sample in found) else []
-
-    def _repeat(self, func: Any, kind: str, writes: bool, args: list[Any], kwargs: Any) -> _Sample | None:
-        tensors = [local_shard(tensor) for tensor in op_tensors([*args, *kwargs.values()])]
-        sources = tensors[1:2] if kind == "copy" else tensors[:1] if kind in _CASTS else tensors
-        shape = tensors[0].shape if writes or kind in _CASTS else torch.broadcast_shapes(*(t.shape for t in tensors))
-        samples = {tensor: sample for tensor in sources if tensor.shape == shape and (sample := self._sample(tensor))}
-        if not samples or "out" in kwargs:
-            return None
-        first = next(iter(samples.values()))
-        is_state = writes and self._is_state(tensors[0], first.name)
-        if self.in_optimizer and kind in ("add", "sub", "isub") and not is_state and first.name in self._written:
-            self._carried.update([first.name] * any(self._is_state(tensor, first.name) for tensor in samples))
-        if kind == "copy" or kind in _CASTS or (is_state and self.in_optimizer and kind == "mul" and len(tensors) == 1):
-            return first
-
-        def sampled(tensor: torch.Tensor) -> torch.Tensor:
-            if sample := samples.get(tensor := local_shard(tensor)):
-                return sample.rows.clone() if sample.name == first.name else sample.rows[0].repeat(2, 1)
-            if tensor.ndim == 0 and tensor is not tensors[0]:
-                return tensor.clone()
-            return sample_of(tensor.expand(shape)).double().repeat(2, 1)
-
-        args, kwargs = map_tensors(sampled, (args, kwargs | {"weight_decay": 0.0} if kind == "fused_adamw" else kwargs))
-        result = func(*args, **kwargs)
-        rows = op_tensors(args if writes else [result])[0]
-        self._written.update([first.name] * is_state)
-        return _Sample(first.name, rows, user_line(sys._getframe())) if rows.shape == first.rows.shape else None
-
-    def _batch_norm(self, func: Any, args: Any, kwargs: Any) -> list[tuple[torch.Tensor | None, _Sample | None]]:
-        given = inspect.signature(F.batch_norm).bind(*args, **kwargs).arguments if func is F.batch_norm else {}
-        statistics = [given["running_var"], given["running_mean"]] if given.get("training") else []
-        if not (
-            samples := [sample for tensor in statistics if tensor is not None and (sample := self._sample(tensor))]
-        ):
-            return []
-        batch = torch.var_mean(given["input"].float(), [0, *range(2, given["input"].ndim)])
-        line, rate = user_line(sys._getframe()), given.get("momentum", 0.1)
-        return [
-            (tensor, _Sample(sample.name, sample.rows.lerp(sample_of(values).double(), rate), line))
-            for tensor, sample, values in zip(statistics, samples, batch, strict=True)
-        ]
-
-    def _tensor(self, name: str) -> torch.Tensor:
-        """The module's current tensor of this name. The step may have replaced it."""
-        owner, key = self._state[name]
-        return local_shard(dict(own_tensors(self._modules[owner])).get(key, torch.empty(0)))
-
-    def _is_state(self, tensor: torch.Tensor, name: str) -> bool:
-        return self._tensor(name).untyped_storage() is tensor.untyped_storage()
-
-    def _sample(self, tensor: torch.Tensor) -> _Sample | None:
-        """A weight or buffer is sampled when it is first used."""
-        found = self._find(tensor)
-        name = found.name if isinstance(found, _Sample) else found
-        if name is None or (name in self._of_optimizers and not self.in_optimizer):
-            return None
-        if isinstance(found, str):
-            before = self._before[name] = sample_of(tensor.detach()).double()
-            self._note(tensor, found := _Sample(name, torch.stack([before, before + _OFFSET])))
-        return found
-
-    def _find(self, tensor: torch.Tensor) -> _Sample | str | None:
-        return self._known.get(tensor.untyped_storage(), {}).get(_layout(tensor)) if is_dense(tensor) else None
-
-    def _note(self, tensor: torch.Tensor, entry: _Sample | str | None) -> None:
-        if entry is not None:
-            self._known.setdefault(tensor.untyped_storage(), {})[_layout(tensor)] = entry
-        elif isinstance(self._find(tensor), _Sample):
-            del self._known[tensor.untyped_storage()][_layout(tensor)]
-
 
 # %% ../../nbs/health/04_writes.ipynb #probe-class
 class WriteProbe(Probe):
     """Measures the writes of the steps that it is given to. `meter.read()` has them."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self.meter, self._is_open = job, WriteMeter(job.inventory().modules, job.optimizers), False
+        self.meter = WriteMeter(job.inventory().modules, job.optimizers)
+        self._is_open = False
 
     @contextlib.contextmanager
     def watching(self, phase: Literal["forward", "optimizer"]) -> Iterator[None]:
-        meter, was_open = self.meter, self._is_open  # an update may come in mid-forward
+        meter = self.meter
+        was_open = self._is_open  # an update may come in mid-forward
         if not was_open:
             meter.start()  # the step has cast the model anew
-        self._is_open, meter.in_optimizer = True, phase == "optimizer"
+        self._is_open = True
+        meter.in_optimizer = phase == "optimizer"
         try:
             with function_mode(meter, meter.has_work):
                 yield
         finally:
-            self._is_open, meter.in_optimizer = was_open, False
+            self._is_open = was_open
+            meter.in_optimizer = False
         if not was_open:
             meter.stop()
 

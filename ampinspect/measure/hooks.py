@@ -117,7 +117,9 @@ class Observer:
 
     def __init__(self, modules: Mapping[str, nn.Module], meter: Meter, histograms: bool = False) -> None:
         meter.clear()
-        self.meter, self._thorough, self._active = meter, histograms, False
+        self.meter = meter
+        self._thorough = histograms
+        self._active = False
         self.names = {id(module): name for name, module in modules.items()}
         self.op_results: list[OpResult] = []
         self._queued: list[_Seen] = []
@@ -138,7 +140,8 @@ class Observer:
         position = self.meter.add(tensor)
         if position is not None:
             self._queued.append((kind, module, dtype or tensor.dtype, position))
-            if self._thorough and kind != "weight" and (bins := binned(tensor)):
+            bins = binned(tensor) if self._thorough and kind != "weight" else None
+            if bins:
                 self._binned.append((kind, module, bins))
         return position
 
@@ -160,7 +163,10 @@ class Observer:
             self.measure(kind, module, tensor)
 
     def _after_forward(self, module: nn.Module, _: object, output: object) -> None:
-        if inside_transform() or (name := self.names.get(id(module))) is None:
+        if inside_transform():
+            return
+        name = self.names.get(id(module))
+        if name is None:
             return
         for tensor in tensors_in(output):
             with without_function_modes(tensor):
@@ -184,8 +190,10 @@ class StepRecord(Readable):
 
     def __str__(self) -> str:
         figures = f"loss {self.loss:.4g}, loss scale {scale_text(self.scale)}, gradient norm {number(self.grad_norm)}"
-        state = " (failed)" if self.failed else " (skipped: the gradients overflowed)" if self.skipped else ""
-        return f"Step {self.step:,}: {figures}".replace("nan", "NaN") + state
+        text = f"Step {self.step:,}: {figures}".replace("nan", "NaN")
+        if self.failed:
+            return f"{text} (failed)"
+        return f"{text} (skipped: the gradients overflowed)" if self.skipped else text
 
 
 class StepRecords(list[StepRecord]):
@@ -197,7 +205,8 @@ class StepRecords(list[StepRecord]):
 
 
 # %% ../../nbs/measure/02_hooks.ipynb #history-class
-MAX_RECORDS, MAX_HEADROOM_STEPS = 10_000, 256
+MAX_RECORDS = 10_000
+MAX_HEADROOM_STEPS = 256
 Entry = TypeVar("Entry")
 
 
@@ -221,7 +230,8 @@ class History:
             del self.records[-1]
         if self.headroom and self.headroom[-1][0] == record.step:
             del self.headroom[-1]
-        self.passed_a_failure |= bool(self.records) and self.records[-1].failed
+        if self.records and self.records[-1].failed:
+            self.passed_a_failure = True
         self.records.append(record)
         if stats:
             bits = np.array([stats.bits.get(name, math.nan) for name in self.modules], np.float32)
@@ -238,5 +248,6 @@ class History:
     def copy(self) -> Self:
         """The history as it is now. Later steps do not change it."""
         other = copy.copy(self)
-        other.records, other.headroom = list(self.records), list(self.headroom)
+        other.records = list(self.records)
+        other.headroom = list(self.headroom)
         return other

@@ -4,58 +4,48 @@
 
 # %% ../../nbs/measure/03_inner_ops.ipynb #imports
 import contextlib
-import sys
-from collections.abc import Iterator
-from types import FunctionType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from ..torch_internals import as_caller, dropped_arguments, function_mode, inside_transform, untraced
+from ..numerics.op_facts import Functions
+from ..torch_internals import function_mode, inside_transform, untraced
 from .hooks import Observer, OpResult
+from .modes import ModuleStack, ObservingMode
 
 # %% ../../nbs/measure/03_inner_ops.ipynb #growing-ops
-_PRODUCTS = {"matmul", "bmm", "mm", "mv", "dot", "einsum", "addmm", "linear", "conv1d", "conv2d", "conv3d"}
-_OTHERS = {"add", "sub", "mul", "div", "pow", "square", "exp", "exp2", "expm1", "sinh", "cosh", "reciprocal", "rsqrt"}
-_OTHERS |= {"sum", "cumsum", "prod", "cumprod", "var", "norm", "cdist", "baddbmm", "addcmul", "addcdiv"}
 _SPELLINGS = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
-_OP_NAMES = {spelling.format(op): op for op in _PRODUCTS | _OTHERS for spelling in _SPELLINGS}
+_OP_NAMES = {spelling.format(op): op for op in Functions.GROWS for spelling in _SPELLINGS}
+_PRODUCTS = frozenset(Functions.PRODUCTS)
+_SINGLE_OPS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)  # whose result the hooks measure
 
 
-class _ResultMeter(TorchFunctionMode):
+class _ResultMeter(ObservingMode):
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._running: list[nn.Module] = []
+        self.modules = ModuleStack(lambda module: module if id(module) in observer.names else None)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if type(func) is FunctionType:
-            kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
-        result = as_caller(func, sys._getframe())(*args, **kwargs)
+    def observe(self, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
+        result = run(*args, **kwargs)
         op = _OP_NAMES.get(getattr(func, "__name__", ""))
-        if op and self._running and type(result) is torch.Tensor and result.dtype == torch.float16:
-            self._measure(op, self._running[-1], result)
+        if op and type(result) is torch.Tensor and result.dtype == torch.float16:
+            self._measure(op, result)
         return result
 
-    def enter(self, module: nn.Module, _: object) -> None:
-        if id(module) in self._observer.names:
-            self._running.append(module)
-
-    def leave(self, module: nn.Module, *_: object) -> None:
-        if self._running and self._running[-1] is module:
-            self._running.pop()
-
-    def _measure(self, op: str, module: nn.Module, result: torch.Tensor) -> None:
-        is_output = type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)  # the hooks measure that
-        is_constant = op not in _PRODUCTS and not result.requires_grad and torch.is_grad_enabled()
-        if not (is_output or is_constant or inside_transform()):
-            with untraced():
-                position = self._observer.meter.add(result)
-            if position is not None:
-                name = self._observer.names[id(module)]
-                self._observer.op_results.append(OpResult(name, op, position, op not in _PRODUCTS))
+    def _measure(self, op: str, result: torch.Tensor) -> None:
+        module = self.modules.innermost
+        if module is None or type(module) in _SINGLE_OPS or inside_transform():
+            return
+        may_be_masked = op not in _PRODUCTS
+        if may_be_masked and not result.requires_grad and torch.is_grad_enabled():
+            return
+        with untraced():
+            position = self._observer.meter.add(result)
+        if position is not None:
+            name = self._observer.names[id(module)]
+            self._observer.op_results.append(OpResult(name, op, position, may_be_masked))
 
 
 # %% ../../nbs/measure/03_inner_ops.ipynb #measuring-ops
@@ -63,9 +53,5 @@ class _ResultMeter(TorchFunctionMode):
 def measuring_ops(observer: Observer) -> Iterator[None]:
     """Inside the block, the observer also gets the fp16 results of the ops that its modules run."""
     mode = _ResultMeter(observer)
-    with (
-        nn.modules.module.register_module_forward_pre_hook(mode.enter),
-        nn.modules.module.register_module_forward_hook(mode.leave, always_call=True),
-        function_mode(mode),
-    ):
+    with mode.modules.following(), function_mode(mode):
         yield

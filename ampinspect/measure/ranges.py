@@ -15,7 +15,8 @@ from ..numerics.formats import FORMATS, FP8_DTYPES, HALF_DTYPES
 from ..torch_internals import inner_tensors, is_dense, local_shard, sparse_values, wraps_tensors
 
 # %% ../../nbs/measure/00_ranges.ipynb #float-values
-_PLAIN, _USUAL = (torch.Tensor, torch.nn.Parameter), FORMATS.keys() - FP8_DTYPES
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_USUAL = FORMATS.keys() - FP8_DTYPES
 
 
 def float_values(tensor: torch.Tensor) -> torch.Tensor | None:

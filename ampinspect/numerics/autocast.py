@@ -41,7 +41,12 @@ def _rewriting(function: Callable[..., Any], rewrite: Rewrite) -> Callable[..., 
 def override_autocast(override: Override) -> Iterator[None]:
     """Inside the block, every use of autocast goes through the override."""
     originals = {target: getattr(*target) for target in override}
-    with Restoring(lambda: [setattr(*target, old) for target, old in originals.items()]):  # type: ignore[func-returns-value]
+
+    def undo() -> None:
+        for target, original in originals.items():
+            setattr(*target, original)
+
+    with Restoring(undo):
         for target, rewrite in override.items():
             setattr(*target, _rewriting(originals[target], rewrite))
         yield
@@ -158,11 +163,8 @@ def autocast_kernels() -> dict[str, Kernel]:
 # %% ../../nbs/numerics/02_autocast.ipynb #kernels
 _SLOW = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 _ADDED_IN_2_6 = ["mse_loss", *(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3))]
-_MISSING = [
-    name + suffix
-    for name in ["avg_pool3d", *_ADDED_IN_2_6 * (torch.__version__ < "2.6")]
-    for suffix in ("", "_backward")
-]
+_MISSING_FORWARD = ["avg_pool3d", *_ADDED_IN_2_6] if torch.__version__ < "2.6" else ["avg_pool3d"]
+_MISSING = [name + suffix for name in _MISSING_FORWARD for suffix in ("", "_backward")]
 _SMALL = 2048  # elements in the largest operand
 
 

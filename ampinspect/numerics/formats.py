@@ -84,7 +84,8 @@ FP32 = Recipe("fp32", torch.float32)
 BF16_MIXED = Recipe("bf16-mixed", torch.bfloat16, autocast=True)
 FP16_MIXED = Recipe("fp16-mixed", torch.float16, autocast=True)
 FP16_MASTER = Recipe("fp16-master", torch.float16, master_weights=True)
-FP16_TRUE, BF16_TRUE = Recipe("fp16-true", torch.float16), Recipe("bf16-true", torch.bfloat16)
+FP16_TRUE = Recipe("fp16-true", torch.float16)
+BF16_TRUE = Recipe("bf16-true", torch.bfloat16)
 BF16_MASTER = Recipe("bf16-master", torch.bfloat16, master_weights=True)
 RECIPES = {one.name: one for one in (FP16_MIXED, FP16_MASTER, FP16_TRUE, BF16_MIXED, BF16_MASTER, BF16_TRUE, FP32)}
 BF16_TRADE = "bf16 trades precision for range: check it with audit()."
@@ -95,6 +96,7 @@ ALIASES = {"fp16": FP16_MIXED, "16-mixed": FP16_MIXED, "bf16": BF16_MIXED, "16-t
 
 def recipe_named(name: object) -> Recipe:
     """The recipe with this name or alias."""
-    if isinstance(name, str) and (recipe := (RECIPES | ALIASES).get(name)):
-        return recipe
+    known = RECIPES | ALIASES
+    if isinstance(name, str) and name in known:
+        return known[name]
     raise UsageError(f"Unknown precision {name!r}.{did_you_mean(str(name), RECIPES)} Use one of: {', '.join(RECIPES)}.")

@@ -43,7 +43,8 @@ class Widening(TorchFunctionMode):
     """Gives each op fp32 copies of its half tensors."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         if not torch.compiler.is_compiling() and type(func) is FunctionType:
             kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
         if name == "__get__":
@@ -54,7 +55,8 @@ class Widening(TorchFunctionMode):
         if name in WRITES and args and args[0].is_floating_point():
             if name.endswith("fill_") or name == "__setitem__":
                 fit = functools.partial(_within, args[0].dtype)
-                args, kwargs = tuple(map(fit, args)), {key: fit(value) for key, value in kwargs.items()}
+                args = tuple(map(fit, args))
+                kwargs = {key: fit(value) for key, value in kwargs.items()}
             return in_place(func, args, kwargs, mixed=True)
         if name in WRITES or (name.endswith("_") and not name.endswith("__")):
             return func(*args, **kwargs)
@@ -82,14 +84,17 @@ class _FrameTracer:
     """Follows one call of a function that has kept statements."""
 
     def __init__(self, statements: list[Statement], reached: set[Statement]) -> None:
-        self._statements, self._reached, self.block = statements, reached, contextlib.ExitStack()
+        self._statements = statements
+        self._reached = reached
+        self.block = contextlib.ExitStack()
         self._inside: Statement | None = None
 
     def __call__(self, frame: FrameType, event: str, detail: Any) -> "_FrameTracer":
         if event == "exception" and detail[0] is StopIteration:  # the end of a loop within the statement
             return self
         on_line = (one for one in self._statements if event == "line" and one.first <= frame.f_lineno <= one.last)
-        if (now := next(on_line, None)) is not self._inside:
+        now = next(on_line, None)
+        if now is not self._inside:
             self.block.close()
             if now:
                 self.block.enter_context(fp32())
@@ -104,17 +109,21 @@ def statements_in_fp32(statements: Collection[Statement], reached: set[Statement
     if not statements:
         yield
         return
-    earlier, starts, tracers = sys.gettrace(), {one.function for one in statements}, list[_FrameTracer]()
+    earlier = sys.gettrace()
+    starts = {one.function for one in statements}
+    tracers: list[_FrameTracer] = []
     name_of = functools.cache(full_name)
 
     def on_call(frame: FrameType, *_: object) -> _FrameTracer | None:
-        if (code := frame.f_code).co_firstlineno not in starts or code.co_name.startswith("<"):
+        code = frame.f_code
+        if code.co_firstlineno not in starts or code.co_name.startswith("<"):
             return None
-        own = [
-            one for one in statements if (one.file, one.function) == (name_of(code.co_filename), code.co_firstlineno)
-        ]
-        tracers.extend([_FrameTracer(own, reached)] if own else [])
-        return tracers[-1] if own else None
+        function = name_of(code.co_filename), code.co_firstlineno
+        own = [one for one in statements if (one.file, one.function) == function]
+        if not own:
+            return None
+        tracers.append(_FrameTracer(own, reached))
+        return tracers[-1]
 
     def undo() -> None:
         sys.settrace(earlier)

@@ -70,15 +70,24 @@ def in_place(func: Callable[..., Any], args: Any, kwargs: Any, mixed: bool) -> A
 
 
 # %% ../../nbs/patch/00_runtime.ipynb #mode
+def _half_beside_fp32(arguments: list[Any]) -> torch.dtype | None:
+    dtypes = {tensor.dtype for tensor in op_tensors(arguments)}
+    if torch.float32 in dtypes:
+        for half in HALF_DTYPES:
+            if half in dtypes:
+                return half
+    return None
+
+
 class MixedDtypes(TorchFunctionMode):
     """Reconciles the arguments of ops that get both fp32 and half tensors."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if not torch.compiler.is_compiling() and type(func) is FunctionType:
             kwargs = kwargs | dropped_arguments(func, args, kwargs, sys._getframe())
-        dtypes = {t.dtype for t in op_tensors([*args, *kwargs.values()])} if len(args) + len(kwargs) > 1 else set()
-        half = next((dtype for dtype in HALF_DTYPES if dtype in dtypes), None) if torch.float32 in dtypes else None
+        name = getattr(func, "__name__", "")
+        half = _half_beside_fp32([*args, *kwargs.values()]) if len(args) + len(kwargs) > 1 else None
         if name in WRITES and args and args[0].is_floating_point():
             return in_place(func, args, kwargs, mixed=half is not None)
         if half is None:
@@ -126,7 +135,8 @@ def _wide_copy(module: nn.Module) -> nn.Module:
 
 def _half_parameters(module: nn.Module) -> list[tuple[dict[str, Any], str, torch.Tensor]]:
     """The half parameters that are present now. FSDP1 and ZeRO 3 gather a child's in its call, which widens them."""
-    found, parts = [], [module]
+    found = []
+    parts = [module]
     for part in parts:  # breadth first: the loop appends to `parts`
         if not is_fsdp1(part):
             own = own_parameters(part)
@@ -191,7 +201,8 @@ class PatchedForward:
         if torch.compiler.is_dynamo_compiling():  # after a graph break, a graph may begin here
             compile_backward_as_eager_does()
         self.widen_buffers()
-        device, swapped = autocast_device(), _half_parameters(self.module)
+        device = autocast_device()
+        swapped = _half_parameters(self.module)
         with torch.autocast(device, enabled=False) if device else contextlib.nullcontext():
             if swapped and torch.compiler.is_compiling() and not self.chained:
                 return _call_widened(_wide_copy(self.module).forward, args, kwargs)
@@ -206,11 +217,13 @@ class PatchedForward:
     def widen_buffers(self) -> None:
         buffers = own_buffers(self.module)
         for name in [name for name, buffer in buffers.items() if _is_half(buffer)]:
-            self.buffer_dtypes[name], buffers[name] = buffers[name].dtype, buffers[name].float()
+            self.buffer_dtypes[name] = buffers[name].dtype
+            buffers[name] = buffers[name].float()
 
     def convert(self, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         """Replaces `Module._apply`, the method behind `.half()` and `.to()`, so that fp32 buffers stay fp32."""
-        buffers, before = own_buffers(self.module), dict(own_buffers(self.module))
+        buffers = own_buffers(self.module)
+        before = dict(buffers)
         result = type(self.module)._apply(self.module, change, *args, **kwargs)
         for name, old in before.items():
             if old is not None and old.dtype == torch.float32:
@@ -229,17 +242,24 @@ def refuse_replicas() -> None:
     raise UsageError("nn.DataParallel's replicas cannot carry the fp32 patch. Use DistributedDataParallel.")
 
 
-def keep_in_fp32(model: nn.Module, reasons: Mapping[nn.Module, str]) -> None:
-    """Add these modules of the model to those that run in fp32. If one cannot be patched, nothing changes."""
-    inside = {part for module in reasons for part in module.modules()}
-    for name, module in model.named_modules() if inside else ():
+def _check_patchable(model: nn.Module, inside: set[nn.Module]) -> None:
+    for name, module in model.named_modules():
         if module in inside and isinstance(module, torch.jit.ScriptModule):
             raise UsageError(f"{name!r} is TorchScript, which cannot be patched. Use the module as it was unscripted.")
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             refuse_replicas()
-    for module in model.modules() if inside else ():
+
+
+def keep_in_fp32(model: nn.Module, reasons: Mapping[nn.Module, str]) -> None:
+    """Add these modules of the model to those that run in fp32. If one cannot be patched, nothing changes."""
+    if not reasons:
+        return
+    inside = {part for module in reasons for part in module.modules()}
+    _check_patchable(model, inside)
+    for module in model.modules():
         attributes = vars(module)
-        attributes.update({"_fp32_reason": reasons[module]} if module in reasons else {})
+        if module in reasons:
+            attributes["_fp32_reason"] = reasons[module]
         if isinstance(module, torch.jit.ScriptModule) or is_compiled(module):
             continue  # scripted code cannot be patched, and a compiled wrapper only calls the module inside it
         if "_fp32_patch" not in attributes:
@@ -247,15 +267,18 @@ def keep_in_fp32(model: nn.Module, reasons: Mapping[nn.Module, str]) -> None:
             attributes.update(forward=patch, _fp32_patch=patch, _replicate_for_data_parallel=refuse_replicas)
         if module in inside:
             patch = attributes["_fp32_patch"]
-            patch.in_fp32, attributes["_apply"] = True, patch.convert
+            patch.in_fp32 = True
+            attributes["_apply"] = patch.convert
             patch.widen_buffers()
 
 
 def apply_patch(model: Models, reasons: Mapping[str, str]) -> None:
     """Keep the modules with these plain names in fp32, in a model or a dict of models."""
-    root, found = root_of(model), {}
+    root = root_of(model)
+    found = {}
     for name, reason in reasons.items():
-        if (module := find_module(root, name)) is None:
+        module = find_module(root, name)
+        if module is None:
             raise UsageError(f"The model has no module {name!r}, so nothing was patched.")
         found[module] = reason
     keep_in_fp32(root, found)

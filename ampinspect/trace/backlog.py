@@ -14,7 +14,8 @@ from ..torch_internals import is_dense, is_freed
 
 # %% ../../nbs/trace/02_backlog.ipynb #backlog-class
 MASK_LEVEL = -1e4
-_MOST_ON_CPU, _MOST_ON_DEVICE = 32 * 2**20, 256 * 2**20  # bytes of results that are kept alive
+_MOST_ON_CPU = 32 * 2**20  # bytes of results that are kept alive
+_MOST_ON_DEVICE = 256 * 2**20
 
 
 class Backlog:
@@ -45,7 +46,8 @@ class Backlog:
 
     def hold(self, tensor: torch.Tensor) -> torch.Tensor:
         """An alias that keeps the tensor's present values."""
-        alias, storage = tensor.data if is_dense(tensor) else tensor.detach(), self.storage_of(tensor)
+        alias = tensor.data if is_dense(tensor) else tensor.detach()
+        storage = self.storage_of(tensor)
         self._storages[alias] = storage
         self._aliases[storage].append(alias)
         return alias
@@ -56,7 +58,9 @@ class Backlog:
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """Move the aliases of a dense tensor's storage to a copy, before an op writes to it."""
-        if aliases := self._aliases.pop(storage := tensor.untyped_storage(), None):
+        storage = tensor.untyped_storage()
+        aliases = self._aliases.pop(storage, None)
+        if aliases:
             copy = storage.clone()
             self._count(copy.nbytes(), tensor)
             for alias in filter(is_dense, aliases):
@@ -95,7 +99,9 @@ class Backlog:
             return extent.max_abs
         self.read_peaks([tensor])
         of_all, of_unmasked = self._peaks[tensor]
-        return max(of_unmasked, 0.0) if masked else of_all if of_all >= 0 else math.nan
+        if masked:
+            return max(of_unmasked, 0.0)
+        return of_all if of_all >= 0 else math.nan
 
     def _count(self, size: int, tensor: torch.Tensor) -> None:
         self._share += size / (_MOST_ON_CPU if tensor.is_cpu else _MOST_ON_DEVICE)

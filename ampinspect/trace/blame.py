@@ -15,6 +15,7 @@ import torch
 from ..measure.ranges import Range, float_values, range_of, ranges_of
 from ..nested import op_tensors
 from ..numerics.formats import FORMATS, FP8_DTYPES
+from ..numerics.op_facts import Ops
 from .calls import Call
 from .ops import Place
 
@@ -50,12 +51,20 @@ class Node:
     carrier: "Node | None" = None
     swallowed: "Origin | None" = None  # an overflow that went into this op and did not come out
 
+    @property
+    def is_damaged(self) -> bool:
+        """Whether it holds a non-finite value that is no mask."""
+        return self.origin is not None and self.origin.kind != "mask"
+
     def ancestors(self, depth: int, through: Callable[["Node"], bool] = bool) -> Iterator["Node"]:
         """The nodes at most `depth` ops upstream, nearest first. The walk ends at any that `through` rejects."""
-        seen, waiting = {self}, deque([(self, 0)])
+        seen = {self}
+        waiting = deque([(self, 0)])
         while waiting:
             node, distance = waiting.popleft()
-            for parent in node.parents if distance < depth else ():
+            if distance >= depth:
+                continue
+            for parent in node.parents:
                 if parent not in seen and through(parent):
                     seen.add(parent)
                     waiting.append((parent, distance + 1))
@@ -110,10 +119,7 @@ class Operand(NamedTuple):
     extent: Range
 
 
-FUSED_LAYERS = {"transformer_encoder_layer_fwd", "native_multi_head_attention"}  # torch's attention layers in eval mode
-_WITHOUT_POLES = {"exp", "exp2", "expm1", "sinh", "cosh", "prod", "cumprod"}
-_FILLS = {"full", "full_like", "new_full", "fill", "masked_fill", "index_fill", "scatter", "scalar_tensor"}
-_FILLS |= {"constant_pad_nd", "threshold", "add", "sub"}
+FUSED_LAYERS = Ops.FUSED_LAYER
 
 
 def _tamed(call: Call, operands: Sequence[Operand], exact: bool = False) -> list[torch.Tensor] | None:
@@ -140,13 +146,13 @@ def _bad_indices(tensor: torch.Tensor) -> list[list[int]]:
 def _has_an_empty_row(call: Call) -> bool:
     """Whether the mask of a fused attention layer leaves some query without a key."""
     mask = call.arguments.get("mask")
-    if call.name not in FUSED_LAYERS or not isinstance(mask, torch.Tensor):
+    if call.name not in Ops.FUSED_LAYER or not isinstance(mask, torch.Tensor):
         return False
     return bool((mask if mask.dtype == torch.bool else mask.isneginf()).all(-1).any())
 
 
 def _born(call: Call, which: int, output: torch.Tensor, node: Node, tamed: Sequence[Operand] = ()) -> Origin:
-    if call.name in _FILLS and any(map(math.isinf, call.scalars)):
+    if call.name in Ops.FILLS and any(map(math.isinf, call.scalars)):
         return Origin("mask", node)
     origin = _described(Origin("singular", node), call, output)
     origin.nan_argument = any(map(math.isnan, call.scalars))
@@ -169,7 +175,7 @@ def _born(call: Call, which: int, output: torch.Tensor, node: Node, tamed: Seque
 def _has_no_pole(call: Call) -> bool:
     if call.name == "pow":
         return all(call.as_read(tensor).ne(0).all() for tensor in call.inputs[:1])
-    return call.name in _WITHOUT_POLES
+    return call.name in Ops.HAS_NO_POLE
 
 
 def _described(origin: Origin, call: Call, output: torch.Tensor) -> Origin:
@@ -193,7 +199,7 @@ def given_origin(tensor: torch.Tensor, extent: Range, node: Node, source: Source
 
 
 # %% ../../nbs/trace/03_blame.ipynb #unseen-origin
-def blame_unseen(node: Node, tensor: torch.Tensor) -> None:
+def blame_custom_kernel(node: Node, tensor: torch.Tensor) -> None:
     """Set the origin of a non-finite tensor that was written without the dispatcher."""
     damaged = {one.origin.node.index: one for one in node.parents if one.origin and one.origin.kind != "mask"}
     node.carrier = damaged[min(damaged)] if damaged else None
@@ -210,20 +216,19 @@ def _culprit(call: Call, which: int, suspects: list[Operand], operands: Sequence
     suspects = sorted(suspects, key=lambda suspect: suspect.node.origin.node.index if suspect.node.origin else 0)
     if len({suspect.node.origin for suspect in suspects}) > 1:
         for suspect in suspects:
-            if _fails_without(
-                call, which, [other for other in operands if other.node.origin is not suspect.node.origin]
-            ):
+            others = [other for other in operands if other.node.origin is not suspect.node.origin]
+            if _fails_without(call, which, others):
                 return suspect.node
     return suspects[0].node
 
 
 def blame(call: Call, operands: list[Operand], which: int, output: torch.Tensor, extent: Range, node: Node) -> None:
     """Set the origin of `node`, which is the call's output number `which` and is not finite."""
-    real = [operand for operand in operands if operand.node.origin and operand.node.origin.kind != "mask"]
+    real = [operand for operand in operands if operand.node.is_damaged]
     strong = [operand for operand in real if not operand.extent.could_be_mask]
     worse = extent.has_nan or (extent.high == math.inf and all(operand.extent.could_be_mask for operand in operands))
-    worse |= not real and call.name in ("add", "sub") and output.dtype == torch.float16  # it may widen the mask
-    if not operands or (worse and not strong and _fails_without(call, which, operands)):
+    may_widen_mask = not real and call.name in Ops.ADDS and output.dtype == torch.float16
+    if not operands or ((worse or may_widen_mask) and not strong and _fails_without(call, which, operands)):
         node.origin = _born(call, which, output, node, operands)
     elif extent.has_nan and not real:
         node.origin = _described(Origin("unmasked", node), call, output)
@@ -233,24 +238,39 @@ def blame(call: Call, operands: list[Operand], which: int, output: torch.Tensor,
 
 
 # %% ../../nbs/trace/03_blame.ipynb #swallowed-by
-_SATURATING = {"sigmoid", "tanh", "erf", "sign", "sgn", "atan", "hardsigmoid"}
-_SELECTING = {"where", "masked_fill", "masked_select", "index", "index_select", "index_put", "gather", "embedding"}
-_SELECTING |= {"tril", "triu", "nll_loss_forward", "nll_loss2d_forward", "clone"}
-TESTS = {"isnan", "isinf", "isposinf", "isneginf", "ne", "eq"}  # `isfinite` is made of the last two
-_IGNORING_THE_LOWEST = ("softmax", "attention", "exp", "max", "topk", "relu", "softplus")
+TESTS = Ops.TESTS
+
+
+def _is_harmless(call: Call, origin: Origin, extent: Range) -> bool:
+    """Whether the op drops this overflow, or gives what it would for the true value."""
+    if call.name in Ops.SATURATES:
+        return True
+    if call.name in Ops.SELECTS and not origin.tested:
+        return True
+    return extent.could_be_mask and call.name in Ops.IGNORES_THE_LOWEST
+
+
+def _finds_it(call: Call, operands: Sequence[Operand], output: torch.Tensor) -> bool:
+    """Whether the op is a test, such as `isnan`, that would have answered otherwise for finite operands."""
+    if call.name not in Ops.TESTS:
+        return False
+    tamed = _tamed(call, operands)
+    return bool(tamed and not tamed[0].equal(output))
 
 
 def swallowed_by(call: Call, operands: Sequence[Operand], output: torch.Tensor) -> Origin | None:
     """The overflow that an op with a finite output has turned into a wrong number or a decision, if any."""
     for _, node, extent in operands:
-        if node.origin and node.origin.kind == "overflow" and not node.origin.node.masked:
-            if not output.is_floating_point():
-                found = call.name in TESTS and (tamed := _tamed(call, operands)) and not tamed[0].equal(output)
-                node.origin.tested |= bool(found)
-                return node.origin if found else None
-            ignored = extent.could_be_mask and any(word in call.name for word in _IGNORING_THE_LOWEST)
-            if not (ignored or call.name in _SATURATING or (call.name in _SELECTING and not node.origin.tested)):
-                return node.origin
+        origin = node.origin
+        if origin is None or origin.kind != "overflow" or origin.node.masked:
+            continue
+        if not output.is_floating_point():
+            if not _finds_it(call, operands, output):
+                return None
+            origin.tested = True
+            return origin
+        if not _is_harmless(call, origin, extent):
+            return origin
     return None
 
 
@@ -261,4 +281,4 @@ def saturated(call: Call, node: Node) -> Origin | None:
         return None
     true_peak = range_of(call.as_read(call.inputs[-1])).max_abs
     too_large = node.peak * (1 + torch.finfo(node.dtype).eps) < true_peak < math.inf
-    return Origin("overflow", node, true_peak) if too_large and call.name in ("to_copy", "copy") else None
+    return Origin("overflow", node, true_peak) if too_large and call.name in Ops.CASTS else None

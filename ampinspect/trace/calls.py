@@ -5,7 +5,7 @@
 # %% ../../nbs/trace/01_calls.ipynb #imports
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,15 +14,78 @@ import torch
 from torch._ops import OpOverload
 
 from ..nested import map_tensors, op_tensors
+from ..numerics.op_facts import Ops
 from ..replay.rng import borrowing_generators
 from ..torch_internals import is_dense, is_freed, op_signature
-from .attention import is_half_only, wide_attention
-
-# %% ../../nbs/trace/01_calls.ipynb #call-class
-_OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"}
-_MOMENTUM = {"momentum", "exponential_average_factor"}
 
 
+# %% ../../nbs/trace/01_calls.ipynb #one-head
+def _weights(
+    query: torch.Tensor, key: torch.Tensor, bias: torch.Tensor | None, scale: float, diagonal: int | None
+) -> torch.Tensor:
+    scores = scale * query @ key.mT
+    if bias is not None:
+        scores = scores + bias
+    if diagonal is not None:
+        later = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(diagonal + 1)
+        scores = scores.masked_fill(later, -torch.inf)
+    return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+
+
+def _gradients(
+    gradient: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    weights: torch.Tensor,
+    scale: float,
+) -> list[torch.Tensor]:
+    of_weights = gradient @ value.mT
+    of_scores = scale * weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
+    return [of_scores @ key, of_scores.mT @ query, weights.mT @ gradient]
+
+
+# %% ../../nbs/trace/01_calls.ipynb #wide-attention
+_MOST_WEIGHTS = 2**26  # at a time
+
+
+def _causal_diagonal(name: str, length: int, keys: int) -> int:
+    """FlashAttention aligns a causal mask with the last key, and cuDNN with the first."""
+    return keys - length if "flash" in name else 0
+
+
+def wide_attention(name: str, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The output of a half-only attention op or, for its backward, the three gradients, in the arguments' dtype."""
+    query, key, value = (arguments[part] for part in ("query", "key", "value"))
+    if not name.startswith("scaled_dot_product") or query.is_nested or arguments.get("dropout_p"):
+        raise RuntimeError(f"{name} cannot be repeated")
+    batch, heads, length, size = query.shape
+    keys = key.shape[-2]
+    scale = size**-0.5 if arguments.get("scale") is None else arguments["scale"]
+    diagonal = _causal_diagonal(name, length, keys) if arguments.get("is_causal") else None
+    sharing = heads // key.shape[1]
+    key = key.repeat_interleave(sharing, 1)
+    value = value.repeat_interleave(sharing, 1)
+    bias = arguments.get("attn_bias")
+    if bias is not None:
+        bias = bias.expand(batch, heads, length, keys)
+
+    is_backward = name.endswith("backward")
+    likes = [query, key, value] if is_backward else [query[..., :1].expand(-1, -1, -1, value.shape[-1])]
+    results = [like.new_empty(like.shape) for like in likes]
+    step = max(_MOST_WEIGHTS // max(length * keys, 1), 1)
+    for at in ((sample, slice(first, first + step)) for sample in range(batch) for first in range(0, heads, step)):
+        weights = _weights(query[at], key[at], None if bias is None else bias[at], scale, diagonal)
+        if is_backward:
+            parts = _gradients(arguments["grad_out"][at], query[at], key[at], value[at], weights, scale)
+        else:
+            parts = [weights @ value[at]]
+        for result, part in zip(results, parts, strict=True):
+            result[at] = part
+    return [results[0], *(shared.unflatten(1, (-1, sharing)).sum(2) for shared in results[1:])]
+
+
+# %% ../../nbs/trace/01_calls.ipynb #laid-out
 def laid_out_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if not (is_dense(tensor) and tensor.numel()) or tensor.stride() == values.stride():
         return values
@@ -30,6 +93,10 @@ def laid_out_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     copy = values.new_empty_strided(tensor.shape, tensor.stride())
     copy[first] = values[first]
     return copy
+
+
+# %% ../../nbs/trace/01_calls.ipynb #call-class
+_MOMENTUM = {"momentum", "exponential_average_factor"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +115,8 @@ class Call:
 
     @property
     def written(self) -> list[torch.Tensor]:
-        names, arguments = sorted(op_signature(self.op)[2]), self.arguments
+        arguments = self.arguments
+        names = sorted(op_signature(self.op)[2])
         if "running_var" in arguments and _MOMENTUM & arguments.keys() and arguments.get("training", True):
             names = sorted({*names, "running_mean", "running_var"})  # most batch norms' schemas omit these writes
         return op_tensors(arguments.get(name) for name in names) if names else []
@@ -56,11 +124,16 @@ class Call:
     @cached_property
     def inputs(self) -> list[torch.Tensor]:
         """The tensors whose values the op reads."""
-        name, written = self.name, op_signature(self.op)[2]
-        if name.endswith("_like") or name.startswith(("new_", "lift_fresh")):
+        name = self.name
+        if name in Ops.READS_NO_VALUES:
             return []
-        unread = set(written) if name in _OVERWRITES else {"logsumexp"} if "attention" in name else {"out"}
-        unread |= {"self"} if "mm" in name and self.arguments.get("beta") == 0 else set()
+        unread = {"out"}
+        if name in Ops.OVERWRITES:
+            unread = set(op_signature(self.op)[2])
+        elif name in Ops.ATTENTION:
+            unread = {"logsumexp"}
+        if name in Ops.SCALES_SELF_BY_BETA and self.arguments.get("beta") == 0:
+            unread.add("self")
         return op_tensors(value for key, value in self.arguments.items() if key not in unread)
 
     @property
@@ -72,13 +145,14 @@ class Call:
         made = op_tensors([result])
         if self.lane is not None:
             made = made[self.lane : self.lane + 1]
-        elif "attention" in self.name and not ("backward" in self.name or "multi_head" in self.name):
+        elif self.name in Ops.RETURNS_SAVED_STATE:
             made = made[:1]
         return list(dict.fromkeys(made + self.written))
 
     def frozen(self) -> "Call":
         """This call with copies of the tensors that it will overwrite, so that it can be run again afterwards."""
-        return replace(self, stand_ins={t: t.clone() for t in written}) if (written := self.written) else self
+        written = self.written
+        return replace(self, stand_ins={tensor: tensor.clone() for tensor in written}) if written else self
 
     def finished(self, outputs: list[torch.Tensor], alias: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
         """This call after it has returned `outputs`, with each tensor replaced by `alias(tensor)`."""
@@ -104,7 +178,7 @@ class Call:
         Returns `None` if the op raises, or if it draws random numbers and `random` is false.
         """
         is_random = torch.Tag.nondeterministic_seeded in self.op.tags and self.dropout_mask is None
-        if (is_random and not random and "attention" not in self.name) or any(map(is_freed, self.inputs)):
+        if (is_random and not random and self.name not in Ops.ATTENTION) or any(map(is_freed, self.inputs)):
             return None
         device = next((tensor.device for tensor in self.inputs), torch.device("cpu"))
         for dtype in (torch.float64, torch.float32) if exact else (None,):
@@ -117,17 +191,18 @@ class Call:
         def prepared(tensor: torch.Tensor) -> torch.Tensor:
             values = change(tensor)
             values = values.to(dtype if dtype and values.is_floating_point() else values.dtype, copy=True)
-            return laid_out_like(tensor, values) if "attention" in self.name else values
+            return laid_out_like(tensor, values) if self.name in Ops.ATTENTION else values
 
         arguments = map_tensors(prepared, self.arguments)
         if dtype:
             floats = [key for key, v in arguments.items() if isinstance(v, torch.dtype) and v.is_floating_point]
             arguments |= dict.fromkeys(floats, dtype)
-            arguments |= {"half_to_float": False} if "half_to_float" in arguments else {}
+            if "half_to_float" in arguments:
+                arguments["half_to_float"] = False
         if self.dropout_mask is not None:
             scale = 1 / (1 - arguments["p"]) if arguments["p"] < 1 and arguments["train"] is not False else 1
             return [arguments["input"] * self.dropout_mask * scale, self.dropout_mask]
-        if dtype and is_half_only(self.name):
+        if dtype and self.name in Ops.HALF_ONLY:
             return wide_attention(self.name, arguments)
         return Call(self.op, arguments).outputs(self.op(**arguments))
 
@@ -139,12 +214,9 @@ def op_name(op: OpOverload) -> str:
     return op_signature(op)[0].removeprefix("_foreach_").strip("_")
 
 
-ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-
-
 def computes_nothing(op: OpOverload) -> bool:
     """Whether the op only makes a view, or manages memory."""
-    return op.is_view or op_name(op) in {"resize", "set", "unsafe_view", *ALLOCATING} or op.namespace == "profiler"
+    return op.is_view or op_name(op) in Ops.MANAGES_MEMORY or op.namespace == "profiler"
 
 
 def calls_of(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:

@@ -5,12 +5,14 @@
 # %% ../../nbs/trace/07_exceptions.ipynb #imports
 import math
 import re
+import traceback
 from collections import deque
 
 import torch
 
 from ..nested import op_tensors
 from ..numerics.formats import FORMATS, HALF_DTYPES
+from ..numerics.op_facts import Ops
 from ..replay.replays import Replay
 from .blame import Node, Origin
 from .calls import Call
@@ -24,13 +26,16 @@ _TOO_LARGE = re.compile(r"type \S*Half without overflow").search
 
 def damaged_behind(nodes: list[Node]) -> Node | None:
     """The nearest non-finite value among these nodes, or behind the flags and indices among them."""
-    waiting, seen = deque(nodes), set(nodes)
+    waiting = deque(nodes)
+    seen = set(nodes)
     while waiting:
-        if (node := waiting.popleft()).origin and node.origin.kind != "mask":
+        node = waiting.popleft()
+        if node.is_damaged:
             return node
-        parents = [] if node.dtype.is_floating_point else [one for one in node.parents if one not in seen]
-        seen.update(parents)
-        waiting += parents
+        if not node.dtype.is_floating_point:
+            parents = [one for one in node.parents if one not in seen]
+            seen.update(parents)
+            waiting += parents
     return None
 
 
@@ -49,12 +54,12 @@ def is_about_dtypes(message: str) -> bool:
 
 def _refuses_dtype(last: LastOp, message: str) -> bool:
     """Whether the exception is about a format, so that no rounding before it is to blame."""
-    if last.made is None:
+    if last.raised:
         return last.call.rerun(exact=True, random=True) is not None
     return is_about_dtypes(message)
 
 
-def refuses_non_finite(last: LastOp) -> bool:
+def _refuses_non_finite(last: LastOp) -> bool:
     """Whether an op that raised did so because of NaN or inf, and not because of something else, such as a shape."""
     return last.call.rerun(lambda t: t.nan_to_num(1, 1, 1), random=True) is not None
 
@@ -63,15 +68,14 @@ def refused_constant(last: LastOp | None, place: Place, message: str, index: int
     """The node for a number that torch has refused to convert to half, if the exception is about one."""
     if not _TOO_LARGE(message):
         return None
-    in_op = last is not None and last.made is None
     node = _refusal(last, place, message, index)
-    node.origin = Origin("overflow", node, _constant_too_large(last) if last and in_op else None)
+    node.origin = Origin("overflow", node, _constant_too_large(last) if last and last.raised else None)
     return node
 
 
 def _refusal(last: LastOp | None, place: Place, message: str, index: int) -> Node:
-    parents = tuple(last.made or last.parents) if last and not _refuses_dtype(last, message) else ()
-    if last and last.made is None:
+    parents = tuple(last.nodes) if last and not _refuses_dtype(last, message) else ()
+    if last and last.raised:
         place = last.place
     return Node(index, place, torch.float16, (), place.op, parents)
 
@@ -80,15 +84,32 @@ def refused_value(tracer: Tracer, message: str) -> tuple[Node, bool]:
     """The node that a traced exception is about, with its origin, and whether the trace proves it non-finite."""
     assert tracer.ending
     last, place = tracer.ending
-    if last and (damaged := damaged_behind(last.made or last.parents)):
-        return damaged, last.made is not None or refuses_non_finite(last)
-    if constant := refused_constant(last, place, message, len(tracer.nodes)):
+    damaged = damaged_behind(last.nodes) if last else None
+    if last and damaged:
+        return damaged, not last.raised or _refuses_non_finite(last)
+    constant = refused_constant(last, place, message, len(tracer.nodes))
+    if constant:
         return constant, False
-    if broken := [one for one in tracer.nodes if one.broken and one.origin and one.origin.kind != "mask"]:
+    broken = [one for one in tracer.nodes if one.broken and one.is_damaged]
+    if broken:
         return broken[-1], False
     node = _refusal(last, place, message, len(tracer.nodes))
     node.origin = Origin("rounding", node)
     return node, False
+
+
+# %% ../../nbs/trace/07_exceptions.ipynb #surely-refused
+def surely_refused(last: LastOp, error: Exception) -> Node | None:
+    """The non-finite value that this exception is about, if the last op alone shows that."""
+    node = damaged_behind(last.nodes)
+    if node is None or node.origin is None:
+        return None
+    if last.raised:
+        lines = {(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)}
+        is_sure = (last.place.file, last.place.line) in lines and _refuses_non_finite(last)
+    else:
+        is_sure = last.call.name in Ops.GIVES_PYTHON_A_VALUE and node.origin.node.place.phase != "backward"
+    return node if is_sure else None
 
 
 # %% ../../nbs/trace/07_exceptions.ipynb #inexact-function
@@ -97,11 +118,14 @@ _DEPTH = 12
 
 def nearest_rounding(replay: Replay, refused: Node) -> Node | None:
     """The last op upstream of this node that rounded its result to half precision."""
-    window, inexact = {node.index for node in refused.ancestors(_DEPTH) if not node.source}, list[Node]()
+    window = {node.index for node in refused.ancestors(_DEPTH) if not node.source}
+    inexact: list[Node] = []
 
     def compare(call: Call, _: list[Node], outputs: list[torch.Tensor], made: list[Node]) -> None:
-        if made[0].index in window and made[0].dtype in HALF_DTYPES and (exact := call.rerun(exact=True)):
-            inexact.extend(made[:1] * (not exact[0].equal(outputs[0].to(exact[0].dtype))))
+        if made[0].index in window and made[0].dtype in HALF_DTYPES:
+            exact = call.rerun(exact=True)
+            if exact and not exact[0].equal(outputs[0].to(exact[0].dtype)):
+                inexact.append(made[0])
 
     replay.run(probe=Tracer(replay.job.model, compare), forward_only=True)
     return inexact[-1] if inexact else None

@@ -12,9 +12,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ampinspect.trace.blame import (
+    Node,
+    Operand,
+    Source,
+    blame,
+    blame_custom_kernel,
+    given_origin,
+    saturated,
+    swallowed_by,
+)
+
 from ..numerics.formats import FP16, Peak, tightest
+from ..numerics.op_facts import Ops
 from .backlog import MASK_LEVEL, Backlog
-from .blame import Node, Operand, Source, blame, blame_unseen, given_origin, saturated, swallowed_by
 from .calls import Call
 from .ops import Place
 
@@ -51,11 +62,174 @@ class LastOp(NamedTuple):
     parents: list[Node]
     made: list[Node] | None = None
 
+    @property
+    def raised(self) -> bool:
+        return self.made is None
+
+    @property
+    def nodes(self) -> list[Node]:
+        """What it made or, if that is nothing, what it read."""
+        return self.made or self.parents
+
+
+Event = Ran | Allocated | Returned
+
+
+def _results_of(event: Event) -> list[torch.Tensor]:
+    if isinstance(event, Ran):
+        return event.outputs or []
+    return [event.tensor] if isinstance(event, Returned) else []
+
+
+# %% ../../nbs/trace/04_graph.ipynb #describe
+def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tuple(tensor.shape)
+
+
+def _writes_mask(call: Call) -> bool:
+    return call.name not in Ops.CLAMPS and any(-math.inf < scalar <= MASK_LEVEL for scalar in call.scalars)
+
+
+def _describe(node: Node, tensor: torch.Tensor, backlog: Backlog, writes_mask: bool = False) -> None:
+    extent = backlog.range_of(tensor)
+    parents = node.parents
+    node.scaled = node.place.phase != "optimizer" and any(p.scaled for p in parents)  # an update's are unscaled
+    node.from_batch = any(p.from_batch for p in parents)
+    node.from_half = any(p.from_half or (p.dtype.is_floating_point and p.dtype.itemsize < 4) for p in parents)
+    node.broken = not (extent.finite or extent.could_be_mask)
+    node.masked = extent.low <= MASK_LEVEL / 2 and (writes_mask or any(p.masked for p in parents))
+    node.peak = backlog.peak_of(tensor, node.masked)
+
+
+# %% ../../nbs/trace/04_graph.ipynb #storages-class
+UNKNOWN = Source("other", "a tensor from outside the step")
+CUSTOM_KERNEL = "custom kernel"
+
+
+class Storages:
+    """The node that each live storage holds."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self.written: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
+        self._allocated: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
+        self.of_custom_kernels: list[Node] = []  # an uninitialised tensor looks the same
+
+    def get(self, tensor: torch.Tensor) -> Node | None:
+        storage = self._backlog.storage_of(tensor)
+        if storage not in self.written and storage in self._allocated:
+            blank = self._allocated.pop(storage)
+            return self.add_custom_kernel(tensor, blank.index, blank.place, blank.parents)
+        return self.written.get(storage)
+
+    def may_hold_damage(self) -> bool:
+        """Whether `get` could give a damaged node for any tensor."""
+        if any(node.is_damaged for node in self.written.values()):
+            return True
+        return any(storage not in self.written for storage in self._allocated)
+
+    def allocate(self, event: Allocated, index: int) -> None:
+        parents = tuple(self.written[storage] for storage in event.at_hand if storage in self.written)
+        self._allocated[event.storage] = Node(index, event.place, torch.float32, (), parents=parents)
+
+    def add_source(self, tensor: torch.Tensor, source: Source, place: Place, index: int = -1) -> Node:
+        """Enter a tensor that no traced op made."""
+        extent = self._backlog.range_of(tensor)
+        node = Node(index, place, tensor.dtype, _shape(tensor), source=source, from_batch=source.kind == "batch")
+        lowest = torch.finfo(tensor.dtype).min if tensor.is_floating_point() else None
+        node.masked = extent.high <= 0 and extent.low in (lowest, -FP16.max, -1e4, -1e9)
+        node.peak = self._backlog.peak_of(tensor, node.masked)
+        if not extent.finite:
+            node.origin = given_origin(tensor, extent, node, source)
+        self.written[self._backlog.storage_of(tensor)] = node
+        return node
+
+    def add_custom_kernel(self, tensor: torch.Tensor, index: int, place: Place, parents: tuple[Node, ...]) -> Node:
+        """Enter a tensor that was written without the dispatcher."""
+        if not place.derivative:
+            place = replace(place, op=CUSTOM_KERNEL)
+        node = Node(index, place, tensor.dtype, _shape(tensor), CUSTOM_KERNEL, parents)
+        _describe(node, tensor, self._backlog)
+        if not self._backlog.range_of(tensor).finite:
+            blame_custom_kernel(node, tensor)
+        self.written[self._backlog.storage_of(tensor)] = node
+        self.of_custom_kernels.append(node)
+        return node
+
+    def operands(self, call: Call, parents: list[Node], place: Place, index: int, fails: bool) -> list[Operand]:
+        """The call's non-finite inputs. If it `fails`, we also look at those that were finite when last seen."""
+        operands = []
+        for tensor, parent in zip(call.inputs, parents, strict=True):
+            if not (parent.origin or fails):
+                continue
+            values = call.as_read(tensor)
+            extent = self._backlog.range_of(values)
+            if extent.finite:
+                continue
+            if not parent.origin and parent.source:
+                parent = self.add_source(values, UNKNOWN, place, index)
+            elif not parent.origin:
+                parent = self.add_custom_kernel(values, index, place, (parent,))
+            operands.append(Operand(tensor, parent, extent))
+        return operands
+
+
+# %% ../../nbs/trace/04_graph.ipynb #inputs-to-measure
+def _inputs_to_measure(
+    ops: Iterable[Ran], backlog: Backlog, storages: Storages
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The inputs that are not in the graph yet, and those that may be non-finite."""
+    unknown = []
+    doubtful = []
+    is_suspect: dict[object, bool] = {}
+    for call, _, outputs in ops:
+        fails = not all(backlog.range_of(output).finite for output in outputs or ())
+        for tensor in call.inputs:
+            storage = backlog.storage_of(tensor)
+            if storage not in is_suspect:
+                node = storages.written.get(storage)
+                is_suspect[storage] = node is None or node.origin is not None
+                if node is None:
+                    unknown.append(call.as_read(tensor))
+            if fails or is_suspect[storage]:
+                doubtful.append(call.as_read(tensor))
+        for storage in map(backlog.storage_of, outputs or ()):
+            old = storages.written.get(storage)
+            is_suspect[storage] = fails or is_suspect.get(storage, bool(old and old.origin))
+    return unknown, doubtful
+
+
+def _read_all(events: list[Event], backlog: Backlog, storages: Storages) -> None:
+    """Read every range and peak that entering these events will ask for."""
+    backlog.read()
+    ops = [event for event in events if isinstance(event, Ran)]
+    unknown, doubtful = _inputs_to_measure(ops, backlog, storages)
+    backlog.measure([*unknown, *doubtful])
+    backlog.read()
+    results = [tensor for event in events for tensor in _results_of(event)]
+    backlog.read_peaks([*unknown, *results])
+
+
+# %% ../../nbs/trace/04_graph.ipynb #judge-output
+def _is_part(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.nbytes < tensor.untyped_storage().nbytes()
+
+
+def _note_true_peak(node: Node) -> None:
+    if node.origin and node.origin.node is node and node.origin.kind == "overflow":
+        node.peak = node.origin.magnitude or math.inf
+
+
+def _note_swallowed(node: Node, call: Call, operands: list[Operand], output: torch.Tensor) -> None:
+    node.swallowed = swallowed_by(call, operands, output)
+    own_overflow = saturated(call, node)
+    if own_overflow:
+        node.swallowed = own_overflow
+        node.peak = own_overflow.magnitude or node.peak
+
 
 # %% ../../nbs/trace/04_graph.ipynb #graph-class
 Listener = Callable[[Call, list[Node], list[torch.Tensor], list[Node]], None]
-UNKNOWN = Source("other", "a tensor from outside the step")
-CUSTOM_KERNEL = "custom kernel"
 _OPTIMIZER_STATE = Source("other", "the optimizer's state")
 
 
@@ -63,122 +237,71 @@ class Graph:
     """The nodes of one step, which are up to date after `catch_up`. `listener` is called for each op."""
 
     def __init__(self, listener: Listener | None = None) -> None:
-        self.backlog, self._listener = Backlog(), listener
+        self.backlog = Backlog()
+        self.storages = Storages(self.backlog)
         self.nodes: list[Node] = []
-        self.unseen: list[Node] = []  # tensors that no traced op wrote: a custom kernel's, or uninitialised
         self.outputs: dict[str, Peak | None] = {}  # of each module, masks aside
         self.last: LastOp | None = None
         self.read_by_python: Node | None = None  # the latest non-finite value that `.item()` or `float()` took
-        self._waiting: list[Ran | Allocated | Returned] = []
-        self._held: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
-        self._blank: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
+        self._listener = listener
+        self._waiting: list[Event] = []
 
     @property
     def next_index(self) -> int:
         """The index that the next op's node gets."""
         return len(self.nodes)
 
-    def add(self, event: Ran | Allocated | Returned) -> None:
+    def add(self, event: Event) -> None:
         """Note an event, whose tensors the backlog holds."""
         self.backlog.measure(_results_of(event))
         self._waiting.append(event)
 
     def catch_up(self) -> None:
-        events, self._waiting, backlog = self._waiting, [], self.backlog
-        backlog.read()
-        unknown, doubtful = self._inputs_to_measure(events)
-        backlog.measure([*unknown, *doubtful])
-        backlog.read()
-        backlog.read_peaks([*unknown, *(tensor for event in events for tensor in _results_of(event))])
+        events, self._waiting = self._waiting, []
+        _read_all(events, self.backlog, self.storages)
         for event in events:
             if isinstance(event, Ran):
                 self._enter_op(*event)
             elif isinstance(event, Returned):
-                self._enter_output(*event)
+                self._enter_returned(*event)
             else:
-                parents = tuple(node for storage in event.at_hand if (node := self._held.get(storage)))
-                self._blank[event.storage] = Node(self.next_index, event.place, torch.float32, (), parents=parents)
-        backlog.clear()
+                self.storages.allocate(event, self.next_index)
+        self.backlog.clear()
 
     def get(self, tensor: torch.Tensor) -> Node | None:
         """The node that the tensor's storage holds."""
-        storage = self.backlog.storage_of(tensor)
-        if storage not in self._held and (blank := self._blank.pop(storage, None)):
-            self._enter_unseen(tensor, blank.index, blank.place, blank.parents)
-        return self._held.get(storage)
+        return self.storages.get(tensor)
 
     def node_of(self, tensor: torch.Tensor, place: Place) -> Node:
         """As `get`, but a tensor that is not in the graph yet is added as a source."""
         source = _OPTIMIZER_STATE if place.phase == "optimizer" else UNKNOWN
-        return self.get(tensor) or self.add_source(tensor, source, place, self.next_index)
-
-    def add_source(self, tensor: torch.Tensor, source: Source, place: Place, index: int = -1) -> Node:
-        """Enter a tensor that no traced op made."""
-        extent = self.backlog.range_of(tensor)
-        node = Node(index, place, tensor.dtype, _shape(tensor), source=source, from_batch=source.kind == "batch")
-        lowest = torch.finfo(tensor.dtype).min if tensor.is_floating_point() else None
-        node.masked = extent.high <= 0 and extent.low in (lowest, -FP16.max, -1e4, -1e9)
-        node.peak = self.backlog.peak_of(tensor, node.masked)
-        if not extent.finite:
-            node.origin = given_origin(tensor, extent, node, source)
-        self._held[self.backlog.storage_of(tensor)] = node
-        return node
+        return self.storages.get(tensor) or self.storages.add_source(tensor, source, place, self.next_index)
 
     @contextlib.contextmanager
-    def looking_at(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    def looking_at(self, tensors: list[torch.Tensor]) -> Iterator[None]:
         """Inside the block the graph is up to date, and the backlog has read these tensors as they are now."""
         self.catch_up()
-        self.backlog.measure(tensors := list(tensors))
+        self.backlog.measure(tensors)
         self.backlog.read_peaks(tensors)
         yield
         self.backlog.clear()
 
-    def _inputs_to_measure(self, events: list[Ran | Allocated | Returned]) -> tuple[list[torch.Tensor], ...]:
-        """The inputs that are not in the graph yet, and those that may be non-finite."""
-        backlog, unknown, doubtful = self.backlog, [], []
-        suspect: dict[object, bool] = {}
-        for call, _, outputs in (event for event in events if isinstance(event, Ran)):
-            fails = not all(backlog.range_of(output).finite for output in outputs or ())
-            for tensor in call.inputs:
-                if (storage := backlog.storage_of(tensor)) not in suspect:
-                    node = self._held.get(storage)
-                    suspect[storage] = node is None or node.origin is not None
-                    unknown += [call.as_read(tensor)] * (node is None)
-                doubtful += [call.as_read(tensor)] * (fails or suspect[storage])
-            for storage in map(backlog.storage_of, outputs or ()):
-                old = self._held.get(storage)
-                suspect[storage] = fails or suspect.get(storage, bool(old and old.origin))
-        return unknown, doubtful
-
     def _enter_op(self, call: Call, place: Place, outputs: list[torch.Tensor] | None) -> None:
-        extents = [self.backlog.range_of(output) for output in outputs or ()]
-        if call.name == "lift_fresh" and outputs and not extents[0].has_nan:  # only a NaN is an op of its own
-            self.add_source(outputs[0], UNKNOWN, place, self.next_index)
+        if call.name == "lift_fresh" and outputs and not self.backlog.range_of(outputs[0]).has_nan:
+            self.storages.add_source(outputs[0], UNKNOWN, place, self.next_index)  # only a NaN is an op of its own
             return
         for tensor, old_values in call.stand_ins.items():
             self.backlog.stand_for(old_values, tensor)
         parents = [self.node_of(call.as_read(tensor), place) for tensor in call.inputs]
-        self.last, finite, made = LastOp(call, place, parents), all(extent.finite for extent in extents), []
+        self.last = LastOp(call, place, parents)
         if outputs is None:
             return
-        operands = self._operands(call, parents, place, everything=not finite)
-        writes_mask = "clamp" not in call.name and any(-math.inf < scalar <= MASK_LEVEL for scalar in call.scalars)
-        for which, (output, extent) in enumerate(zip(outputs, extents, strict=True)):
+        fails = not all(self.backlog.range_of(output).finite for output in outputs)
+        operands = self.storages.operands(call, parents, place, self.next_index, fails)
+        made = []
+        for which, output in enumerate(outputs):
             node = Node(self.next_index, place, output.dtype, _shape(output), call.name, tuple(parents))
-            self._describe(node, output, writes_mask)
-            storage = self.backlog.storage_of(output)
-            if not extent.finite:
-                blame(call, operands, which, output, extent, node)
-                if node.origin and node.origin.node is node and node.origin.kind == "overflow":
-                    node.peak = node.origin.magnitude or math.inf
-            elif (old := self._held.get(storage)) and old.origin and _is_part(output):
-                node.origin, node.carrier = old.origin, old  # the rest of the storage is still non-finite
-            elif finite and output.numel():
-                node.swallowed = swallowed_by(call, operands, output)
-                if own := saturated(call, node):
-                    node.swallowed, node.peak = own, own.magnitude or node.peak
-            self._held[storage] = node
-            self.nodes.append(node)
+            self._enter_result(node, call, operands, which, output, fails)
             made.append(node)
         self.last = LastOp(call, place, parents, made)
         if call.name == "local_scalar_dense" and operands:
@@ -186,51 +309,27 @@ class Graph:
         if self._listener and made:
             self._listener(call, parents, outputs, made)
 
-    def _operands(self, call: Call, parents: list[Node], place: Place, everything: bool) -> list[Operand]:
-        operands = []
-        for tensor, parent in zip(call.inputs, parents, strict=True):
-            values = call.as_read(tensor)
-            if (parent.origin or everything) and not (extent := self.backlog.range_of(values)).finite:
-                if not parent.origin and parent.source:
-                    parent = self.add_source(values, UNKNOWN, place, self.next_index)
-                elif not parent.origin:
-                    parent = self._enter_unseen(values, self.next_index, place, (parent,))
-                operands.append(Operand(tensor, parent, extent))
-        return operands
+    def _enter_result(
+        self, node: Node, call: Call, operands: list[Operand], which: int, output: torch.Tensor, fails: bool
+    ) -> None:
+        _describe(node, output, self.backlog, _writes_mask(call))
+        extent = self.backlog.range_of(output)
+        storage = self.backlog.storage_of(output)
+        old = self.storages.written.get(storage)
+        if not extent.finite:
+            blame(call, operands, which, output, extent, node)
+            _note_true_peak(node)
+        elif old and old.origin and _is_part(output):
+            node.origin = old.origin
+            node.carrier = old
+        elif not fails and output.numel():
+            _note_swallowed(node, call, operands, output)
+        self.storages.written[storage] = node
+        self.nodes.append(node)
 
-    def _enter_output(self, module: str, tensor: torch.Tensor) -> None:
-        node = self.get(tensor)
+    def _enter_returned(self, module: str, tensor: torch.Tensor) -> None:
+        node = self.storages.get(tensor)
         if node and not (node.origin or node.source or self.backlog.range_of(tensor).finite):
-            node = self._enter_unseen(tensor, self.next_index, Place(node.place.phase, module), (node,))
+            node = self.storages.add_custom_kernel(tensor, self.next_index, Place(node.place.phase, module), (node,))
         peak = Peak(self.backlog.peak_of(tensor, bool(node and node.masked)), tensor.dtype)
         self.outputs[module] = tightest([self.outputs.get(module), peak])
-
-    def _enter_unseen(self, tensor: torch.Tensor, index: int, place: Place, parents: tuple[Node, ...]) -> Node:
-        place = place if place.derivative else replace(place, op=CUSTOM_KERNEL)
-        self._describe(node := Node(index, place, tensor.dtype, _shape(tensor), CUSTOM_KERNEL, parents), tensor)
-        if not self.backlog.range_of(tensor).finite:
-            blame_unseen(node, tensor)
-        self._held[self.backlog.storage_of(tensor)] = node
-        self.unseen.append(node)
-        return node
-
-    def _describe(self, node: Node, tensor: torch.Tensor, writes_mask: bool = False) -> None:
-        extent, parents = self.backlog.range_of(tensor), node.parents
-        node.scaled = node.place.phase != "optimizer" and any(p.scaled for p in parents)  # an update's are unscaled
-        node.from_batch = any(p.from_batch for p in parents)
-        node.from_half = any(p.from_half or (p.dtype.is_floating_point and p.dtype.itemsize < 4) for p in parents)
-        node.broken = not (extent.finite or extent.could_be_mask)
-        node.masked = extent.low <= MASK_LEVEL / 2 and (writes_mask or any(p.masked for p in parents))
-        node.peak = self.backlog.peak_of(tensor, node.masked)
-
-
-def _results_of(event: Ran | Allocated | Returned) -> list[torch.Tensor]:
-    return (event.outputs or []) if isinstance(event, Ran) else [event.tensor] if isinstance(event, Returned) else []
-
-
-def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested else tuple(tensor.shape)
-
-
-def _is_part(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.nbytes < tensor.untyped_storage().nbytes()

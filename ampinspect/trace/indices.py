@@ -9,38 +9,37 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..measure.modes import OpMode
 from ..measure.ranges import read_together
+from ..numerics.op_facts import Ops
 from ..replay.update import Probe
 from .calls import op_name
 
+
 # %% ../../nbs/trace/08_indices.ipynb #index-guard
-_ALONG_DIM = {"gather", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
-_ALONG_DIM |= {"scatter", "scatter_add", "scatter_reduce"}
-
-
-class _Clamping(TorchDispatchMode):
+class _Clamping(OpMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.moved: list[torch.Tensor] = []
 
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, args = op_name(func), list(args)
-        if name in _ALONG_DIM and args[0].ndim:
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = op_name(op)
+        args = list(args)
+        if name in Ops.INDEXES_ONE_DIM and args[0].ndim:
             size = args[0].shape[args[1]]
             args[2] = self._clamped(args[2], -size if name == "index_fill" else 0, size)
-        elif name in ("embedding", "embedding_bag", "embedding_bag_forward_only"):
+        elif name in Ops.INDEXES_ROWS:
             args[1] = self._clamped(args[1], 0, len(args[0]))
         elif name == "take":
             args[1] = self._clamped(args[1], -args[0].numel(), args[0].numel())
-        elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        elif name in Ops.INDEXES_CLASSES:
             logits, target, _, _, ignored = args[:5]
             used = self._clamped(target.where(target != ignored, 0), 0, logits.shape[min(1, logits.ndim - 1)])
             args[1] = used.where(target != ignored, target)
-        elif name in ("index", "index_put", "index_put_impl"):
+        elif name in Ops.INDEXES_EACH_DIM:
             args[1] = list(self._each_clamped(args[1], args[0].shape))
-        return func(*args, **kwargs or {})
+        return op(*args, **kwargs)
 
     def _each_clamped(self, indices: list[torch.Tensor | None], shape: torch.Size) -> Iterator[torch.Tensor | None]:
         dim = 0
@@ -52,7 +51,8 @@ class _Clamping(TorchDispatchMode):
     def _clamped(self, index: torch.Tensor, low: int, size: int) -> torch.Tensor:
         if not size and index.numel():
             raise IndexError("an index into an empty dimension")
-        self.moved.append(((inside := index.clamp(low, size - 1)) != index).any())
+        inside = index.clamp(low, size - 1)
+        self.moved.append((inside != index).any())
         return inside
 
 

@@ -15,11 +15,9 @@ from torch import nn
 from ampinspect.torch_internals import (
     OpOverload,
     dispatches_itself,
-    in_parts,
     is_capturing_graph,
     is_faking,
     is_tracing,
-    may_copy,
 )
 
 from ..interrupts import WeakTable
@@ -28,7 +26,7 @@ from .blame import Node, Origin
 from .calls import Call
 from .exceptions import damaged_behind
 from .graph import Graph
-from .ops import Locator, Place
+from .ops import Locator, Place, Running
 from .tracer import OpRecorder
 
 
@@ -42,7 +40,8 @@ class LiveGraph(Graph):
         self.births = weakref.WeakKeyDictionary[Origin, int]()  # the step of each
         self.latest_nan: Origin | None = None  # of those that an op computed
         self.first_nan: Origin | None = None  # the same, but not in backward, where a loss scale makes many
-        self._on_read, self._forgotten = on_read, 0
+        self._on_read = on_read
+        self._forgotten = 0
 
     @property
     def next_index(self) -> int:
@@ -50,11 +49,11 @@ class LiveGraph(Graph):
 
     def catch_up(self) -> None:
         super().catch_up()
-        for node in [*self.nodes, *self.unseen]:
+        for node in [*self.nodes, *self.storages.of_custom_kernels]:
             self._cut(node)
         self._forgotten += len(self.nodes)
         self.nodes.clear()
-        self.unseen.clear()
+        self.storages.of_custom_kernels.clear()
 
     def _enter_op(self, call: Call, place: Place, outputs: list[torch.Tensor] | None) -> None:
         super()._enter_op(call, place, outputs)
@@ -84,12 +83,13 @@ class LiveLocator(Locator):
     def __init__(self, known_name: Callable[[nn.Module], str | None] = lambda _: None) -> None:
         super().__init__({})
         self.phase = "forward"
-        self._known_name, self._learned = known_name, WeakTable[str]()
+        self._known_name = known_name
+        self._learned = WeakTable[str]()
 
     @property
     def is_outside(self) -> bool:
         """Whether no model is running."""
-        return not self._stack
+        return self._modules.innermost is None
 
     def name_of(self, module: nn.Module) -> str | None:
         known = self._known_name(module)
@@ -99,11 +99,13 @@ class LiveLocator(Locator):
         """This module is about to run."""
         if self.is_outside:
             self._adopt(module)
-        if id(module) in self.names:
-            self._enter(module, None)
+        self._modules.enter(module)
 
     def leave(self, module: nn.Module) -> None:
-        self._leave(module)
+        self._modules.leave(module)
+
+    def _label_of(self, module: nn.Module) -> Running | None:
+        return super()._label_of(module) if id(module) in self.names else None  # no model is another's here
 
     def _adopt(self, root: nn.Module) -> None:
         if root not in self._learned and next(root.parameters(), None) is not None:
@@ -124,7 +126,8 @@ class _Once:
     """Calls a function the first time, and from then on gives the same result or exception."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
-        self._work, self._has_run = work, False
+        self._work = work
+        self._has_run = False
         self._result: Any = None
         self.error: Exception | None = None
 
@@ -141,45 +144,45 @@ class _Once:
 
 
 class LiveRecorder(OpRecorder):
-    """Records the ops of the real program, while `is_on`. `on_fault` gets any other exception than an op's."""
+    """Records the ops of the real program, until it `is_stopped`. `on_fault` gets any other exception than an op's."""
 
     supports_higher_order_operators = True
 
     def __init__(self, locator: LiveLocator, graph: LiveGraph, on_fault: Callable[[Exception], None]) -> None:
         super().__init__(locator, graph, None)
-        self._on_fault, self._process = on_fault, os.getpid()
-        self.is_on = True
+        self._on_fault = on_fault
+        self._process = os.getpid()
+        self.is_stopped = False
 
     @property
     def is_recording(self) -> bool:
-        if not self.is_on or os.getpid() != self._process:
+        if self.is_stopped or os.getpid() != self._process:
             return False
         return not (stepping() or is_capturing_graph() or is_tracing() or is_faking() or torch.compiler.is_compiling())
 
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not (self.is_recording and isinstance(func, OpOverload)):
-            return func(*args, **kwargs)
-        if any(map(dispatches_itself, types)):
-            return NotImplemented  # we then see its ops on plain tensors
-        if may_copy(func):
-            return in_parts(self, func, args, kwargs)
-        run = _Once(functools.partial(func, *args, **kwargs))
+    def ignores(self, op: OpOverload) -> bool:
+        return not (self.is_recording and isinstance(op, OpOverload))
+
+    def defers_to(self, kind: type) -> bool:
+        return dispatches_itself(kind)  # also a `DTensor`, whose op could not be run again without the other ranks
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        run = _Once(functools.partial(op, *args, **kwargs))
         try:
-            self._try_to_record(func, args, kwargs, run)
+            self._try_to_record(op, args, kwargs, run)
             return run()
         finally:
             run.error = None  # a cycle through its traceback would keep the program's tensors alive
 
-    def _try_to_record(self, func: OpOverload, args: Any, kwargs: Any, run: _Once) -> None:
+    def _try_to_record(self, op: OpOverload, args: Any, kwargs: Any, run: _Once) -> None:
         try:
-            if func.namespace == "aten":
-                self.record(func, args, kwargs, run)
-            elif func.namespace != "profiler":
+            if op.namespace == "aten":
+                self.record(op, args, kwargs, run)
+            elif op.namespace != "profiler":
                 with self._lock:
                     self._graph.catch_up()  # the op may write to a tensor that is yet to be read
         except Exception as error:
             if error is run.error:
                 raise
             self._on_fault(error)
-            self.is_on = False
+            self.is_stopped = True

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -24,6 +24,7 @@ from ampinspect.torch_internals import (
     starts_backward,
 )
 
+from ..measure.modes import ModuleStack
 from ..patch.statements import location_of
 from ..replay.job import Job
 from ..text import module_label
@@ -116,6 +117,17 @@ def is_plumbing(frame: FrameType) -> bool:
 
 
 # %% ../../nbs/trace/00_ops.ipynb #locator-class
+class Running(NamedTuple):
+    """A call of a module that has not returned yet."""
+
+    name: str | None
+    backward_pass: int | None = None  # in which the call began
+    other_model: str | None = None  # instead of a name, for a part of a model outside the job
+
+
+_NO_MODULE = Running(None)
+
+
 class Locator:
     """Knows the place of the op that is running now."""
 
@@ -123,20 +135,17 @@ class Locator:
         self.names = {id(module): name for name, module in modules.items()}
         self.phase: Phase = "input"
         self._owners = {id(p): name for name, module in reversed([*modules.items()]) for p in module.parameters(False)}
-        self._stack: list[tuple[nn.Module, int | None]] = []
-        self._others: list[nn.Module] = []  # the running modules of models outside the job
+        self._modules = ModuleStack(self._label_of)
         self._other_names: dict[nn.Module, str] = {}
-        self._made_by: dict[int, Place] = {}
-        self._writes: list[int] = []
+        self._made_by: dict[int, Place] = {}  # for each autograd node's number
+        self._writes: list[int] = []  # the numbers of the nodes of in-place ops, in order
 
     @contextlib.contextmanager
     def following(self, phase: Phase) -> Iterator[None]:
         """Follow the calls of the model's modules inside the block."""
-        outer, self.phase = self.phase, phase
-        with (
-            nn.modules.module.register_module_forward_pre_hook(self._enter),
-            nn.modules.module.register_module_forward_hook(self._leave, always_call=True),
-        ):
+        outer = self.phase
+        self.phase = phase
+        with self._modules.following():
             yield
         self.phase = outer  # an update may come in the middle of the forward code
 
@@ -152,42 +161,42 @@ class Locator:
                 return Place("forward", module, None, frame.f_code.co_filename, line)
         return Place("forward", module)
 
-    @property
-    def module(self) -> str | None:
-        """The name of the innermost module that is running."""
-        return self.names[id(self._stack[-1][0])] if self._stack else None
-
     def here(self, op: str, writes: bool = False) -> Place:
         """The place of `op`, which is about to run."""
         asking_mode = sys._getframe(1)  # on a GPU's backward thread, it may be the only frame
-        place = Place(self.phase, self.module, op, *user_line(asking_mode.f_back))
-        if self._others and not self._stack:
-            place = replace(place, other_model=self._other_names[self._others[-1]])
-        entered_in = self._stack[-1][1] if self._stack else None
-        if (running := running_node()) and entered_in != backward_pass_id():
-            number, node = running
-            if node.name().endswith("CopySlices"):  # wraps the node of the in-place op, which was made just before
-                number = self._writes[bisect.bisect(self._writes, number) - 1] if self._writes else number
-            owner = self._owners.get(id(getattr(node, "variable", None)))
-            forward = self._made_by.get(number, Place("forward", owner, op))
-            place = place if place.file else replace(forward, derivative=True)
-            place = replace(place, phase="backward", module=forward.module)
-        self._made_by.setdefault(newest := newest_node_number(), place)
-        if writes and self._made_by[newest] is place:
-            bisect.insort(self._writes, newest)
+        module = self._modules.innermost or _NO_MODULE
+        file, line = user_line(asking_mode.f_back)
+        place = Place(self.phase, module.name, op, file, line, other_model=module.other_model)
+        differentiated = running_node()
+        if differentiated and module.backward_pass != backward_pass_id():
+            place = self._in_backward(place, *differentiated)
+        newest = newest_node_number()
+        if newest not in self._made_by:
+            self._made_by[newest] = place
+            if writes:
+                bisect.insort(self._writes, newest)
         return place
 
-    def _enter(self, module: nn.Module, _: object) -> None:
-        if id(module) in self.names:
-            self._stack.append((module, backward_pass_id()))
-        elif not self._stack:
-            if module not in self._other_names and next(module.parameters(), None) is not None:
-                parts = {part: name for name, part in module.named_modules(prefix=type(module).__name__)}
-                self._other_names |= parts if self.names.keys().isdisjoint(map(id, parts)) else {}
-            self._others += [module] * (module in self._other_names)
+    def _in_backward(self, place: Place, number: int, node: torch.autograd.graph.Node) -> Place:
+        if self._writes and node.name().endswith("CopySlices"):  # wraps the node of the in-place op just before it
+            number = self._writes[bisect.bisect(self._writes, number) - 1]
+        owner = self._owners.get(id(getattr(node, "variable", None)))
+        forward = self._made_by.get(number, Place("forward", owner, place.op))
+        if place.file:  # a hand-written backward
+            return replace(place, phase="backward", module=forward.module)
+        return replace(forward, phase="backward", derivative=True)
 
-    def _leave(self, module: nn.Module, *_: object) -> None:
-        if self._stack and self._stack[-1][0] is module:
-            self._stack.pop()
-        elif self._others and self._others[-1] is module:
-            self._others.pop()
+    def _label_of(self, module: nn.Module) -> Running | None:
+        if id(module) in self.names:
+            return Running(self.names[id(module)], backward_pass_id())
+        caller = self._modules.innermost or _NO_MODULE
+        other_model = self._other_name(module) if caller.name is None else None
+        return Running(None, other_model=other_model) if other_model else None
+
+    def _other_name(self, module: nn.Module) -> str | None:
+        """The module's name in another model: one that has weights, and shares no module with the job."""
+        if module not in self._other_names and next(module.parameters(), None) is not None:
+            parts = {part: name for name, part in module.named_modules(prefix=type(module).__name__)}
+            if self.names.keys().isdisjoint(map(id, parts)):
+                self._other_names |= parts
+        return self._other_names.get(module)

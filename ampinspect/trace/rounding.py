@@ -58,21 +58,30 @@ class _RoundingFinder:
     def __call__(self, call: Call, parents: list[Node], outputs: list[torch.Tensor], made: list[Node]) -> None:
         if not any(node.index in self._window or node.index == self._target for node in made):
             return
-        pairs = zip(call.inputs, parents, strict=True)
-        shadows = {t: shadow for t, parent in pairs if _plain(t) and (shadow := self._shadow_of(t, parent))}
+        shadows = {}
+        for tensor, parent in zip(call.inputs, parents, strict=True):
+            shadow = self._shadow_of(tensor, parent) if _plain(tensor) else None
+            if shadow:
+                shadows[tensor] = shadow
         exact = call.rerun(lambda t: view_like(t, shadows[t].exact) if t in shadows else call.as_read(t), exact=True)
         for which, (output, node) in enumerate(zip(outputs, made, strict=True)):
             if exact is None or not _plain(output) or exact[which].shape != output.shape or not output.numel():
                 continue
             inherited = _inherited(call, output, [view_like(t, shadow.rounded_by) for t, shadow in shadows.items()])
             if node.index == self._target:
-                suspect = int(inherited[~output.isfinite()].max()) if not range_of(output).finite else -1
-                self.found = self._suspects[suspect] if suspect >= 0 and range_of(exact[which]).finite else None
+                self.found = self._guilty(output, exact[which], inherited)
                 continue
             local = call.rerun(exact=True)
             here = (inherited < 0) | bool(node.swallowed) | (local is not None and _on_edge(output, local[which]))
             rounded_by = torch.where(here, self._accuse(node), inherited).where(_on_edge(output, exact[which]), -1)
             self._shadows[node] = _Shadow.of(output, exact[which], rounded_by)
+
+    def _guilty(self, output: torch.Tensor, exact: torch.Tensor, rounded_by: torch.Tensor) -> Node | None:
+        """The suspect behind the failing op's non-finite entries, if the op passes on the shadows."""
+        if range_of(output).finite:
+            return None
+        suspect = int(rounded_by[~output.isfinite()].max())
+        return self._suspects[suspect] if suspect >= 0 and range_of(exact).finite else None
 
     def _accuse(self, node: Node) -> int:
         self._suspects.append(node)

@@ -13,10 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampinspect.torch_internals import (
-    delegate_of,
     is_dense,
     op_signature,
     storage_size,
@@ -24,12 +22,13 @@ from ampinspect.torch_internals import (
 )
 
 from ..errors import is_out_of_memory
+from ..measure.modes import OpMode
 from ..measure.ranges import is_half
 from ..nested import op_tensors
 from ..numerics.formats import HALF_DTYPES
+from ..numerics.op_facts import Ops
 from ..replay.casting import original_of, own_tensors
-from .attention import is_half_only, wide_attention
-from .calls import Call, computes_nothing, laid_out_like, op_name
+from .calls import Call, computes_nothing, laid_out_like, op_name, wide_attention
 from .ops import Locator, Place
 
 
@@ -57,24 +56,32 @@ class Shadows:
         if not self.has(tensor):
             whole = tensor.as_strided([storage_size(tensor)], [1], 0)
             is_all = len(whole) == tensor.numel()
-            self._flat[tensor.untyped_storage()] = (
-                torch.empty_like(whole, dtype=torch.float32) if is_all else whole.float()
-            )
+            flat = torch.empty_like(whole, dtype=torch.float32) if is_all else whole.float()
+            self._flat[tensor.untyped_storage()] = flat
         view_like(tensor, self._flat[tensor.untyped_storage()]).copy_(exact)
 
 
 # %% ../../nbs/trace/09_shadow.ipynb #widened-function
 def _can_run_twice(call: Call) -> bool:
-    draws = torch.Tag.nondeterministic_seeded in call.op.tags and "attention" not in call.name
-    opaque = call.op.namespace != "aten" or "rnn" in call.name
+    draws = torch.Tag.nondeterministic_seeded in call.op.tags and call.name not in Ops.ATTENTION
+    opaque = call.op.namespace != "aten" or call.name in Ops.RECURRENT
     tensors = op_tensors(call.arguments.values())
     return not (draws or opaque or call.arguments.get("dropout_p")) and all(map(is_dense, tensors))
 
 
+def _involves_half(call: Call) -> bool:
+    dtypes = [tensor.dtype for tensor in op_tensors(call.arguments.values())]
+    return any(dtype in HALF_DTYPES for dtype in dtypes)
+
+
 def _results(call: Call, result: Any) -> list[torch.Tensor]:
-    if is_half_only(call.name):
+    if call.name in Ops.HALF_ONLY:
         return call.outputs(result)  # without what it passes on to its backward
     return list(dict.fromkeys(op_tensors([result]) + call.written))
+
+
+def _can_take(outputs: list[torch.Tensor], exact: list[torch.Tensor]) -> bool:
+    return [one.shape for one in exact] == [one.shape for one in outputs] and all(map(is_dense, outputs))
 
 
 def _in_fp32(call: Call, read: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor] | None:
@@ -85,15 +92,16 @@ def _in_fp32(call: Call, read: Callable[[torch.Tensor], torch.Tensor]) -> list[t
         if isinstance(value, torch.Tensor):
             wide = read(value)
             wide = wide.clone() if wide is value and value in written else wide
-            return laid_out_like(value, wide) if "attention" in call.name else wide
+            return laid_out_like(value, wide) if call.name in Ops.ATTENTION else wide
         if isinstance(value, list | tuple):
             return list(map(widened, value))
         return torch.float32 if isinstance(value, torch.dtype) and value in HALF_DTYPES else value
 
     arguments = {name: widened(value) for name, value in call.arguments.items()}
-    arguments |= {"half_to_float": False} if "half_to_float" in arguments else {}
+    if "half_to_float" in arguments:
+        arguments["half_to_float"] = False
     try:
-        if is_half_only(call.name):
+        if call.name in Ops.HALF_ONLY:
             return wide_attention(call.name, arguments)
         return _results(Call(call.op, arguments), call.op(**arguments))
     except (RuntimeError, TypeError) as error:
@@ -102,8 +110,9 @@ def _in_fp32(call: Call, read: Callable[[torch.Tensor], torch.Tensor]) -> list[t
         return None
 
 
-# %% ../../nbs/trace/09_shadow.ipynb #shadow-mode
-NUDGE, _NUDGE_PERIOD = 0.003, 65_521  # a prime, so that the signs do not line up with a weight's rows
+# %% ../../nbs/trace/09_shadow.ipynb #nudges
+NUDGE = 0.003
+_NUDGE_PERIOD = 65_521  # a prime, so that the signs do not line up with a weight's rows
 
 
 def nudge_factors(size: int, seed: int, device: torch.device) -> torch.Tensor:
@@ -112,18 +121,44 @@ def nudge_factors(size: int, seed: int, device: torch.device) -> torch.Tensor:
     return (1 + NUDGE * signs.float()).to(device).repeat(math.ceil(size / _NUDGE_PERIOD))
 
 
-class Unrounded(TorchDispatchMode):
+class _Nudges:
+    """A factor for each entry of some weights, which is the same through any view. With no seed there are none."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._weights: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._factors: dict[torch.device, torch.Tensor] = {}
+
+    def add(self, weight: torch.Tensor) -> None:
+        if self._seed is not None and is_dense(weight) and weight.is_floating_point():
+            self._weights.add(weight.untyped_storage())
+
+    def covers(self, tensor: torch.Tensor) -> bool:
+        return self._seed is not None and is_dense(tensor) and tensor.untyped_storage() in self._weights
+
+    def applied(self, tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """These values of the tensor, nudged if it is one of the weights."""
+        if self._seed is None or not (tensor.is_floating_point() and self.covers(tensor)):
+            return values
+        if len(self._factors.get(tensor.device, ())) < storage_size(tensor):
+            self._factors[tensor.device] = nudge_factors(storage_size(tensor), self._seed, tensor.device)
+        return values * view_like(tensor, self._factors[tensor.device])
+
+
+# %% ../../nbs/trace/09_shadow.ipynb #shadow-mode
+class Unrounded(OpMode):
     """Runs a step in which only the sites in `rounding` round. `sites` lists every site that ran, in order."""
 
     def __init__(self, model: nn.Module, rounding: Collection[Place] = (), nudge: int | None = None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._model, self._rounding, self._nudge = model, set(rounding), nudge
-        self.locator, self._shadows = Locator(dict(model.named_modules())), Shadows()
+        super().__init__()
+        self.locator = Locator(dict(model.named_modules()))
         self.sites: dict[Place, Place] = {}  # each with the place to show: for a cast, where the tensor is first read
         self.always_round: set[str] = set()  # the ops that could not run in fp32
+        self._model = model
+        self._rounding = set(rounding)
+        self._shadows = Shadows()
+        self._nudges = _Nudges(nudge)
         self._unread: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
-        self._weights: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._factors: dict[torch.device, torch.Tensor] = {}
         self._lock = threading.RLock()  # backward has a thread for each GPU
 
     def add_cast(self, site: Place, tensor: torch.Tensor, original: torch.Tensor | None) -> None:
@@ -141,56 +176,55 @@ class Unrounded(TorchDispatchMode):
         """Note the model's weights, and the casts of its buffers."""
         for owner, module in self._model.named_modules():
             for name, tensor in own_tensors(module):
-                if not isinstance(tensor, nn.Parameter):
-                    self.add_cast(
-                        Place("input", owner, f"{owner}.{name}".lstrip(".")), tensor, original_of(module, name)
-                    )
-                elif self._nudge is not None and is_dense(tensor) and tensor.is_floating_point():
-                    self._weights.add(tensor.untyped_storage())
+                if isinstance(tensor, nn.Parameter):
+                    self._nudges.add(tensor)
+                else:
+                    site = Place("input", owner, f"{owner}.{name}".lstrip("."))
+                    self.add_cast(site, tensor, original_of(module, name))
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor's unrounded values."""
         return self._shadows.read(tensor) if is_half(tensor) else tensor
 
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if delegate := delegate_of(self, func, types):
-            return delegate(args, kwargs)
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._lock:
-            kwargs, (_, names, written) = kwargs or {}, op_signature(func)
-            place = self.locator.here(op_name(func), writes=bool(written))
-            if computes_nothing(func) or torch.Tag.inplace_view in func.tags:
-                return func(*args, **kwargs)
-            call = Call(func, dict(zip(names, args, strict=False)) | kwargs)
-            dtypes = [
-                getattr(value, "dtype", value) for value in (*op_tensors(call.arguments.values()), kwargs.get("dtype"))
-            ]
-            if not (any(dtype in HALF_DTYPES for dtype in dtypes) or any(map(self._is_nudged, call.inputs))):
-                return func(*args, **kwargs)
-            return self._run(call, place, lambda: func(*args, **kwargs))
+            _, names, written = op_signature(op)
+            place = self.locator.here(op_name(op), writes=bool(written))
+            if computes_nothing(op) or torch.Tag.inplace_view in op.tags:
+                return op(*args, **kwargs)
+            call = Call(op, dict(zip(names, args, strict=False)) | kwargs)
+            is_half_op = kwargs.get("dtype") in HALF_DTYPES or _involves_half(call)
+            if not (is_half_op or any(map(self._nudges.covers, call.inputs))):
+                return op(*args, **kwargs)
+            if self._unread:
+                self._note_first_reads(call, place)
+            return self._run(call, place, lambda: op(*args, **kwargs))
+
+    def _note_first_reads(self, call: Call, place: Place) -> None:
+        for tensor in filter(is_half, call.inputs):
+            site = self._unread.pop(tensor.untyped_storage(), None)
+            if site:
+                self.sites[site] = replace(site, module=site.module or place.module, file=place.file, line=place.line)
 
     def _run(self, call: Call, place: Place, really: Callable[[], Any]) -> Any:
-        for tensor in filter(is_half, call.inputs) if self._unread else ():
-            if site := self._unread.pop(tensor.untyped_storage(), None):
-                self.sites[site] = replace(site, module=site.module or place.module, file=place.file, line=place.line)
         if call.name == "native_dropout" and is_dense(call.arguments["input"]):
             return self._dropout(call, place, really())
         if not _can_run_twice(call):
-            self.always_round.update([call.name] * bool(call.inputs and "bernoulli" not in call.name))
+            if call.inputs and call.name not in Ops.DRAWS_A_MASK:
+                self.always_round.add(call.name)
             return really()
-        written, rounds = set(call.written), place in self._rounding
+        written = set(call.written)
+        rounds = place in self._rounding
         if rounds and not (written or any(map(self._shadows.has, call.inputs))):
             return really()
         exact = _in_fp32(call, lambda tensor: self.read(tensor) if tensor in written else self._nudged(tensor))
         local = _in_fp32(call, lambda tensor: tensor.float() if is_half(tensor) else tensor) if rounds else None
-        outputs = _results(call, result := really())
-        if (
-            exact is None
-            or [one.shape for one in exact] != [one.shape for one in outputs]
-            or not all(map(is_dense, outputs))
-        ):
+        result = really()
+        outputs = _results(call, result)
+        if exact is not None and _can_take(outputs, exact):
+            self._keep(place, outputs, exact, local)
+        else:
             self.always_round.add(call.name)
-            return result
-        self._keep(place, outputs, exact, local)
         return result
 
     def _dropout(self, call: Call, place: Place, result: tuple[torch.Tensor, torch.Tensor]) -> Any:
@@ -214,12 +248,5 @@ class Unrounded(TorchDispatchMode):
             else:
                 output.copy_(values)
 
-    def _is_nudged(self, tensor: torch.Tensor) -> bool:
-        return self._nudge is not None and is_dense(tensor) and tensor.untyped_storage() in self._weights
-
     def _nudged(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._nudge is None or not (tensor.is_floating_point() and self._is_nudged(tensor)):
-            return self.read(tensor)
-        if len(self._factors.get(tensor.device, ())) < storage_size(tensor):
-            self._factors[tensor.device] = nudge_factors(storage_size(tensor), self._nudge, tensor.device)
-        return self.read(tensor) * view_like(tensor, self._factors[tensor.device])
+        return self._nudges.applied(tensor, self.read(tensor))

@@ -12,64 +12,59 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampinspect.torch_internals import (
-    delegate_of,
     inside_transform,
     is_dense,
     op_signature,
     untraced,
 )
 
+from ..measure.modes import OpMode
 from ..measure.ranges import float_values, ranges_of
 from ..nested import named_tensors, tensors_in
+from ..numerics.op_facts import Ops
 from ..replay.casting import original_of, own_tensors
 from ..replay.update import Probe
 from .blame import Node, Source
-from .calls import ALLOCATING, Call, calls_of, computes_nothing, op_name
+from .calls import Call, calls_of, computes_nothing, op_name
 from .graph import UNKNOWN, Allocated, Graph, LastOp, Listener, Ran, Returned
-from .ops import Locator, Place, tensors_at_hand
+from .ops import Locator, Phase, Place, tensors_at_hand
 
 
 # %% ../../nbs/trace/05_tracer.ipynb #op-recorder
-class OpRecorder(TorchDispatchMode):
+class OpRecorder(OpMode):
     """Runs each op, and reports it to the graph."""
 
     def __init__(self, locator: Locator, graph: Graph, at_op: Callable[[Place], None] | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._locator, self._graph, self._at_op = locator, graph, at_op
+        super().__init__()
+        self._locator = locator
+        self._graph = graph
+        self._at_op = at_op
         self._lock = threading.RLock()  # backward has a thread for each GPU
 
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if delegate := delegate_of(self, func, types):
-            return delegate(args, kwargs)
-        kwargs = kwargs or {}
-        return self.record(func, args, kwargs, lambda: func(*args, **kwargs))
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.record(op, args, kwargs, lambda: op(*args, **kwargs))
 
-    def record(self, func: OpOverload, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    def record(self, op: OpOverload, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """Report the op that `run` carries out, and return its result."""
         with self._lock:
-            name = op_name(func)
-            place = self._locator.here(name, writes=bool(op_signature(func)[2]))
+            name = op_name(op)
+            place = self._locator.here(name, writes=bool(op_signature(op)[2]))
             is_literal = name == "lift_fresh" and args[0].numel() == 1
-            if name in ALLOCATING:
+            if name in Ops.ALLOCATES:
                 return self._allocate(run(), place)
-            if computes_nothing(func) and not is_literal:
+            if computes_nothing(op) and not is_literal:
                 return run()
             if self._at_op:
                 self._at_op(place)
-            calls = [call.frozen() for call in calls_of(func, args, kwargs)]
-            for tensor in (tensor for call in calls for tensor in call.written):
-                if is_dense(tensor):
-                    self._graph.backlog.before_write(tensor)
-                else:
-                    self._graph.catch_up()
+            calls = [call.frozen() for call in calls_of(op, args, kwargs)]
+            self._before_writes(calls)
             try:
                 result = run()
             except Exception:
-                for call in calls[:1]:
-                    self._report(call, place, None)
+                if calls:
+                    self._report(calls[0], place, None)
                 raise
             for call in calls:
                 self._report(call, place, call.outputs(result))
@@ -77,8 +72,17 @@ class OpRecorder(TorchDispatchMode):
                 self._graph.catch_up()
             return result
 
+    def _before_writes(self, calls: list[Call]) -> None:
+        for call in calls:
+            for tensor in call.written:
+                if is_dense(tensor):
+                    self._graph.backlog.before_write(tensor)
+                else:
+                    self._graph.catch_up()
+
     def _allocate(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
-        storage_of, at_hand = self._graph.backlog.storage_of, []
+        storage_of = self._graph.backlog.storage_of
+        at_hand = []
         for other in tensors_at_hand(sys._getframe(1).f_back):
             with contextlib.suppress(RuntimeError, ValueError):  # lazy and vmap tensors have no storage
                 at_hand.append(storage_of(other))
@@ -104,9 +108,14 @@ class Tracer(Probe):
     def __init__(
         self, model: nn.Module, listener: Listener | None = None, at_op: Callable[[Place], None] | None = None
     ) -> None:
-        self._model, self._locator, self._graph = model, Locator(dict(model.named_modules())), Graph(listener)
-        self._recorder, self._has_updated = OpRecorder(self._locator, self._graph, at_op), False
-        self.nodes, self.unseen, self.outputs = self._graph.nodes, self._graph.unseen, self._graph.outputs
+        self._model = model
+        self._locator = Locator(dict(model.named_modules()))
+        self._graph = Graph(listener)
+        self._recorder = OpRecorder(self._locator, self._graph, at_op)
+        self._has_updated = False
+        self.nodes = self._graph.nodes
+        self.unseen = self._graph.storages.of_custom_kernels
+        self.outputs = self._graph.outputs
         self.batch_starts: list[int] = []  # the index of each batch's first op
         self.bad_losses: list[Node] = []
         self.bad_gradients: list[Node] = []
@@ -115,11 +124,14 @@ class Tracer(Probe):
         self.ending: tuple[LastOp | None, Place] | None = None  # of an exception: the op before it, and its own place
 
     def saw_inputs(self, batch: Any, given: Any) -> None:
-        originals, tensors = dict(named_tensors(batch, "batch")), dict(named_tensors(given, "batch"))
-        with self._graph.looking_at(tensors.values()):
-            self.batch_starts.append(first := len(self.nodes) or -1)
+        originals = dict(named_tensors(batch, "batch"))
+        tensors = dict(named_tensors(given, "batch"))
+        with self._graph.looking_at(list(tensors.values())):
+            first = len(self.nodes) or -1
+            self.batch_starts.append(first)
             for name, tensor in tensors.items():
-                self._graph.add_source(tensor, Source("batch", name, originals.get(name)), Place("input"), first)
+                source = Source("batch", name, originals.get(name))
+                self._graph.storages.add_source(tensor, source, Place("input"), first)
 
     @contextlib.contextmanager
     def watching(self, phase: Literal["forward", "optimizer"]) -> Iterator[None]:
@@ -153,34 +165,40 @@ class Tracer(Probe):
 
     def _check_state(self, state: Iterable[tuple[str, torch.Tensor]]) -> None:
         tensors = dict(state)
-        if bad := [name for name, at in zip(tensors, ranges_of(tensors.values()), strict=True) if not at.finite]:
+        bad = [name for name, extent in zip(tensors, ranges_of(tensors.values()), strict=True) if not extent.finite]
+        if bad:
             self._enter_state()
             nodes = self._damaged([tensors[name] for name in bad])
             self.bad_state |= {name: nodes[tensors[name]] for name in bad if name not in self.bad_state}
 
     def _enter_state(self) -> None:
-        graph, modules = self._graph, self._model.named_modules()
+        graph = self._graph
         graph.catch_up()
+        modules = self._model.named_modules()
         new = [(owner, m, name, t) for owner, m in modules for name, t in own_tensors(m) if not graph.get(t)]
-        with graph.looking_at(tensor for *_, tensor in new):
+        phase: Phase = "optimizer" if self._has_updated else "input"
+        index = len(self.nodes) if self._has_updated else -1
+        with graph.looking_at([tensor for *_, tensor in new]):
             for owner, module, name, tensor in new:
                 if not graph.get(tensor):  # it may be tied to an earlier one
                     kind: Any = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
                     source = Source(kind, f"{owner}.{name}".lstrip("."), original_of(module, name))
-                    phase, index = ("optimizer", len(self.nodes)) if self._has_updated else ("input", -1)
-                    graph.add_source(tensor, source, Place(phase, owner), index)  # type: ignore[arg-type]
+                    graph.storages.add_source(tensor, source, Place(phase, owner), index)
 
     def _damaged(self, tensors: list[torch.Tensor]) -> dict[torch.Tensor, Node]:
-        graph, place, found = self._graph, Place("optimizer" if self._has_updated else "forward"), {}
+        graph = self._graph
+        place = Place("optimizer" if self._has_updated else "forward")
+        found = {}
         with graph.looking_at(tensors):
             for tensor in tensors:
                 if not graph.backlog.range_of(tensor).finite:
                     node = graph.get(tensor)
-                    found[tensor] = node if node and node.origin else graph.add_source(tensor, UNKNOWN, place)
+                    found[tensor] = node if node and node.origin else graph.storages.add_source(tensor, UNKNOWN, place)
         return found
 
     def _saw_output(self, module: nn.Module, _: object, output: object) -> None:
-        if (name := self._locator.names.get(id(module))) is None or inside_transform():
+        name = self._locator.names.get(id(module))
+        if name is None or inside_transform():
             return
         with untraced():
             self.outputs.setdefault(name, None)

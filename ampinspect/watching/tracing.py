@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ampinspect.torch_internals import (
+    around_modules,
     backward_pass_id,
     dispatch_mode_active,
     eager_when_needed,
@@ -29,7 +30,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..diagnose.diagnosis import Diagnosis
-from ..diagnose.traced import describe_harm
+from ..diagnose.traced import Harm, describe_harm
 from ..errors import TrainingFailure, error_text, log
 from ..nested import op_tensors
 from ..replay.job import parameters_of
@@ -41,11 +42,219 @@ from .intercept import intercept
 from .signals import is_from_signal_handler
 
 
-# %% ../../nbs/watching/22_tracing.ipynb #live-trace
+# %% ../../nbs/watching/22_tracing.ipynb #guarded-trace
+class _GuardedTrace:
+    """A recorder, its graph and its harms, which a fault of ours stops."""
+
+    def __init__(self, known_name: Callable[[nn.Module], str | None]) -> None:
+        self.locator = LiveLocator(known_name)
+        self.harms = Harms(self.locator)
+        self.graph = self.harms.graph
+        self.recorder = LiveRecorder(self.locator, self.graph, self._stop)
+        self.blind_spot: str | None = None
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """A fault in the block stops the trace, and not the program."""
+        try:
+            yield
+        except Exception as error:
+            self._stop(error)
+
+    @contextlib.contextmanager
+    def looking(self) -> Iterator[Harms]:
+        """A guarded block in which the graph is up to date."""
+        with untraced(), no_function_modes(), no_autocast():
+            with self.guard():
+                self.harms.catch_up()
+            with self.guard():
+                yield self.harms
+
+    def _stop(self, error: Exception) -> None:
+        if isinstance(error, TrainingFailure) or is_from_signal_handler(error):
+            raise error
+        self.recorder.is_stopped = True
+        if not self.blind_spot:
+            self.blind_spot = f"The trace ended at step {self.graph.step:,}, with {error_text(error)}."
+            log.error("%s The program goes on.", self.blind_spot, exc_info=error)
+
+
+# %% ../../nbs/watching/22_tracing.ipynb #switch-class
+class _Switch:
+    """Keeps a recorder on this thread's stack during `steps`, or always."""
+
+    def __init__(self, recorder: LiveRecorder, steps: range | None) -> None:
+        self.steps = steps
+        self.is_on = False
+        self.met_compiled_code = False
+        self._recorder = recorder
+        self._thread = threading.current_thread()
+        self._undo = contextlib.ExitStack()
+
+    @property
+    def sees_ops(self) -> bool:
+        """Whether an op that ran here would be recorded."""
+        if torch.compiler.is_compiling():
+            return False
+        return self.is_on and self._recorder.is_recording and is_mode_active(self._recorder)
+
+    def is_waiting(self, step: int) -> bool:
+        """Whether the traced steps are still to come, and in this thread."""
+        if self.steps is None or step >= self.steps.start:
+            return False
+        return threading.current_thread() is self._thread and self._recorder.is_recording
+
+    def set_for(self, step: int) -> None:
+        """Enter or leave the mode, as the step asks. Modes are a stack, so that waits while another is on top."""
+        is_due = self.steps is None or step in self.steps
+        if is_due and not self.is_on and (self.steps is None or not dispatch_mode_active()):
+            self._undo.enter_context(eager_when_needed(self._saw_compiled_code))
+            self._recorder.__enter__()  # type: ignore[no-untyped-call]
+            self._undo.callback(leave_mode, self._recorder)
+            self.is_on = True
+        elif self.is_on and not is_due:
+            self.close()
+            self.is_on = False
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _saw_compiled_code(self) -> None:
+        if not self.met_compiled_code:
+            self.met_compiled_code = True
+            log.warning("The trace runs compiled code eagerly. Its rounding and its random numbers may then differ.")
+
+
+# %% ../../nbs/watching/22_tracing.ipynb #lookout-class
 def _remove_filter(entry: object) -> None:
     filters: Any = warnings.filters
     if entry in filters:
         filters.remove(entry)
+
+
+class _Lookout:
+    """The hooks that look for harm, and announce it."""
+
+    def __init__(
+        self,
+        trace: _GuardedTrace,
+        switch: _Switch,
+        announce: Callable[[Diagnosis], None],
+        clock: Callable[[], int | None],
+    ) -> None:
+        self.models = weakref.WeakValueDictionary[int, nn.Module]()
+        self.has_trained = False
+        self._trace = trace
+        self._switch = switch
+        self._announce = announce
+        self._clock = clock
+        self._updates = trace.graph.step
+        self._announced = 0
+        self._is_updating = False
+
+    def attach(self, undo: contextlib.ExitStack) -> None:
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")  # ours
+        undo.callback(_remove_filter, warnings.filters[0])
+        undo.enter_context(around_modules(self._before_call, self._after_call))
+        undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
+        undo.enter_context(register_optimizer_step_post_hook(self._after_update))
+        undo.callback(intercept(torch.autograd, "backward", self._backward))
+
+    def catch_up(self) -> None:
+        if self._switch.sees_ops and self._is_in_loop:
+            with self._trace.looking() as harms:
+                harms.in_state(self.models.values())
+        self.announce_news()
+
+    def announce_news(self) -> None:
+        found = self._trace.harms.log.found
+        while self._announced < len(found):
+            harm = found[self._announced]
+            self._announced += 1
+            with self._trace.guard():
+                self._announce(describe_harm(harm))
+
+    @property
+    def _is_in_loop(self) -> bool:
+        """Whether the program is outside its models, its backward passes and `torch.func`."""
+        return self._trace.locator.is_outside and backward_pass_id() is None and not inside_transform()
+
+    @property
+    def _could_start(self) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        return self._switch.is_waiting(self._trace.graph.step) and self._is_in_loop
+
+    def _read_clock(self) -> None:
+        step = self._clock()
+        if step is None:
+            step = self._updates
+        if step != self._trace.graph.step:
+            self._trace.graph.step = step
+            with self._trace.guard():
+                self._switch.set_for(step)
+
+    def _before_call(self, module: nn.Module, _: object) -> None:
+        if self._could_start:
+            self._read_clock()
+        if self._switch.sees_ops and self._is_in_loop and next(module.parameters(), None) is not None:
+            self.models[id(module)] = module
+            self._trace.locator.phase = "forward"  # also in an optimizer's closure
+            self.catch_up()
+            self._read_clock()
+        if self._switch.sees_ops:
+            with self._trace.guard():
+                self._trace.locator.enter(module)
+
+    def _after_call(self, module: nn.Module, _: object, output: object) -> None:
+        if not self._switch.sees_ops:
+            return
+        self._trace.locator.leave(module)
+        if self._is_in_loop and id(module) in self.models:
+            self._read_clock()  # the watcher may have ended a skipped step only as this call began
+            with self._trace.looking() as harms:
+                harms.in_result(output)
+
+    def _backward(self, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._switch.sees_ops and self._is_in_loop:
+            self.has_trained = True
+            with self._trace.looking() as harms:
+                for root in op_tensors([args[0] if args else kwargs.get("tensors")]):
+                    harms.in_loss(root)
+            if self._is_updating:  # the closure is over
+                self._trace.locator.phase = "optimizer"
+        return proceed(*args, **kwargs)
+
+    def _before_update(self, *_: object) -> None:
+        if self._switch.sees_ops:
+            self._trace.locator.phase = "optimizer"
+            self._is_updating = True
+
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        if not (self._switch.sees_ops or self._could_start):
+            return
+        self._trace.locator.phase = "forward"
+        self._is_updating = False
+        self._updates += 1
+        if self._switch.sees_ops:
+            with self._trace.looking() as harms:
+                harms.in_state(self.models.values(), parameters_of(optimizer))
+            self.announce_news()
+        self._read_clock()
+
+
+# %% ../../nbs/watching/22_tracing.ipynb #live-trace
+def _harm_behind(step: int, outcome: Outcome, weights: Iterable[torch.Tensor], harms: Harms) -> Harm | None:
+    """The harm that made this step fail."""
+    if outcome.symptom is Symptom.GRADIENTS:
+        candidates = [harms.in_gradients(weights)]
+    else:
+        latest = harms.log.latest
+        candidates = [latest.get("the loss"), *latest.values(), harms.in_output]
+    for harm in candidates:
+        if harm and harm.step >= step:
+            return harm
+    return harms.tested if outcome.symptom is Symptom.LOSS else None
 
 
 class LiveTrace:
@@ -63,45 +272,46 @@ class LiveTrace:
         first_step: int = 0,
         steps: range | None = None,
     ) -> None:
-        self._steps, self._thread = steps, threading.current_thread()
-        self._announce, self._clock, self._updates = announce, clock, first_step
-        self._locator = LiveLocator(known_name)
-        self._harms = Harms(self._locator)
-        self._harms.graph.step = first_step
-        self._mode = LiveRecorder(self._locator, self._harms.graph, self._stop)
-        self._models = weakref.WeakValueDictionary[int, nn.Module]()
-        self._announced, self._has_trained = 0, False
-        self._is_closed = self._is_updating = self._has_compiled_code = False
-        self.blind_spot: str | None = None
-        self.unexplained: str | None = None  # the exception that the program ended in, if no NaN or inf led to it
-        self._undo, self._tracing = contextlib.ExitStack(), contextlib.ExitStack()
-        self.is_on = False
-        self._attach()
-        self._switch()
+        self._trace = _GuardedTrace(known_name)
+        self._trace.graph.step = first_step
+        self._switch = _Switch(self._trace.recorder, steps)
+        self._lookout = _Lookout(self._trace, self._switch, announce, clock)
+        self._unexplained: str | None = None  # the exception that the program ended in, if no NaN or inf led to it
+        self._is_closed = False
+        self._undo = contextlib.ExitStack()
+        self._lookout.attach(self._undo)
+        self._undo.callback(self._switch.close)
+        self._switch.set_for(first_step)
 
     @property
-    def ops(self) -> int:
-        """How many results of ops have been checked."""
-        return self._harms.graph.next_index
+    def is_on(self) -> bool:
+        """Whether the present step is traced."""
+        return self._switch.is_on
+
+    @property
+    def blind_spot(self) -> str | None:
+        return self._trace.blind_spot
 
     @property
     def summary(self) -> str:
         """What was traced, for a run in which nothing was found."""
-        if self._steps and not self.ops:
-            return f"Nothing was traced: the run did not reach step {self._steps.start:,} outside compiled code."
-        which = f", in steps {self._steps.start:,} to {self._steps.stop - 1:,} at most" if self._steps else ""
-        sentences = [f"Traced {count(self.ops, 'op')}{which}."]
-        if self._has_compiled_code:
+        graph = self._trace.graph
+        steps = self._switch.steps
+        if steps and not graph.next_index:
+            return f"Nothing was traced: the run did not reach step {steps.start:,} outside compiled code."
+        which = f", in steps {steps.start:,} to {steps.stop - 1:,} at most" if steps else ""
+        sentences = [f"Traced {count(graph.next_index, 'op')}{which}."]
+        if self._switch.met_compiled_code:
             sentences.append("Compiled code ran eagerly.")
-        if first := self._harms.graph.first_nan:
-            step, place = self._harms.graph.births[first], first.node.place
+        if graph.first_nan:
+            place = graph.first_nan.node.place
             sentences.append(
-                f"At step {step:,}, {place.op} at {place.location} made "
+                f"At step {graph.births[graph.first_nan]:,}, {place.op} at {place.location} made "
                 "NaN or inf. It was not seen to do harm, but print, tolist() and NumPy are not followed."
             )
-        if self.unexplained:
+        if self._unexplained:
             sentences.append(
-                f"No NaN or inf was seen to lead to {self.unexplained}. If rounding may be the cause, run without the "
+                f"No NaN or inf was seen to lead to {self._unexplained}. If rounding may be the cause, run without the "
                 "trace, which compares with fp32."
             )
         return " ".join(sentences)
@@ -110,26 +320,16 @@ class LiveTrace:
         """The diagnosis of a step that has just failed, if the trace has one."""
         if not self.is_on:
             return None
-        with self._looking():
-            harms = self._harms
-            harms.in_state(self._models.values())
-            if outcome.symptom is Symptom.GRADIENTS:
-                harm = harms.in_gradients(weights)
-            else:
-                candidates = filter(None, [harms.latest.get("the loss"), *harms.latest.values(), harms.in_output])
-                harm = next((one for one in candidates if one.step >= step), None)
-            if not (harm and harm.step >= step):
-                harm = harms.tested if outcome.symptom is Symptom.LOSS else None
+        with self._trace.looking() as harms:
+            harms.in_state(self._lookout.models.values())
+            harm = _harm_behind(step, outcome, weights, harms)
             if harm:
-                return describe_harm(harms.first_like(harm))
+                return describe_harm(harms.log.first_like(harm))
         return None
 
     def catch_up(self) -> None:
         """Announce what has been found so far."""
-        if self._sees_ops and self._is_in_loop:
-            with self._looking():
-                self._harms.in_state(self._models.values())
-        self._tell()
+        self._lookout.catch_up()
 
     def close(self, error: BaseException | None) -> None:
         """Stop tracing. `error` is the exception that the program has ended in."""
@@ -137,153 +337,23 @@ class LiveTrace:
             return
         self._is_closed = True
         try:
-            if self.is_on and self._mode.is_on:
-                with self._looking():
-                    self._last_look(error)
+            if self.is_on and not self._trace.recorder.is_stopped:
+                with self._trace.looking() as harms:
+                    self._last_look(harms, error)
         finally:
-            self._mode.is_on = False
+            self._trace.recorder.is_stopped = True
             self._undo.close()
-        self._tell()
+        self._lookout.announce_news()
 
-    def _last_look(self, error: BaseException | None) -> None:
-        harms = self._harms
+    def _last_look(self, harms: Harms, error: BaseException | None) -> None:
         harm = harms.in_exception(error) if isinstance(error, Exception) else None
-        harms.in_state(self._models.values())
-        if not (harm or harms.found or self._has_trained):
+        harms.in_state(self._lookout.models.values())
+        if not (harm or harms.log.found or self._lookout.has_trained):
             harm = harms.in_output
         if harm:
-            harms.found.append(harm)
+            harms.log.found.append(harm)
         elif isinstance(error, Exception):
-            self.unexplained = error_text(error)
-
-    def _attach(self) -> None:
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")  # ours
-        self._undo.callback(_remove_filter, warnings.filters[0])
-        self._undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_call))
-        self._undo.enter_context(nn.modules.module.register_module_forward_hook(self._after_call, always_call=True))
-        self._undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
-        self._undo.enter_context(register_optimizer_step_post_hook(self._after_update))
-        self._undo.callback(intercept(torch.autograd, "backward", self._backward))
-        self._undo.enter_context(self._tracing)
-
-    def _switch(self) -> None:
-        """Enter or leave the mode, as the step asks. Modes are a stack, so that waits while another is on top."""
-        is_due = self._steps is None or self._harms.graph.step in self._steps
-        if is_due and not self.is_on and (self._steps is None or not dispatch_mode_active()):
-            self._tracing.enter_context(eager_when_needed(self._saw_compiled_code))
-            self._mode.__enter__()  # type: ignore[no-untyped-call]
-            self._tracing.callback(leave_mode, self._mode)
-            self.is_on = True
-        elif self.is_on and not is_due:
-            self._tracing.close()
-            self.is_on = False
-
-    @property
-    def _sees_ops(self) -> bool:
-        if torch.compiler.is_compiling():
-            return False
-        return self.is_on and self._mode.is_recording and is_mode_active(self._mode)
-
-    @property
-    def _is_waiting(self) -> bool:
-        """Whether the traced steps are still to come, and the trace could start here."""
-        if torch.compiler.is_compiling() or self._steps is None or self._harms.graph.step >= self._steps.start:
-            return False
-        return threading.current_thread() is self._thread and self._mode.is_recording and self._is_in_loop
-
-    @property
-    def _is_in_loop(self) -> bool:
-        """Whether the program is outside its models, its backward passes and `torch.func`."""
-        return self._locator.is_outside and backward_pass_id() is None and not inside_transform()
-
-    @contextlib.contextmanager
-    def _looking(self) -> Iterator[None]:
-        """Inside the block the graph is up to date. A fault in it stops the trace, and not the program."""
-        with untraced(), no_function_modes(), no_autocast():
-            with self._guard():
-                self._harms.catch_up()
-            with self._guard():
-                yield
-
-    @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._stop(error)
-
-    def _stop(self, error: Exception) -> None:
-        if isinstance(error, TrainingFailure) or is_from_signal_handler(error):
-            raise error
-        self._mode.is_on = False
-        if not self.blind_spot:
-            self.blind_spot = f"The trace ended at step {self._harms.graph.step:,}, with {error_text(error)}."
-            log.error("%s The program goes on.", self.blind_spot, exc_info=error)
-
-    def _saw_compiled_code(self) -> None:
-        if not self._has_compiled_code:
-            self._has_compiled_code = True
-            log.warning("The trace runs compiled code eagerly. Its rounding and its random numbers may then differ.")
-
-    def _tick(self) -> None:
-        step = self._clock()
-        step = self._updates if step is None else step
-        if step != self._harms.graph.step:
-            self._harms.graph.step = step
-            with self._guard():
-                self._switch()
-
-    def _tell(self) -> None:
-        while self._announced < len(self._harms.found):
-            self._announced += 1
-            with self._guard():
-                self._announce(describe_harm(self._harms.found[self._announced - 1]))
-
-    def _before_call(self, module: nn.Module, _: object) -> None:
-        if self._is_waiting:
-            self._tick()
-        if self._sees_ops and self._is_in_loop and next(module.parameters(), None) is not None:
-            self._models[id(module)] = module
-            self._locator.phase = "forward"  # also in an optimizer's closure
-            self.catch_up()
-            self._tick()
-        if self._sees_ops:
-            with self._guard():
-                self._locator.enter(module)
-
-    def _after_call(self, module: nn.Module, _: object, output: object) -> None:
-        if not self._sees_ops:
-            return
-        self._locator.leave(module)
-        if self._is_in_loop and id(module) in self._models:
-            self._tick()  # the tracker may have ended a skipped step only as this call began
-            with self._looking():
-                self._harms.in_result(output)
-
-    def _backward(self, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._sees_ops and self._is_in_loop:
-            self._has_trained = True
-            with self._looking():
-                for root in op_tensors([args[0] if args else kwargs.get("tensors")]):
-                    self._harms.in_loss(root)
-            if self._is_updating:  # the closure is over
-                self._locator.phase = "optimizer"
-        return proceed(*args, **kwargs)
-
-    def _before_update(self, *_: object) -> None:
-        if self._sees_ops:
-            self._locator.phase, self._is_updating = "optimizer", True
-
-    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
-        if not (self._sees_ops or self._is_waiting):
-            return
-        self._locator.phase, self._is_updating = "forward", False
-        self._updates += 1
-        if self._sees_ops:
-            with self._looking():
-                self._harms.in_state(self._models.values(), parameters_of(optimizer))
-            self._tell()
-        self._tick()
+            self._unexplained = error_text(error)
 
 
 # %% ../../nbs/watching/22_tracing.ipynb #window-class

@@ -20,11 +20,13 @@ from torch import nn
 from ..capture.allowed import ALLOWED, CASTS, bare
 from ..capture.playback import Link, RecordedCall, Recording
 from ..errors import OutOfTime, error_text, some_of
+from ..measure.modes import OpMode
 from ..nested import map_tensors, map_values, op_tensors, tensors_in, with_parts
+from ..numerics.op_facts import Functions
 from ..replay.job import Job
 from ..replay.python_state import is_library, names_in
 from ..replay.update import Probe
-from ..torch_internals import TorchDispatchMode, delegate_of, forward_hooks_of, is_dense
+from ..torch_internals import OpOverload, forward_hooks_of, is_dense
 from ..trace.calls import computes_nothing
 from .isolation import users_functions, within_reach
 from .replaying import Staged, playing
@@ -114,48 +116,58 @@ def _without_text(call: RecordedCall, keep_options: bool, keep_numbers: bool = T
 
 # %% ../../nbs/watching/20_trimming.ipynb #rows-function
 _PASSING = CASTS | {"cpu", "cuda", "clone", "contiguous", "data", "detach"}
-_PICKING = {
-    "__getitem__",
-    "gather",
-    "index_select",
-    "narrow",
-    "select",
-    "take",
-    "view",
-    "reshape",
-    "flatten",
-    "squeeze",
-}
 _FEW_ENTRIES = 64
+
+
+class _Flow(NamedTuple):
+    """A table, and for each entry of a result its position in that table."""
+
+    table: torch.Tensor
+    positions: torch.Tensor
+
+
+def _flow_through(call: RecordedCall, tensors: list[torch.Tensor], flows: dict[Link | None, _Flow]) -> _Flow | None:
+    """The flow that the call returns, if it only passes on or picks entries of its first argument."""
+    name = bare(call.function or "")
+    only_moves = name in _PASSING or (name in Functions.PICKS and call.links.keys() <= {0})
+    if not (only_moves and call.args and call.args[0] is tensors[0]):
+        return None
+    first = tensors[0]
+    if 0 in call.links:
+        flow = flows.get(call.links[0])
+    elif is_dense(first) and first.numel() > _FEW_ENTRIES:
+        flow = _Flow(first, torch.arange(first.numel(), device=first.device).view(first.shape))
+    else:
+        return None
+    if flow is None or name in _PASSING:
+        return flow
+    return _Flow(flow.table, _picked(call, flow.positions))
 
 
 def only_picked_rows(calls: list[RecordedCall], loss: Link | None) -> list[RecordedCall]:
     """The calls, with zeros in the entries of their tables that are never picked."""
-    flows: dict[Link | None, tuple[torch.Tensor, torch.Tensor]] = {}  # a table, and the positions that a result has
+    flows: dict[Link | None, _Flow] = {}
     used: dict[torch.Tensor, torch.Tensor] = {}
     whole: set[torch.Tensor] = set()
-    flow: tuple[torch.Tensor, torch.Tensor] | None
     for number, call in enumerate(calls):
-        name, tensors = bare(call.function or ""), tensors_in((call.args, call.kwargs))
-        only_moves = name in _PASSING or (name in _PICKING and call.links.keys() <= {0})
-        first = tensors[0] if only_moves and call.args and call.args[0] is tensors[0] else None
-        if first is not None and 0 not in call.links and is_dense(first) and first.numel() > _FEW_ENTRIES:
-            used.setdefault(first, torch.zeros(first.numel(), dtype=torch.bool, device=first.device))
-            flow = first, torch.arange(first.numel(), device=first.device).view(first.shape)
-        else:
-            flow = flows.get(call.links.get(0, (-1, ""))) if first is not None else None
+        tensors = tensors_in((call.args, call.kwargs))
+        flow = _flow_through(call, tensors, flows)
         if flow:
-            flows[number, "0"] = flow[0], flow[1] if name in _PASSING else _picked(call, flow[1])
-        for at, tensor in list(enumerate(tensors))[bool(flow) :]:
+            flows[number, "0"] = flow
+        if flow and flow.table not in used:
+            used[flow.table] = flow.table.new_zeros(flow.table.numel(), dtype=torch.bool)
+        for at in range(1 if flow else 0, len(tensors)):
             if at not in call.links:
-                whole.add(tensor)
-            elif arriving := flows.get(call.links[at]):
-                used[arriving[0]][arriving[1].flatten()] = True
-    whole.update(flows[loss][:1] if loss in flows else ())
+                whole.add(tensors[at])
+            elif call.links[at] in flows:
+                arriving = flows[call.links[at]]
+                used[arriving.table][arriving.positions.flatten()] = True
+    if loss in flows:
+        whole.add(flows[loss].table)
     partly = {table: mask.view(table.shape) for table, mask in used.items() if table not in whole and not mask.all()}
-    return (
-        map_tensors(lambda one: one.masked_fill(~partly[one], 0) if one in partly else one, calls) if partly else calls
-    )
+    if partly:
+        calls = map_tensors(lambda one: one.masked_fill(~partly[one], 0) if one in partly else one, calls)
+    return calls
 
 
 def _picked(call: RecordedCall, positions: torch.Tensor) -> torch.Tensor:
@@ -165,44 +177,26 @@ def _picked(call: RecordedCall, positions: torch.Tensor) -> torch.Tensor:
     return ALLOWED[call.function or ""](positions, *rest, **options)  # type: ignore[no-any-return]
 
 
-# %% ../../nbs/watching/20_trimming.ipynb #trimmed-function
-_MOST_TRIED_SINGLY = 16
-
-
-class Trimmed(NamedTuple):
-    """The recording for a file, the attributes and buffers to leave out, and a list of what it holds."""
-
-    recording: Recording
-    unused: frozenset[str]
-    holds: list[str]
-
-
-def _with_attributes(
-    calls: list[RecordedCall], change: Callable[[str, dict[str, Any]], dict[str, Any]]
-) -> list[RecordedCall]:
-    return [replace(call, attributes={at: change(at, own) for at, own in call.attributes.items()}) for call in calls]
-
-
-class _Reads(TorchDispatchMode):
+# %% ../../nbs/watching/20_trimming.ipynb #trial-class
+class _Reads(OpMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.storages: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if delegate := delegate_of(self, func, types):
-            return delegate(args, kwargs)
-        if not computes_nothing(func):
-            self.storages.update(
-                one.untyped_storage() for one in op_tensors([*args, *(kwargs or {}).values()]) if is_dense(one)
-            )
-        return func(*args, **kwargs or {})
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not computes_nothing(op):
+            tensors = op_tensors([*args, *kwargs.values()])
+            self.storages.update(one.untyped_storage() for one in tensors if is_dense(one))
+        return op(*args, **kwargs)
 
 
 class _Trial(Probe):
     """Puts zeros in some buffers, and finds out which of the job's tensors the step reads."""
 
     def __init__(self, job: Job, zeroed: Collection[str] = ()) -> None:
-        self._job, self._zeroed, self._reads = job, zeroed, _Reads()
+        self._job = job
+        self._zeroed = zeroed
+        self._reads = _Reads()
         self._stand_ins: dict[torch.Tensor | str, torch.Tensor] = {}
 
     def saw_inputs(self, batch: Any, given: Any) -> None:
@@ -219,6 +213,13 @@ class _Trial(Probe):
         """The recorded tensors, and the names of the buffers, that no op has read."""
         dense = {key: one for key, one in self._stand_ins.items() if is_dense(one) and one.numel()}
         return {key for key, one in dense.items() if one.untyped_storage() not in self._reads.storages}
+
+
+# %% ../../nbs/watching/20_trimming.ipynb #figures-function
+def _with_attributes(
+    calls: list[RecordedCall], change: Callable[[str, dict[str, Any]], dict[str, Any]]
+) -> list[RecordedCall]:
+    return [replace(call, attributes={at: change(at, own) for at, own in call.attributes.items()}) for call in calls]
 
 
 def _figures(
@@ -244,6 +245,10 @@ def _figures(
 def _agree(one: tuple[str, list[float]], other: tuple[str, list[float]]) -> bool:
     alike = one[0] == other[0] and len(one[1]) == len(other[1])
     return alike and np.allclose(one[1], other[1], rtol=1e-4, atol=0, equal_nan=True)
+
+
+# %% ../../nbs/watching/20_trimming.ipynb #choosing-function
+_MOST_TRIED_SINGLY = 16
 
 
 def _without_inputs(calls: list[RecordedCall], unread: Collection[object]) -> list[RecordedCall]:
@@ -275,10 +280,13 @@ def _by_replay(staged: Staged, calls: list[RecordedCall]) -> tuple[list[Recorded
     if not does_as_well(calls, unused):
         unused = frozenset(path for path in sorted(unused)[:_MOST_TRIED_SINGLY] if does_as_well(calls, [path]))
     # Without the real loss we cannot tell which inputs it needs.
-    if staged.recording.loss and does_as_well(fewer := _without_inputs(calls, unread)):
-        calls = fewer
+    if staged.recording.loss:
+        fewer = _without_inputs(calls, unread)
+        if does_as_well(fewer):
+            calls = fewer
     for keep_options, keep_numbers in ((False, False), (True, False), (False, True), (True, True)):
-        if does_as_well(fewer := [_without_text(call, keep_options, keep_numbers) for call in calls]):
+        fewer = [_without_text(call, keep_options, keep_numbers) for call in calls]
+        if does_as_well(fewer):
             return fewer, unused
     return calls, unused
 
@@ -289,9 +297,19 @@ def _by_rule(model: nn.Module, calls: list[RecordedCall]) -> tuple[list[Recorded
     return [_without_text(call, keep_options=True) for call in calls], unused
 
 
+# %% ../../nbs/watching/20_trimming.ipynb #trimmed-function
+class Trimmed(NamedTuple):
+    """The recording for a file, the attributes and buffers to leave out, and a list of what it holds."""
+
+    recording: Recording
+    unused: frozenset[str]
+    holds: list[str]
+
+
 def trimmed(recording: Recording, model: nn.Module, staged: Staged | None = None) -> Trimmed:
     """The failed step without what it did not use. If it is `staged`, replays check that."""
-    given, found = recording.calls, None
+    given = recording.calls
+    found = None
     with contextlib.suppress(RuntimeError, TypeError, LookupError):  # a table that we cannot follow stays whole
         given = only_picked_rows(given, recording.loss)
     with contextlib.suppress(OutOfTime):
@@ -301,6 +319,7 @@ def trimmed(recording: Recording, model: nn.Module, staged: Staged | None = None
     if any(_without_text(call, keep_options=True) is not call for call in calls):
         holds.append("the text that the model read")
     calls = _with_attributes(calls, lambda at, own: {n: v for n, v in own.items() if _path(at, n) not in unused})
-    if held := _held(calls):
+    held = _held(calls)
+    if held:
         holds.append(f"the values of {some_of(held, limit=3)}")
     return Trimmed(replace(recording, calls=calls), unused, [*holds, "a few lines of your source"])

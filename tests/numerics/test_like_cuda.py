@@ -18,7 +18,7 @@ import ampinspect
 from ampinspect import Inspector
 from ampinspect.replay.job import Job
 from ampinspect.replay.step import attempt
-from ampinspect.trace.attention import wide_attention
+from ampinspect.trace.calls import wide_attention
 from ampinspect.trace.indices import IndexGuard
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
@@ -76,7 +76,7 @@ def test_attentions_backward_is_rerun_without_fp64_and_with_its_strides(masked):
 
 @pytest.mark.parametrize("masking", ["bias", "causal", "none"])
 def test_attention_in_fp32_equals_torchs(masking, monkeypatch):
-    monkeypatch.setattr("ampinspect.trace.attention._MOST_WEIGHTS", 100)
+    monkeypatch.setattr("ampinspect.trace.calls._MOST_WEIGHTS", 100)
     query, key, value = (torch.randn(2, *shape, requires_grad=True) for shape in [(4, 5, 8), (4, 7, 8), (4, 7, 3)])
     bias = torch.randn(2, 1, 5, 7).index_fill(2, torch.tensor([1]), -math.inf) if masking == "bias" else None
     output = F.scaled_dot_product_attention(query, key, value, bias, is_causal=masking == "causal", scale=0.3)

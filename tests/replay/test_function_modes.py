@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import traceback
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.health.writes import WriteMeter
 from ampinspect.numerics.autocast import cuda_numerics
+from ampinspect.watching.tape import Tape
 
 pytestmark = [pytest.mark.usefixtures("in_a_new_folder"), pytest.mark.filterwarnings("ignore:.*nested tensors")]
 HAS_WEIGHT = pytest.mark.skipif("weight" not in inspect.signature(F.l1_loss).parameters, reason="an older l1_loss")
@@ -89,3 +92,14 @@ def test_a_patch_keeps_every_argument(how):
         ampinspect.apply(outer, config) if how == "config" else names["apply"](outer)
     with torch.autocast("cpu", torch.float16), ampinspect.fp32() if how == "block" else contextlib.nullcontext():
         assert outer(x).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("modes", [["tape"], ["meter"], ["tape", "meter"]], ids=" and ".join)
+def test_an_exception_has_no_frame_of_a_mode(modes):
+    known = dict(tape=Tape(list, pytest.fail), meter=WriteMeter({}, []))
+    with contextlib.ExitStack() as stack:
+        for name in modes:
+            stack.enter_context(known[name])
+        with pytest.raises(RuntimeError, match="size") as raised:
+            torch.ones(2, requires_grad=True) + torch.ones(3)
+    assert [frame.filename for frame in traceback.extract_tb(raised.tb)] == [__file__]

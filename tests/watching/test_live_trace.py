@@ -20,6 +20,7 @@ from ampinspect.errors import UsageError
 from ampinspect.torch_internals import dispatch_mode_active
 from ampinspect.trace.blame import Node
 from ampinspect.trace.graph import Graph
+from ampinspect.watching.tracing import LiveTrace
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
@@ -375,6 +376,24 @@ def test_the_exception_of_a_signal_handler_reaches_the_program(monkeypatch):
             torch.ones(2)
     finally:
         signal.signal(signal.SIGTERM, earlier)
+
+
+def test_a_healthy_step_does_not_walk_the_weights(monkeypatch):
+    walked, found = [], []
+    monkeypatch.setattr("ampinspect.watching.harms.unsaved_buffers", lambda model: walked.append(model) or set())
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    trace = LiveTrace(found.append)
+    try:
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        assert not walked
+        model.bias.data.sub_(100).sqrt_()
+        model(torch.ones(2))
+    finally:
+        trace.close(None)
+    assert walked and [one.op for one in found] == ["sqrt"]
 
 
 def test_another_thread_is_left_alone():

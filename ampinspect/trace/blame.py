@@ -188,7 +188,8 @@ def _described(origin: Origin, call: Call, output: torch.Tensor) -> Origin:
 # %% ../../nbs/trace/03_blame.ipynb #given-origin
 def given_origin(tensor: torch.Tensor, extent: Range, node: Node, source: Source) -> Origin:
     """The origin of a non-finite value that no traced op made."""
-    if source.original is not None and (before := range_of(source.original)).finite:
+    before = None if source.original is None else range_of(source.original)
+    if before and before.finite:
         return Origin("overflow", node, before.max_abs, bad_indices=_bad_indices(tensor))
     values = float_values(tensor)
     if values is not None and not extent.has_nan and (extent.could_be_mask or source.kind in ("buffer", "other")):

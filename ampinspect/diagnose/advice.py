@@ -4,6 +4,7 @@
 
 # %% ../../nbs/diagnose/03_advice.ipynb #imports
 from ..numerics.formats import BF16_TRADE, FP16
+from ..numerics.op_facts import Ops
 from ..replay.step import Symptom
 from .failure import Failure, Remedy
 
@@ -84,15 +85,12 @@ def advice(failure: Failure) -> str:
 
 
 # %% ../../nbs/diagnose/03_advice.ipynb #precision-advice
-_AT_LEAST_ZERO, _WITHIN_ONE = {"sqrt", "rsqrt", "log", "log2", "log10"}, {"acos", "asin", "atanh"}
-
-
 def left_its_domain(failure: Failure) -> str:
     """ "below 0" or "beyond ±1" if the op's input was outside its domain, and not just on the boundary. Else ""."""
     kernel, extents = failure.origin.node.kernel, [extent for _, extent in failure.origin.inputs[:1]]
-    if kernel in _AT_LEAST_ZERO and any(extent.low < 0 for extent in extents):
+    if kernel in Ops.NEEDS_AT_LEAST_ZERO and any(extent.low < 0 for extent in extents):
         return "below 0"
-    return "beyond ±1" if kernel in _WITHIN_ONE and any(extent.max_abs > 1 for extent in extents) else ""
+    return "beyond ±1" if kernel in Ops.NEEDS_WITHIN_ONE and any(extent.max_abs > 1 for extent in extents) else ""
 
 
 def besides(failure: Failure) -> str:
@@ -111,7 +109,7 @@ def besides(failure: Failure) -> str:
         return (
             f"Also clamp the input of {place.op}: rounding took it {where}, which fp32 makes rarer but not impossible."
         )
-    if failure.cause == "underflow" and place.op in _AT_LEAST_ZERO and failure.origin.kind == "singular":
+    if failure.cause == "underflow" and place.op in Ops.NEEDS_AT_LEAST_ZERO and failure.origin.kind == "singular":
         return f"Also add a small eps to the input of {place.op}, in fp32: it was 0, which fp32 only makes rarer."
     if failure.cause == "overflow" and place.phase == "forward" and failure.outcome.symptom is Symptom.GRADIENTS:
         return "Clamping its result is not enough: the loss is then finite, but backward still uses the infinity."

@@ -16,13 +16,14 @@ import torch
 from ..errors import is_out_of_memory
 from ..nested import map_tensors
 from ..numerics.formats import FORMATS, FP32, HALF_DTYPES
+from ..numerics.op_facts import Ops
 from ..replay.casting import has_half_compute_dtype
 from ..replay.job import Job
 from ..replay.replays import Replay, judge
 from ..replay.state import preserved
 from ..replay.step import Outcome, Symptom
 from ..torch_internals import unsaved_buffers, without_fast_path
-from ..trace.blame import FUSED_LAYERS, Node, Origin
+from ..trace.blame import Node, Origin
 from ..trace.exceptions import nearest_rounding, refused_value
 from ..trace.graph import UNKNOWN
 from ..trace.indices import IndexGuard
@@ -185,7 +186,11 @@ def _with_magnitude(failure: Failure) -> Failure:
 def _measured_in_fp32(failure: Failure, wide: Tracer) -> Failure:
     """An op that could not be run again has overflowed if its result in the fp32 run does not fit."""
     node, place = failure.origin.node, failure.origin.node.place
-    alike = [one for one in [*wide.nodes, *wide.unseen] if one.shape == node.shape and one.place.phase == place.phase]
+    alike = [
+        one
+        for one in [*wide.nodes, *wide.of_custom_kernels]
+        if one.shape == node.shape and one.place.phase == place.phase
+    ]
     # In fp32 the code may take another path, with other ops.
     same = [one for one in alike if one.place == place] or [one for one in alike if one.place.module == place.module]
     peak = max((one.peak for one in same if not one.masked and math.isfinite(one.peak)), default=0.0)
@@ -265,7 +270,7 @@ def _with_rounding_behind_exception(replay: Replay, failure: Failure) -> Failure
 
 
 def _with_slow_path(replay: Replay, failure: Failure) -> Failure:
-    if failure.origin.node.kernel in FUSED_LAYERS:
+    if failure.origin.node.kernel in Ops.FUSED_LAYER:
         with contextlib.suppress(Exception), without_fast_path():
             return replace(failure, slow_path_fixes=not replay.run(forward_only=True).failed)
     return failure

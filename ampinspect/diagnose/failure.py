@@ -14,6 +14,7 @@ import torch
 from ..backends import own_rank
 from ..errors import ErrorKind, Raised
 from ..numerics.formats import FORMATS, FP8_DTYPES, FP16, FP32, FloatFormat, Recipe
+from ..numerics.op_facts import Ops
 from ..replay.step import Outcome
 from ..trace.blame import Node, Origin, Source
 from ..trace.ops import Place
@@ -215,8 +216,7 @@ def _needs_repair(failure: Failure) -> bool:
 
 def _masks_a_whole_row(failure: Failure) -> bool:
     origin = failure.origin
-    kernel = origin.node.kernel or ""
-    return origin.empty_row or (origin.kind == "unmasked" and ("softmax" in kernel or "attention" in kernel))
+    return origin.empty_row or (origin.kind == "unmasked" and origin.node.kernel in Ops.NORMALISES_ROWS)
 
 
 def _is_stray_fp16(failure: Failure) -> bool:

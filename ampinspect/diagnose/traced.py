@@ -32,7 +32,7 @@ class Harm:
     step: int
     born: int  # the step of the origin
     module: str | None = None  # the owner of the weight or buffer that was reached
-    raised: str | None = None
+    raised: Raised | None = None
     nearby: Origin | None = (
         None  # another, of the same step, that may have gone through a Python number or another rank
     )
@@ -109,7 +109,7 @@ def _finding(failure: Failure, harm: Harm, place: Place) -> str:
 
 def describe_harm(harm: Harm) -> Diagnosis:
     """The `Diagnosis` for what the live trace has seen."""
-    origin, outcome = harm.origin, Outcome(math.nan, raised=Raised(harm.raised) if harm.raised else None)
+    origin, outcome = harm.origin, Outcome(math.nan, raised=harm.raised)
     failure = Failure(harm.born, outcome, origin, sink=harm.sink, magnitude=origin.magnitude)
     place = origin.node.place
     if place.module is None and (place.phase == "optimizer" or harm.sink is origin.node):

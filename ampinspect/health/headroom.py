@@ -27,6 +27,7 @@ from ..trace.tracer import Tracer
 if TYPE_CHECKING:
     import pandas as pd
 from ..errors import Raised
+from ..numerics.op_facts import Ops
 
 
 # %% ../../nbs/health/00_headroom.ipynb #row-classes
@@ -119,9 +120,6 @@ class LostGradients:
 
 
 # %% ../../nbs/health/00_headroom.ipynb #headroom-rows
-CASTS = {"to_copy", "copy", "clone"}
-
-
 def computed(node: Node) -> bool:
     """Whether this is a float that an op of the forward pass worked out."""
     is_literal = not node.parents or (node.masked and math.isinf(node.peak))
@@ -137,7 +135,11 @@ def _peaks(tracer: Tracer) -> dict[str, dict[object, Peak]]:
     """For each module, the peak of its outputs and of each of its ops."""
     peaks: dict[str, dict[object, Peak]] = {module: {"output": peak} for module, peak in tracer.outputs.items() if peak}
     for node in tracer.nodes:
-        if computed(node) and (node.kernel not in CASTS or node.dtype in FP8_DTYPES) and node.place.module is not None:
+        if (
+            computed(node)
+            and (node.kernel not in Ops.COPIES or node.dtype in FP8_DTYPES)
+            and node.place.module is not None
+        ):
             own, peak = peaks.setdefault(node.place.module, {}), Peak(node.peak, node.dtype)
             if not (node.masked and node.peak > FP16.max):
                 own[node.place] = tightest([own.get(node.place), peak]) or peak

@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 from ..errors import some_of
 from ..measure.hooks import History, StepRecord, StepStats
 from ..numerics.formats import BF16_TRADE, FORMATS, FP8_DTYPES, FP16, HALF_DTYPES, Peak
+from ..numerics.op_facts import Ops
 from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..text import Readable, module_label, number, percent, scale_text
-from ..trace.blame import TESTS, Node
+from ..trace.blame import Node
 from .forecast import Forecast, soonest_forecast
 from .headroom import Survey, bits_text, computed
 from .lost_updates import UpdateTally
@@ -73,11 +74,11 @@ def _swallowed(survey: Survey) -> list[tuple[Node, str]]:
     in_gradients = {
         node.origin for node in survey.nodes if node.place.derivative and not survey.outcome.gradients_finite
     }
-    for node in sorted(swallowers, key=lambda node: node.kernel in TESTS):
+    for node in sorted(swallowers, key=lambda node: node.kernel in Ops.TESTS):
         if (origin := node.swallowed) and origin not in findings and origin not in in_gradients:
             size = f" (true value {number(origin.magnitude)})" if origin.magnitude else ""
             what = f"the cast of {origin.node.source.name}" if origin.node.source else origin.node.place
-            how = "finds the bad values, and the code goes on" if node.kernel in TESTS else "swallows the infinity"
+            how = "finds the bad values, and the code goes on" if node.kernel in Ops.TESTS else "swallows the infinity"
             message = f"{what} overflows{size}, and {node.place} {how}."
             if node is origin.node:
                 limits = FORMATS[node.dtype]

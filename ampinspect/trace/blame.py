@@ -119,9 +119,6 @@ class Operand(NamedTuple):
     extent: Range
 
 
-FUSED_LAYERS = Ops.FUSED_LAYER
-
-
 def _tamed(call: Call, operands: Sequence[Operand], exact: bool = False) -> list[torch.Tensor] | None:
     """The op's outputs with the non-finite entries of these operands replaced by 1."""
     wild = {id(operand.tensor) for operand in operands}
@@ -239,9 +236,6 @@ def blame(call: Call, operands: list[Operand], which: int, output: torch.Tensor,
 
 
 # %% ../../nbs/trace/03_blame.ipynb #swallowed-by
-TESTS = Ops.TESTS
-
-
 def _is_harmless(call: Call, origin: Origin, extent: Range) -> bool:
     """Whether the op drops this overflow, or gives what it would for the true value."""
     if call.name in Ops.SATURATES:

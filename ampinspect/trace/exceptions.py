@@ -4,12 +4,12 @@
 
 # %% ../../nbs/trace/07_exceptions.ipynb #imports
 import math
-import re
 import traceback
 from collections import deque
 
 import torch
 
+from ..errors import ErrorKind, Raised
 from ..nested import op_tensors
 from ..numerics.formats import FORMATS, HALF_DTYPES
 from ..numerics.op_facts import Ops
@@ -20,10 +20,8 @@ from .graph import LastOp
 from .ops import Place
 from .tracer import Tracer
 
+
 # %% ../../nbs/trace/07_exceptions.ipynb #refused-function
-_TOO_LARGE = re.compile(r"type \S*Half without overflow").search
-
-
 def damaged_behind(nodes: list[Node]) -> Node | None:
     """The nearest non-finite value among these nodes, or behind the flags and indices among them."""
     waiting = deque(nodes)
@@ -45,18 +43,11 @@ def _constant_too_large(last: LastOp) -> float | None:
     return max(sizes) if sizes and dtype in FORMATS and max(sizes) > FORMATS[dtype].max else None
 
 
-def is_about_dtypes(message: str) -> bool:
-    """Whether an exception's message is about dtypes, and not about values."""
-    return bool(
-        re.search(r"(?i)dtype|scalar ?type|autocast|\bhalf\b|b?float16|halftensor", message)
-    ) and not _TOO_LARGE(message)
-
-
-def _refuses_dtype(last: LastOp, message: str) -> bool:
+def _refuses_dtype(last: LastOp, raised: Raised) -> bool:
     """Whether the exception is about a format, so that no rounding before it is to blame."""
     if last.raised:
         return last.call.rerun(exact=True, random=True) is not None
-    return is_about_dtypes(message)
+    return raised.kind is ErrorKind.DTYPE
 
 
 def _refuses_non_finite(last: LastOp) -> bool:
@@ -64,36 +55,36 @@ def _refuses_non_finite(last: LastOp) -> bool:
     return last.call.rerun(lambda t: t.nan_to_num(1, 1, 1), random=True) is not None
 
 
-def refused_constant(last: LastOp | None, place: Place, message: str, index: int) -> Node | None:
+def refused_constant(last: LastOp | None, place: Place, raised: Raised, index: int) -> Node | None:
     """The node for a number that torch has refused to convert to half, if the exception is about one."""
-    if not _TOO_LARGE(message):
+    if raised.kind is not ErrorKind.CONSTANT:
         return None
-    node = _refusal(last, place, message, index)
+    node = _refusal(last, place, raised, index)
     node.origin = Origin("overflow", node, _constant_too_large(last) if last and last.raised else None)
     return node
 
 
-def _refusal(last: LastOp | None, place: Place, message: str, index: int) -> Node:
-    parents = tuple(last.nodes) if last and not _refuses_dtype(last, message) else ()
+def _refusal(last: LastOp | None, place: Place, raised: Raised, index: int) -> Node:
+    parents = tuple(last.nodes) if last and not _refuses_dtype(last, raised) else ()
     if last and last.raised:
         place = last.place
     return Node(index, place, torch.float16, (), place.op, parents)
 
 
-def refused_value(tracer: Tracer, message: str) -> tuple[Node, bool]:
+def refused_value(tracer: Tracer, raised: Raised) -> tuple[Node, bool]:
     """The node that a traced exception is about, with its origin, and whether the trace proves it non-finite."""
     assert tracer.ending
     last, place = tracer.ending
     damaged = damaged_behind(last.nodes) if last else None
     if last and damaged:
         return damaged, not last.raised or _refuses_non_finite(last)
-    constant = refused_constant(last, place, message, len(tracer.nodes))
+    constant = refused_constant(last, place, raised, len(tracer.nodes))
     if constant:
         return constant, False
     broken = [one for one in tracer.nodes if one.broken and one.is_damaged]
     if broken:
         return broken[-1], False
-    node = _refusal(last, place, message, len(tracer.nodes))
+    node = _refusal(last, place, raised, len(tracer.nodes))
     node.origin = Origin("rounding", node)
     return node, False
 

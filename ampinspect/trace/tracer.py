@@ -114,7 +114,7 @@ class Tracer(Probe):
         self._recorder = OpRecorder(self._locator, self._graph, at_op)
         self._has_updated = False
         self.nodes = self._graph.nodes
-        self.unseen = self._graph.storages.of_custom_kernels
+        self.of_custom_kernels = self._graph.storages.of_custom_kernels
         self.outputs = self._graph.outputs
         self.batch_starts: list[int] = []  # the index of each batch's first op
         self.bad_losses: list[Node] = []

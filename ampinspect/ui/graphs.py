@@ -23,13 +23,14 @@ from ..diagnose.diagnosis import GraphOp
 from ..errors import UsageError
 from ..health.headroom import HeadroomRow, Survey, bits_text, computed
 from ..health.monitor import LOW_HEADROOM_BITS
+from ..measure.modes import ModuleStack
 from ..numerics.formats import FORMATS, Peak, tightest
 from ..replay.sources import ANY_ERROR
 from ..replay.update import Probe
 from ..session.session import Session
 from ..session.view import View
 from ..text import count, module_label, number
-from ..torch_internals import newest_node_number, node_number
+from ..torch_internals import around_modules, newest_node_number, node_number
 from .colours import INK, ORANGE, RED, png_card, themed_svg
 
 # %% ../../nbs/ui/11_graphs.ipynb #op-graph
@@ -99,16 +100,12 @@ class _Wiring(Probe):
 
     def __init__(self, model: nn.Module) -> None:
         self.edges: set[Edge] = set()
-        self._names = {module: name for name, module in model.named_modules()}
-        self._running: list[str | None] = [None]
+        self._running = ModuleStack({module: name for name, module in model.named_modules()}.get)
         self._owners: list[tuple[int, str | None]] = [(-1, None)]  # each made the nodes after that number
 
     @contextlib.contextmanager
     def watching(self, phase: str) -> Iterator[None]:
-        with (
-            nn.modules.module.register_module_forward_pre_hook(self._enter),
-            nn.modules.module.register_module_forward_hook(self._leave, always_call=True),
-        ):
+        with self._running.following(), around_modules(self._note_owner, self._note_owner):
             yield
 
     def saw_loss(self, loss: torch.Tensor, seed: torch.Tensor) -> None:
@@ -128,13 +125,8 @@ class _Wiring(Probe):
     def _owner(self, node: Any) -> str | None:
         return self._owners[bisect.bisect_left(self._owners, node_number(node), key=lambda entry: entry[0]) - 1][1]
 
-    def _enter(self, module: nn.Module, _: object) -> None:
-        self._running.append(self._names.get(module, self._running[-1]))
-        self._owners.append((newest_node_number(), self._running[-1]))
-
-    def _leave(self, *_: object) -> None:
-        del self._running[max(len(self._running) - 1, 1) :]
-        self._owners.append((newest_node_number(), self._running[-1]))
+    def _note_owner(self, *_: object) -> None:
+        self._owners.append((newest_node_number(), self._running.innermost))
 
 
 # %% ../../nbs/ui/11_graphs.ipynb #edges-function

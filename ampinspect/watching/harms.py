@@ -16,7 +16,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..diagnose.traced import Harm
-from ..errors import error_text
+from ..errors import Raised
 from ..measure.ranges import range_of
 from ..nested import tensors_in
 from ..trace.blame import Node
@@ -106,7 +106,7 @@ class Harms:
     def in_exception(self, error: Exception) -> Harm | None:
         """The harm that an exception is about, if the last op shows one."""
         last = self.graph.last
-        text = error_text(error)
+        text = Raised.of(error)
         place = self._locator.of_error(error)
         node = surely_refused(last, error) if last else None
         node = node or refused_constant(last, place, text, self.graph.next_index)
@@ -132,7 +132,7 @@ class Harms:
         node = self.graph.get(tensor) if is_dense(tensor) and not is_freed(tensor) else None
         return node if node and node.origin and not range_of(tensor).finite else None
 
-    def _harm(self, node: Node, reached: str, module: str | None = None, raised: str | None = None) -> Harm:
+    def _harm(self, node: Node, reached: str, module: str | None = None, raised: Raised | None = None) -> Harm:
         assert node.origin
         step = self.graph.step
         born = self.graph.births.get(node.origin, step)

@@ -160,7 +160,7 @@ def test_other_compiled_code_keeps_its_gradients(form, config):
 def test_ddp_and_fsdp2_on_two_processes(config):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, TESTS / "patched_models.py", config, str(port)]
+    command = [sys.executable, TESTS / "support/patched_models.py", config, str(port)]
     ranks = [subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, text=True) for rank in range(2)]
     try:
         printed = [rank.communicate(timeout=240)[0] for rank in ranks]

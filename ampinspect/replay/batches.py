@@ -16,11 +16,13 @@ from ..errors import OutOfBatches, UsageError
 from ..interrupts import Restoring, deferring_sigint, uninterrupted
 from ..nested import SEQUENCES, data_in, map_tensors, tensors_in, walk
 from ..numerics.formats import HALF_DTYPES
+from ..state.in_place import LooseState
+from ..state.kinds import Generators
+from ..state.undo import saved_generator
 from ..text import count
 from ..torch_internals import drop_workers, has_lost_workers
 from .job import Job
-from .rng import Generators, RngState, saved_generator
-from .surroundings import Slots
+from .rng import RngState
 
 
 # %% ../../nbs/replay/02_batches.ipynb #fresh-copy
@@ -115,7 +117,7 @@ class Batches:
     @contextlib.contextmanager
     def _noting_writes(self) -> Iterator[None]:
         """What loading changes must not be rewound, since a batch is loaded only once."""
-        before = Slots(() if isinstance(self._source, list | tuple) else self._job.reached)
+        before = LooseState(() if isinstance(self._source, list | tuple) else self._job.reached)
         with Restoring(lambda: self._job.loader_writes.update(before.changed())):
             yield
 

@@ -6,9 +6,8 @@
 import contextlib
 import contextvars
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,8 @@ class RngState:
         return cls(random.getstate(), numpy, _to_bytes(torch.get_rng_state()), on_device, device, others)
 
     def restore(self) -> None:
-        (name, key, position, has_gaussian, gaussian), wanted = self.numpy, _IN_USE.get()
+        name, key, position, has_gaussian, gaussian = self.numpy
+        wanted = _IN_USE.get()
         if "python" in wanted:
             random.setstate(self.python)
         if "numpy" in wanted:
@@ -103,18 +103,3 @@ def seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     for index in range(torch.cuda.device_count()):
         gpu_generator(index).manual_seed(seed)
-
-
-# %% ../../nbs/replay/00_rng.ipynb #saved-generator
-Generators = torch.Generator | random.Random | np.random.RandomState | np.random.Generator
-
-
-def saved_generator(generator: Generators) -> Callable[[], object]:
-    """A function that restores this generator to its current state."""
-    if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if isinstance(generator, random.SystemRandom):
-        return lambda: None  # it has no state
-    if isinstance(generator, random.Random):
-        return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())  # type: ignore[arg-type]

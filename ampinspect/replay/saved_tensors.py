@@ -46,7 +46,96 @@ class _Saved:
         return alike and all(getattr(copy, name) == getattr(data, name) for name in ("shape", "dtype", "device"))
 
 
+# %% ../../nbs/replay/06_saved_tensors.ipynb #placing-functions
+_Table = dict[torch.Tensor, _Saved]
+
+
+def _copy_in_memory(data: torch.Tensor, old: _Saved | None, recycle: bool, is_changing: bool) -> torch.Tensor | None:
+    """A copy of `data`, unless it belongs in the file."""
+    if recycle and old and isinstance(old.values, torch.Tensor) and old.fits(data):
+        return old.values.copy_(data)
+    keeps_changing = recycle and old is not None and old.changes > 1
+    if is_large(data) and not (is_changing or keeps_changing):
+        return None
+    return data.clone() if is_dense(data) else data.to("cpu", copy=True)
+
+
+def _shared_or_filed(tensors: list[torch.Tensor], before: _Table) -> _Table:
+    """Save large tensors without new memory on the device."""
+    copies = {}
+    for tensor in tensors:
+        old = before.get(tensor)
+        if old and isinstance(old.values, torch.Tensor) and old.fits(tensor.data):
+            copies[tensor] = old.values
+    all_sums = checksums([*(tensor.data for tensor in tensors), *copies.values()])  # one wait for the device
+    sums = dict(zip(tensors, all_sums, strict=False))
+    table = {}
+    for (tensor, copy), checksum in zip(copies.items(), all_sums[len(tensors) :], strict=True):
+        if checksum == sums[tensor]:
+            table[tensor] = _Saved(tensor, tensor.data, copy)
+    new = [tensor for tensor in tensors if tensor not in table]
+    filed = store([tensor.data for tensor in new], [sums[tensor] for tensor in new])
+    for tensor, stored in zip(new, filed, strict=True):
+        old = before.get(tensor)
+        changes = old.changes + 1 if old and old.values is not stored else 0
+        table[tensor] = _Saved(tensor, tensor.data, stored, changes)
+    return table
+
+
+def _new_table(tensors: list[torch.Tensor], before: _Table, recycle: bool, changing: set[torch.Tensor]) -> _Table:
+    table = {}
+    large = []
+    for tensor in filter(_writable, dict.fromkeys(tensors)):
+        data = tensor.data
+        copy = _copy_in_memory(data, before.get(tensor), recycle, tensor in changing)
+        if copy is None:
+            large.append(tensor)
+        else:
+            table[tensor] = _Saved(tensor, data, copy)
+    return table | _shared_or_filed(large, before)
+
+
+# %% ../../nbs/replay/06_saved_tensors.ipynb #refresher-class
+def _has_address(tensor: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and is_dense(tensor.data)
+
+
+class _Refresher:
+    """Brings a table of these tensors up to date, for as long as they stay where they are."""
+
+    def __init__(self, tensors: list[torch.Tensor], table: _Table) -> None:
+        self._tensors = tensors
+        self._addresses = list(map(torch.Tensor.data_ptr, tensors))
+        self._filed = [saved for saved in table.values() if isinstance(saved.values, Stored)]
+        self._groups: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        for saved in table.values():
+            if isinstance(saved.values, torch.Tensor):
+                copies, sources = self._groups.setdefault((saved.data.device, saved.data.dtype), ([], []))
+                copies.append(saved.values)
+                sources.append(saved.data)
+
+    def fits(self, tensors: list[torch.Tensor]) -> bool:
+        if len(tensors) != len(self._tensors) or not all(map(operator.is_, tensors, self._tensors)):
+            return False
+        is_settled = all(saved.changes < 2 for saved in self._filed)
+        return is_settled and self._addresses == list(map(torch.Tensor.data_ptr, tensors))
+
+    def refresh(self) -> None:
+        for copies, sources in self._groups.values():
+            copy_each(copies, sources)
+        data = [saved.data for saved in self._filed]
+        for saved, stored in zip(self._filed, store(data, checksums(data)), strict=True):
+            saved.changes = 0 if stored is saved.values else saved.changes + 1
+            saved.values = stored
+
+
 # %% ../../nbs/replay/06_saved_tensors.ipynb #saved-tensors
+def _is_borrowed_and_equal(data: torch.Tensor, values: torch.Tensor) -> bool:
+    """Memory that torch did not allocate may be a file that is mapped read-only. Writing to that would crash."""
+    is_borrowed = data.is_cpu and is_dense(data) and not data.untyped_storage().resizable()
+    return is_borrowed and bytes_of(data).equal(bytes_of(values))
+
+
 class SavedTensors:
     """The values of some tensors at one moment.
 
@@ -61,25 +150,20 @@ class SavedTensors:
         recycle: bool = False,
         changing: Callable[[], Collection[torch.Tensor]] = tuple,
     ) -> None:
-        self.tensors, self._saved = tensors, dict[torch.Tensor, _Saved]()
-        self._addresses: list[int] | None = None
-        self._groups: list[tuple[list[torch.Tensor], list[torch.Tensor]]]  # copies and their sources, of one kind
-        self._filed: list[_Saved]
-        if earlier and recycle and earlier._still_describes(tensors):
-            self._saved, self._addresses = earlier._saved, earlier._addresses
-            self._groups, self._filed = earlier._groups, earlier._filed
-            for copies, sources in self._groups:
-                copy_each(copies, sources)
-            self._refile()
+        self.tensors = tensors
+        self._saved: _Table = earlier._saved if earlier else {}
+        self._refresher: _Refresher | None = earlier._refresher if earlier and recycle else None
+        if self._refresher and self._refresher.fits(tensors):
+            self._refresher.refresh()
             return
-        self._save(earlier._saved if earlier else {}, recycle, set(changing() if recycle else ()))
-        self._index()
-        if recycle and all(map(_has_address, tensors)):
-            self._addresses = list(map(torch.Tensor.data_ptr, tensors))
+        self._saved = _new_table(tensors, self._saved, recycle, set(changing() if recycle else ()))
+        can_refresh = recycle and all(map(_has_address, tensors))
+        self._refresher = _Refresher(tensors, self._saved) if can_refresh else None
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """What the tensor held, if it is in the set."""
-        if (saved := self._saved.get(tensor)) is None:
+        saved = self._saved.get(tensor)
+        if saved is None:
             return None
         return saved.values.load(saved.data) if isinstance(saved.values, Stored) else saved.values
 
@@ -101,74 +185,13 @@ class SavedTensors:
 
     def offload(self) -> None:
         """Move the large copies from the device to a file."""
-        copies = {id(s): s.values for s in self._saved.values() if isinstance(s.values, torch.Tensor)}
-        large = [saved for saved in self._saved.values() if id(saved) in copies and is_large(copies[id(saved)])]
-        values = [copies[id(saved)] for saved in large]
-        filed, self._addresses = store(values, checksums(values)), None
-        for saved, stored in zip(large, filed, strict=True):
+        in_memory = [(saved, saved.values) for saved in self._saved.values() if isinstance(saved.values, torch.Tensor)]
+        large = [(saved, copy) for saved, copy in in_memory if is_large(copy)]
+        copies = [copy for _, copy in large]
+        filed = store(copies, checksums(copies))
+        self._refresher = None
+        for (saved, _), stored in zip(large, filed, strict=True):
             saved.values = stored
-        self._index()
-
-    def _save(self, before: dict[torch.Tensor, _Saved], recycle: bool, changing: set[torch.Tensor]) -> None:
-        rest: list[tuple[torch.Tensor, torch.Tensor, _Saved | None]] = []
-        for tensor in filter(_writable, dict.fromkeys(self.tensors)):
-            data, old = tensor.data, before.get(tensor)
-            if recycle and old and isinstance(old.values, torch.Tensor) and old.fits(data):
-                self._saved[tensor] = _Saved(tensor, data, old.values.copy_(data))
-            elif not is_large(data) or tensor in changing or (recycle and old and old.changes > 1):
-                self._saved[tensor] = _Saved(
-                    tensor, data, data.clone() if is_dense(data) else data.to("cpu", copy=True)
-                )
-            else:
-                rest.append((tensor, data, old))
-        copies = {
-            t: old.values for t, data, old in rest if old and isinstance(old.values, torch.Tensor) and old.fits(data)
-        }
-        sums = checksums([*(data for _, data, _ in rest), *copies.values()])
-        earlier_sums, new = dict(zip(copies, sums[len(rest) :], strict=True)), []
-        for (tensor, data, old), checksum in zip(rest, sums, strict=False):
-            if earlier_sums.get(tensor) == checksum:
-                self._saved[tensor] = _Saved(tensor, data, copies[tensor])
-            else:
-                new.append((tensor, data, old, checksum))
-        filed = store([data for _, data, *_ in new], [checksum for *_, checksum in new])
-        for (tensor, data, old, _), stored in zip(new, filed, strict=True):
-            changes = old.changes + 1 if old and old.values is not stored else 0
-            self._saved[tensor] = _Saved(tensor, data, stored, changes)
-
-    def _index(self) -> None:
-        groups: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-        for saved in self._saved.values():
-            if isinstance(saved.values, torch.Tensor):
-                copies, sources = groups.setdefault((saved.data.device, saved.data.dtype), ([], []))
-                copies.append(saved.values)
-                sources.append(saved.data)
-        self._groups = list(groups.values())
-        self._filed = [saved for saved in self._saved.values() if isinstance(saved.values, Stored)]
-
-    def _refile(self) -> None:
-        data = [saved.data for saved in self._filed]
-        for saved, stored in zip(self._filed, store(data, checksums(data)), strict=True):
-            saved.values, saved.changes = stored, 0 if stored is saved.values else saved.changes + 1
-
-    def _still_describes(self, tensors: list[torch.Tensor]) -> bool:
-        same = (
-            self._addresses is not None
-            and len(tensors) == len(self._addresses)
-            and all(map(operator.is_, tensors, self.tensors))
-        )
-        settled = same and all(saved.changes < 2 for saved in self._filed)
-        return settled and self._addresses == list(map(torch.Tensor.data_ptr, tensors))
-
-
-def _is_borrowed_and_equal(data: torch.Tensor, values: torch.Tensor) -> bool:
-    """Memory that torch did not allocate may be a file that is mapped read-only. Writing to that would crash."""
-    is_borrowed = data.is_cpu and is_dense(data) and not data.untyped_storage().resizable()
-    return is_borrowed and bytes_of(data).equal(bytes_of(values))
-
-
-def _has_address(tensor: torch.Tensor) -> bool:
-    return not nn.parameter.is_lazy(tensor) and is_dense(tensor.data)
 
 
 # %% ../../nbs/replay/06_saved_tensors.ipynb #emptied-function

@@ -18,25 +18,84 @@ from torch.optim import Optimizer
 from ..errors import OutOfRoom, raising_frame, some_of
 from ..interrupts import Restoring
 from ..nested import tensors_in
+from ..state.in_place import ChangeDetector
+from ..state.kinds import packages_of
+from ..state.owned import PythonState
 from ..text import size_text
 from ..torch_internals import own_buffers
 from .casting import forget_cast, patch_of, uncast_model, use_patch
 from .job import Inventory, Job, SavedTable, parameters_of, with_inner
-from .python_state import ChangeDetector, PythonState, find_references, packages_of
 from .rng import RngState
 from .saved_tensors import SavedTensors, emptied
-from .surroundings import Surroundings
+from .surroundings import Surroundings, find_references, walker_of
+
+
+# %% ../../nbs/replay/07_state.ipynb #forward-state
+def _refill(tables: list[SavedTable]) -> None:
+    for table, saved in tables:
+        if isinstance(table, dict):  # TorchScript has a class of its own, whose keys are fixed
+            table.clear()
+        for name, tensor in saved.items():
+            table[name] = tensor
+
+
+class _ForwardState:
+    """The buffers and Python state of the `listed` modules, and of the training objects outside the job."""
+
+    def __init__(self, job: Job, listed: Inventory, earlier: "_ForwardState | None", recycle: bool) -> None:
+        modules = list(listed.modules.values())
+        outside = list(job.outside.values())
+        other_modules = [one for one in outside if isinstance(one, nn.Module)]
+        self.packages = packages_of(modules + other_modules)
+        on_weights = map(vars, listed.parameters)  # such as an average of each
+        roots = [*modules, *outside, *on_weights]
+        self._python: PythonState = PythonState.of(roots, self.packages, earlier._python if earlier else None)
+        other_buffers = [(own_buffers(one), dict(own_buffers(one).items())) for one in other_modules]
+        self._buffer_tables = listed.buffer_tables + other_buffers
+
+        # The loss function's own optimizers step in mid-forward, and may accumulate gradients from step to step.
+        stepped = parameters_of(*(one for one in outside if isinstance(one, Optimizer)))
+        self._gradients = [(p, p.grad) for p in set(stepped).difference(job.parameters() if stepped else ())]
+        tensors = [t for t in self._python.tensors if not isinstance(t, nn.Parameter)] + stepped
+        tensors += [held.tensor for held in listed.buffers.values()]
+        tensors += [buffer for _, saved in other_buffers for buffer in saved.values() if buffer is not None]
+        tensors += [gradient for _, gradient in self._gradients if gradient is not None]
+        self.values: SavedTensors = SavedTensors(tensors, earlier.values if earlier else None, recycle)
+
+    def restore(self, raising: FrameType | None) -> None:
+        _refill(self._buffer_tables)
+        self._python.restore(raiser=raising.f_locals.get("self") if raising else None)
+        self.values.restore()
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+
+
+# %% ../../nbs/replay/07_state.ipynb #update-state
+class _UpdateState:
+    """The `weights`, and the job's optimizers and schedulers."""
+
+    def __init__(
+        self,
+        job: Job,
+        weights: list[torch.Tensor],
+        packages: Collection[str],
+        earlier: "_UpdateState | None",
+        recycle: bool,
+    ) -> None:
+        roots = with_inner([*job.optimizers, *job.schedulers])
+        self._python: PythonState = PythonState.of(roots, packages, earlier._python if earlier else None)
+        tensors = weights + self._python.tensors
+        self.values: SavedTensors = SavedTensors(tensors, earlier.values if earlier else None, recycle, self._updated)
+
+    def restore(self, only_updated: bool = False) -> None:
+        self._python.restore()
+        self.values.restore(only=self._python.tensors if only_updated else None)
+
+    def _updated(self) -> list[torch.Tensor]:
+        return [t for t in self._python.tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
 
 
 # %% ../../nbs/replay/07_state.ipynb #state-class
-def _of_class(kind: type, things: Iterable[object]) -> list[Any]:
-    return [thing for thing in things if isinstance(thing, kind)]
-
-
-def _tensors_of(tables: Iterable[dict[str, Any]]) -> list[torch.Tensor]:
-    return [tensor for table in tables for tensor in table.values() if tensor is not None]
-
-
 class TrainingState:
     """A job's weights, buffers, Python state, optimizers, scalers and random state at one moment.
 
@@ -48,74 +107,57 @@ class TrainingState:
         self, job: Job, earlier: Self | None = None, recycle: bool = False, light: bool = False, without: Any = ()
     ) -> None:
         uncast_model(job.model)
-        self.job, self.recipe, self.scaler, self.rng = job, job.recipe, job.scaler, RngState.now(job.device)
-        self._listed = listed = Inventory(job.model, without) if without else job.inventory()
-        modules, outside = list(listed.modules.values()), list(job.outside.values())
-        others = _of_class(nn.Module, outside)
-        self._packages = packages_of(modules + others)
-        self._trainable = [parameter.requires_grad for parameter in listed.parameters]
-        self._other_buffers = [(own_buffers(m), dict(own_buffers(m).items())) for m in others]
-        on_weights = map(vars, listed.parameters)  # such as an average of each
-        known = earlier._python if earlier else None
-        self._python: PythonState = PythonState.of([*modules, *outside, *on_weights], self._packages, known)
-
-        # The loss function's own optimizers step in mid-forward, and may accumulate gradients from step to step.
-        stepped = parameters_of(*_of_class(Optimizer, outside))
-        self._gradients = [(p, p.grad) for p in set(stepped).difference(job.parameters() if stepped else ())]
-        tensors = [t for t in self._python.tensors if not isinstance(t, nn.Parameter)] + stepped
-        tensors += [held.tensor for held in listed.buffers.values()]
-        tensors += _tensors_of(saved for _, saved in self._other_buffers)
-        tensors += [gradient for _, gradient in self._gradients if gradient is not None]
-        self._others: SavedTensors = SavedTensors(tensors, earlier._others if earlier else None, recycle)
+        self.job = job
+        self.recipe = job.recipe
+        self.scaler = job.scaler
+        self.rng = RngState.now(job.device)
+        self._listed = Inventory(job.model, without) if without else job.inventory()
+        self._trainable = [parameter.requires_grad for parameter in self._listed.parameters]
+        self._forward: _ForwardState = _ForwardState(job, self._listed, earlier._forward if earlier else None, recycle)
         self._around: Surroundings = Surroundings.of_step(job, light, earlier._around if earlier else None, recycle)
-        self._weights: SavedTensors | None = None
+        self._update: _UpdateState | None = None
         if not light:
             self.complete(earlier, recycle)
 
     @property
     def light(self) -> bool:
-        return self._weights is None
+        return self._update is None
 
     def complete(self, earlier: "TrainingState | None" = None, recycle: bool = False) -> None:
         """Add the weights, optimizers and schedulers as they are now, unless they are already there."""
-        if self._weights is None:
-            uncast_model((job := self.job).model)
-            roots, known = (
-                with_inner([*job.optimizers, *job.schedulers]),
-                earlier if earlier and not earlier.light else None,
-            )
-            self._optimizers: PythonState = PythonState.of(roots, self._packages, known._optimizers if known else None)
-            tensors = self._listed.parameters + self._optimizers.tensors
-            recycle &= job.room_on_device
-            self._weights = SavedTensors(tensors, earlier._weights if earlier else None, recycle, self._updated)
+        if self._update is None:
+            uncast_model(self.job.model)
+            known = earlier._update if earlier else None
+            recycle &= self.job.room_on_device
+            self._update = _UpdateState(self.job, self._listed.parameters, self._forward.packages, known, recycle)
 
     def offload(self) -> None:
         """Move the copy of the weights to a file. That frees memory, and makes a restore slower."""
-        if self._weights:
-            self._weights.offload()
+        if self._update:
+            self._update.values.offload()
 
     def named_tensors(self, only: Collection[str] | None = None) -> dict[str, torch.Tensor]:
         """The saved values of the parameters and buffers, by name. That is also how a file holds them."""
-        listed, found = self._listed, {}
+        listed = self._listed
+        found = {}
         for name in listed.state if only is None else listed.state.keys() & only:
-            saved = self._weights if name in listed.weights else self._others
-            if saved and (values := saved.values_of(listed.state[name].tensor)) is not None:
+            part = self._update if name in listed.weights else self._forward
+            values = part.values.values_of(listed.state[name].tensor) if part else None
+            if values is not None:
                 found[name] = values
         return found
 
-    def _updated(self) -> list[torch.Tensor]:
-        return [t for t in self._optimizers.tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
-
     def tensor_ids(self) -> set[int]:
         """The ids of the tensors that this state covers."""
-        saved = filter(None, [self._others, self._around.values, self._weights])
-        return {id(tensor) for tensor in self.job.parameters()} | {
-            id(tensor) for one in saved for tensor in one.tensors
-        }
+        tensors = [*self.job.parameters(), *self._forward.values.tensors, *self._around.values.tensors]
+        if self._update:
+            tensors += self._update.values.tensors
+        return set(map(id, tensors))
 
     def with_rng(self, rng: RngState) -> "TrainingState":
         """The same state, with another random state."""
-        (other := copy.copy(self)).rng = rng
+        other = copy.copy(self)
+        other.rng = rng
         return other
 
     def restore(self, raising: FrameType | None = None) -> None:
@@ -127,32 +169,23 @@ class TrainingState:
             parameter.grad = None
             if parameter.requires_grad != trainable:
                 parameter.requires_grad_(trainable)
-        (forget_cast if self._weights else uncast_model)(job.model)
-        _refill(self._listed.buffer_tables + self._other_buffers)
-        if self._weights:
-            self._optimizers.restore()
-            self._weights.restore()
-        self._python.restore(spare=raising.f_locals.get("self") if raising else None)
-        self._others.restore()
-        for parameter, gradient in [*((parameter, None) for parameter in job.trained()), *self._gradients]:
-            parameter.grad = gradient
-        job.recipe, job.scaler = self.recipe, self.scaler
+        if self._update:
+            forget_cast(job.model)
+            self._update.restore()
+        else:
+            uncast_model(job.model)
+        self._forward.restore(raising)
+        for parameter in job.trained():
+            parameter.grad = None
+        job.recipe = self.recipe
+        job.scaler = self.scaler
         self.rng.restore()
 
     def undo_update(self) -> None:
         """Put the optimizers and their weights back. What the forward pass changed stays."""
-        assert self._weights, "a light state cannot undo an update"
+        assert self._update, "a light state cannot undo an update"
         uncast_model(self.job.model)
-        self._optimizers.restore()
-        self._weights.restore(only=self._optimizers.tensors)
-
-
-def _refill(tables: list[SavedTable]) -> None:
-    for table, saved in tables:
-        if isinstance(table, dict):  # TorchScript has a class of its own, whose keys are fixed
-            table.clear()
-        for name, tensor in saved.items():
-            table[name] = tensor
+        self._update.restore(only_updated=True)
 
 
 # %% ../../nbs/replay/07_state.ipynb #preserved
@@ -172,11 +205,13 @@ def _the_rest(job: Job, saved: Collection[int]) -> Surroundings:
 @contextlib.contextmanager
 def preserved(job: Job, similar: TrainingState | None = None, light: bool = False) -> Iterator[TrainingState]:
     """Undo whatever the block does to the job, its gradients and its patch included."""
-    outermost, depth = job not in _PRESERVED and not job.isolation, len(_PRESERVED)
+    outermost = job not in _PRESERVED and not job.isolation
+    depth = len(_PRESERVED)
     references = find_references(job) if outermost else []
-    state, patch = TrainingState(job, similar, light=light), patch_of(job)
+    state = TrainingState(job, similar, light=light)
+    patch = patch_of(job)
     rest = _the_rest(job, state.tensor_ids()) if outermost else Surroundings(job, ())
-    detector = ChangeDetector(job, references, state.tensor_ids() | set(map(id, rest.values.tensors)))
+    detector = ChangeDetector(walker_of(job), references, state.tensor_ids() | set(map(id, rest.values.tensors)))
     gradients = [(p, p.grad) for p in job.parameters()]
 
     def undo() -> None:
@@ -196,7 +231,8 @@ def preserved(job: Job, similar: TrainingState | None = None, light: bool = Fals
         for parameter, _ in gradients:
             parameter.grad = None
         yield state
-    if changes := detector.changes():
+    changes = detector.changes(without=job.loader_writes)
+    if changes:
         job.report_unrestored(
             f"Replays run your code again, and cannot put back {some_of(changes, limit=3)}. If the loss depends on "
             "that, training differs from your own loop. A list that grows is restored if a model holds it."
@@ -218,5 +254,5 @@ def copy_sizes(job: Job) -> tuple[int, int]:
 def what_a_search_needs(job: Job) -> str:
     """A sentence that gives the memory and disk space that a search needs."""
     changing, constant = copy_sizes(job)
-    on_device = f"{size_text(changing)} more on {job.device} than training does, and " * job.room_on_device
+    on_device = f"{size_text(changing)} more on {job.device} than training does, and " if job.room_on_device else ""
     return f"The search needs {on_device}up to {size_text(4 * changing + constant)} in {tempfile.gettempdir()}."

@@ -14,33 +14,32 @@ from ..interrupts import Restoring, uninterrupted
 from ..patch.rules import Patch
 from ..replay.casting import own_tensors, replace_values, uncast_model
 from ..replay.job import Job
-from ..replay.python_state import MODULE_SETTINGS, Copier, PythonState, find_references, packages_of
 from ..replay.rng import RngState
-from ..replay.surroundings import Surroundings
+from ..replay.surroundings import Surroundings, find_references
+from ..state.copying import Copier
+from ..state.kinds import packages_of
+from ..state.owned import PythonState
+from ..state.undo import SavedSlots, slots_of
 from ..torch_internals import own_buffers
 
 
 # %% ../../nbs/session/08_borrowing.ipynb #contents-class
-def _attributes(module: nn.Module) -> dict[str, object]:
-    return {name: value for name, value in vars(module).items() if name not in MODULE_SETTINGS}
-
-
 class ModelContents:
     """What a model's modules hold now, and the random state."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         uncast_model(model)
-        self._model, self.patch, self._rng = model, Patch.on(model), RngState.now(device)
-        self._modules = [(one, _attributes(one), dict(own_buffers(one).items())) for one in model.modules()]
+        self._model = model
+        self.patch = Patch.on(model)
+        self._rng = RngState.now(device)
+        self._modules = [(one, SavedSlots(one), dict(own_buffers(one).items())) for one in model.modules()]
         self._weights = [(one, one.data, one.grad, one.requires_grad) for one in model.parameters()]
 
     def put_back(self) -> None:
         if Patch.on(self._model) != self.patch:
             self.patch.install(self._model)
         for module, attributes, buffers in self._modules:
-            for name in _attributes(module).keys() - attributes.keys():
-                del vars(module)[name]
-            vars(module).update(attributes)
+            attributes.restore()
             for name, buffer in buffers.items():
                 own_buffers(module)[name] = buffer
         for weight, data, gradient, trainable in self._weights:
@@ -64,7 +63,7 @@ def _give_own_values(model: nn.Module) -> None:
         weight.data = weight.data.clone()
     for module in model.modules():
         if not isinstance(module, torch.jit.ScriptModule):
-            vars(module).update({name: copied(value) for name, value in _attributes(module).items()})
+            vars(module).update({name: copied(value) for name, value in slots_of(module).items()})
         for name, tensor in own_tensors(module):
             if not isinstance(tensor, nn.Parameter):
                 replace_values(module, name, tensor.detach().clone())

@@ -27,12 +27,12 @@ from ..replay.batches import Batches, StepBatches, fresh_copy
 from ..replay.casting import own_tensors, patch_of, use_recipe
 from ..replay.evaluation import Evaluation
 from ..replay.job import Job, each_loss
-from ..replay.python_state import find_references
 from ..replay.replays import Replay, Trials
 from ..replay.rng import RngState
 from ..replay.saved_tensors import SavedTensors
 from ..replay.state import TrainingState, copy_sizes, preserved
 from ..replay.step import ANY_ERROR, Outcome, attempt
+from ..replay.surroundings import find_references
 from ..replay.update import optimizer_tensors
 from ..text import size_text
 from ..torch_internals import versions_of

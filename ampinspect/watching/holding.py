@@ -171,19 +171,21 @@ class HeldStep:
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """Inside the block, the variables that the model reads are as they were. A signal handler sees today's."""
-        put_back = [self.copy.saved_inputs()]
+        shared = self.copy.shared
+        put_back = shared.saved_inputs()
 
         @contextlib.contextmanager
         def as_now() -> Iterator[None]:
-            during = self.copy.saved_inputs()
-            put_back[0]()
+            nonlocal put_back
+            during = shared.saved_inputs()
+            put_back()
             try:
                 yield
             finally:
-                put_back[0] = self.copy.saved_inputs()
+                put_back = shared.saved_inputs()
                 during()
 
-        with Restoring(lambda: put_back[0]()), outside_handlers(as_now):
+        with Restoring(lambda: put_back()), outside_handlers(as_now):
             self.rewind()
             yield
 
@@ -224,7 +226,7 @@ def hold(
         captures=list(map(capture_of, recordings)),
         copy=isolated,
         devices=devices,
-        rewind=isolated.saved_inputs(),
+        rewind=isolated.shared.saved_inputs(),
         needless_hooks=needless,
         generators=_generators_of(done),
         custom_lines=_custom_lines(done),

@@ -6,32 +6,14 @@
 import contextlib
 import copy
 import functools
-import itertools
-import re
-import sys
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from enum import Enum
-from types import CellType, FunctionType, MethodType, ModuleType
+from collections.abc import Collection, Iterable, Iterator
+from types import MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from ampinspect.replay.python_state import (
-    MAX_OBJECTS,
-    MODULE_SETTINGS,
-    Copier,
-    is_library,
-    is_plain_data,
-    names_in,
-    packages_of,
-    same_parts,
-    variables_of,
-)
 from ampinspect.torch_internals import (
-    CALL_SLOT,
     HOOK_TABLES,
     OpOverload,
     TorchDispatchMode,
@@ -41,27 +23,27 @@ from ampinspect.torch_internals import (
 )
 
 from ..backends import Backend, Whole, is_distributed, plain_names, unwrapped
-from ..interrupts import Restoring
-from ..nested import SCALARS, SEQUENCES, Found, parts_of, set_parts, walk
 from ..patch.rules import Patch, own_forward
-from ..patch.runtime import PATCH_ATTRIBUTES
-from ..replay.casting import own_tensors
-from ..replay.rng import Generators, saved_generator
+from ..state.copying import Copier
+from ..state.kinds import MODULE_SETTINGS, is_plain_data, packages_of
+from ..state.reach import users_functions as users_functions
+from ..state.reach import within_reach as within_reach
+from ..state.shared import LARGEST_RESTORED, SharedState
 from .hooks import hook_tables
-from .snapshots import LARGEST_COPIED, Snapshot, state_names
+from .snapshots import Snapshot
+
 
 # %% ../../nbs/watching/15_isolation.ipynb #copier
-_LARGEST_RESTORED = 2**26  # elements
-
-
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone() if tensor.numel() <= _LARGEST_RESTORED else tensor
+    return tensor.detach().clone() if tensor.numel() <= LARGEST_RESTORED else tensor
 
 
 class _ModelCopier(Copier):
     def __init__(self, backend: Backend, before: Snapshot, whole: Whole) -> None:
         super().__init__(packages_of(backend.model.modules()), _own_copy)
-        self._backend, self._before, self._whole = backend, before, whole
+        self._backend = backend
+        self._before = before
+        self._whole = whole
 
     def __call__(self, thing: Any) -> Any:
         return super().__call__(unwrapped(thing) if isinstance(thing, nn.Module) else thing)
@@ -99,7 +81,8 @@ class _ModelCopier(Copier):
         then = self._before.attributes.get(self._backend.name_of(module), vars(module))  # type: ignore[arg-type]
         attributes = {name: value for name, value in then.items() if name not in MODULE_SETTINGS}
         attributes |= {name: vars(module)[name] for name in _TORCHS_OWN if name in vars(module)}
-        attributes |= {"forward": forward} if (forward := own_forward(module)) else {}
+        if own_forward(module):
+            attributes["forward"] = own_forward(module)
         lent = self._backend.flattened.get(module, set()) | {"_flat_param"}
         attributes["_parameters"] = {name: p for name, p in own_parameters(module).items() if name not in lent}
         vars(made).update({name: self(value) for name, value in attributes.items() if name not in lent})
@@ -116,176 +99,6 @@ class _ModelCopier(Copier):
 
 _TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 
-# %% ../../nbs/watching/15_isolation.ipynb #reach-function
-_MOST_FOLLOWED = 1000
-_CODE = (FunctionType, MethodType, functools.partial, nn.Module)
-
-
-def _named_by(thing: Any, used: set[str]) -> dict[Any, Any]:
-    if isinstance(thing, FunctionType) and is_library(thing.__globals__.get("__name__")):
-        cells = [cell.cell_contents for cell in thing.__closure__ or () if cell != CellType()]
-        return {position: held for position, held in enumerate(cells) if isinstance(held, _CODE)}
-    if isinstance(thing, FunctionType):
-        used.update(names_in(thing.__code__, "_ATTR|_METHOD"))
-        return variables_of(thing)
-    if isinstance(thing, MethodType | functools.partial | staticmethod | classmethod | property):
-        names = ("__self__", "__func__", "func", "args", "keywords", "fget", "fset")
-        return {name: getattr(thing, name) for name in names if hasattr(thing, name)}
-    if isinstance(thing, (dict, *SEQUENCES)):
-        return parts_of(thing) if len(thing) <= _MOST_FOLLOWED else {}
-    if isinstance(thing, type):
-        members = {} if is_library(thing.__module__) else vars(thing) | {"__bases__": thing.__bases__}
-        return {name: one for name, one in members.items() if name in used or _is_operator(name, one)}
-    if isinstance(thing, nn.Module):
-        wanted = _state_used(thing, used).union(HOOK_TABLES[0])
-        own = {name: one for name, one in vars(thing).items() if name in wanted or isinstance(one, _CODE)}
-        own = {name: one for name, one in own.items() if name not in (*PATCH_ATTRIBUTES, CALL_SLOT)}
-        own |= dict([*thing.named_children(), *own_tensors(thing)])
-        return own | {"forward": own_forward(thing), "__class__": type(thing)}
-    parts = parts_of(thing) | {"__class__": type(thing)} if is_plain_data(thing, ()) else {}
-    return {name: part for name, part in parts.items() if name in used}
-
-
-def _state_used(module: nn.Module, names: set[str]) -> set[str]:
-    """The attributes that a module may use. Library code is not analysed, so a library's module may use them all."""
-    is_unread = is_library(type(module).__module__) and bool(packages_of([module]))
-    return state_names(module) if is_unread else state_names(module) & names
-
-
-def _is_operator(name: str, member: object) -> bool:
-    is_special = name.startswith("__") and isinstance(member, FunctionType)
-    return is_special and not re.search("init|state|repr|str|copy|reduce|del__", name)
-
-
-def within_reach(model: object, without: Collection[int] = ()) -> list[Found]:
-    """Everything that a call of the model can name. The objects with the ids in `without` are not looked into."""
-    used, known = {"forward", "__class__", "__bases__"}, 0
-
-    def inside(thing: Any) -> dict[Any, Any]:
-        return {} if id(thing) in without else _named_by(thing, used)
-
-    while known < len(used):  # each round may find code that names more attributes
-        known = len(used)
-        found = list(itertools.islice(walk([("model", model)], inside), MAX_OBJECTS))
-    return found
-
-
-def users_functions(found: list[Found]) -> list[FunctionType]:
-    functions = [at.value for at in found if isinstance(at.value, FunctionType)]
-    return [function for function in functions if not is_library(function.__globals__.get("__name__"))]
-
-
-# %% ../../nbs/watching/15_isolation.ipynb #put-back-functions
-_ABSENT = object()
-
-
-def _saved_entry(table: dict[str, Any], name: str) -> Callable[[], object]:
-    value = table.get(name, _ABSENT)
-    return lambda: table.pop(name, None) if value is _ABSENT else table.update({name: value})
-
-
-def _saved_attribute(owner: object, name: str, value: object) -> Callable[[], object]:
-    write = type.__setattr__ if isinstance(owner, type) else object.__setattr__
-    return lambda: getattr(owner, name, None) is value or write(owner, name, value)
-
-
-def _saved_variables(function: FunctionType) -> Iterator[Callable[[], object]]:
-    """Undo functions for a function's variables. An iterator cannot be rewound, so the replay gets a copy of it."""
-    code, scope, variables = function.__code__, function.__globals__, variables_of(function)
-    copies = {n: Copier(())(one) for n, one in variables.items() if isinstance(one, Iterator)}
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    for name in {*names_in(code, "STORE_GLOBAL|STORE_DEREF"), *copies}:
-        if name in cells and name in variables:
-            yield _saved_attribute(cells[name], "cell_contents", variables[name])
-            cells[name].cell_contents = copies.get(name, variables[name])
-        elif name in names_in(code, "_GLOBAL"):
-            yield _saved_entry(scope, name)
-            scope.update({name: copies[name]} if name in copies else {})
-
-
-def _saved_values(thing: Any, assigned: set[str]) -> Iterator[Callable[[], object]]:
-    if isinstance(thing, nn.Parameter):
-        yield functools.partial(setattr, thing, "grad", thing.grad)
-        thing.grad = None
-    elif isinstance(thing, torch.Tensor):
-        is_dense = thing.layout == torch.strided and not (thing.is_nested or thing.is_meta or thing.is_inference())
-        if is_dense and thing.numel() <= _LARGEST_RESTORED and 0 not in thing.stride():
-            values = thing.detach().clone()  # a write through `.data` leaves the version as it was
-            yield lambda: thing.equal(values) or thing.data.copy_(values)
-    elif isinstance(thing, Generators):
-        yield saved_generator(thing)
-    elif type(thing) is np.ndarray and thing.flags.writeable and thing.size <= LARGEST_COPIED:
-        yield functools.partial(np.copyto, thing, thing.copy())
-    elif isinstance(thing, dict | list | set | deque):
-        parts = parts_of(thing)
-        yield lambda: None if same_parts(parts_of(thing), parts) else set_parts(thing, parts)
-    elif isinstance(thing, nn.Module):
-        yield from (
-            _saved_entry(vars(thing), name) for name in (assigned - MODULE_SETTINGS) | _state_used(thing, set())
-        )
-        yield from (_saved_entry(own_buffers(thing), name) for name in assigned & set(own_buffers(thing).keys()))
-    elif isinstance(thing, type | FunctionType | ModuleType) or is_plain_data(thing, ()):
-        yield from (_saved_attribute(thing, name, part) for name, part in parts_of(thing).items() if name in assigned)
-
-
-# %% ../../nbs/watching/15_isolation.ipynb #saved-bindings
-Undo = Callable[[], object]
-_MOST_COUNTING_OBJECTS = 5000
-
-
-def _saved_cell(cell: CellType) -> Undo:
-    if cell == CellType():
-        return lambda: delattr(cell, "cell_contents")
-    return functools.partial(setattr, cell, "cell_contents", cell.cell_contents)
-
-
-def _saved_inputs(shared: list[Any], functions: list[FunctionType]) -> list[Undo]:
-    """Functions that put back all that these functions can read, but for weights and large tensors."""
-    names = {name for function in functions for name in names_in(function.__code__, "_ATTR")}
-    names = {name for name in names if not name.startswith("__")}
-    undos: list[Undo] = []
-    for thing in shared:
-        is_left_out = isinstance(thing, nn.Parameter) or (
-            isinstance(thing, torch.Tensor) and thing.numel() > LARGEST_COPIED
-        )
-        if not (is_left_out or isinstance(thing, nn.Module | FunctionType)):
-            undos += _saved_values(thing, names)
-    for function in functions:
-        undos += map(_saved_cell, function.__closure__ or ())
-        undos += [_saved_entry(function.__globals__, name) for name in names_in(function.__code__, "_GLOBAL")]
-    return undos
-
-
-def _package_of(thing: object) -> str:
-    return str(type(thing).__module__).partition(".")[0]
-
-
-def _saved_counters(root: object) -> Iterator[Undo]:
-    """Functions that put back the numbers in a library's object, and in that library's other objects inside it."""
-
-    def inside(thing: Any) -> dict[Any, Any]:
-        if type(thing) in (dict, list):
-            return parts_of(thing) if len(thing) <= _MOST_FOLLOWED else {}
-        is_same_library = _package_of(thing) == _package_of(root) and not isinstance(thing, nn.Module | type)
-        return dict(getattr(thing, "__dict__", {})) if is_same_library or thing is root else {}
-
-    for at in itertools.islice(walk([("", root)], inside), _MOST_COUNTING_OBJECTS):
-        for name, value in at.parts.items() if type(at.value) is not list else ():
-            if isinstance(value, int | float | Enum):
-                table = at.value if type(at.value) is dict else vars(at.value)
-                yield functools.partial(table.__setitem__, name, value)
-
-
-def _counts_for_a_library(thing: object) -> bool:
-    """The standard library's objects are left alone, since its queues and locks count for other threads."""
-    is_data = isinstance(thing, (*SCALARS, torch.Tensor, type, FunctionType)) or is_plain_data(thing, ())
-    return not is_data and _package_of(thing) not in sys.stdlib_module_names
-
-
-def _run_all(undos: list[Undo]) -> None:
-    for undo in reversed(undos):
-        undo()
-
 
 # %% ../../nbs/watching/15_isolation.ipynb #isolated-class
 class _NoCollectives(TorchDispatchMode):
@@ -296,15 +109,7 @@ class _NoCollectives(TorchDispatchMode):
 
 
 def _can_be_written(thing: object) -> bool:
-    return isinstance(thing, torch.Tensor | nn.Module) or (is_plain_data(thing, ()) and not isinstance(thing, tuple))
-
-
-def _cannot_be_rewound(thing: object) -> bool:
-    return isinstance(thing, Iterator) or (isinstance(thing, nn.Parameter) and thing.requires_grad)
-
-
-def _is_users_module(thing: object) -> bool:
-    return isinstance(thing, ModuleType) and not is_library(thing.__name__)
+    return isinstance(thing, torch.Tensor | nn.Module) or (is_plain_data(thing) and not isinstance(thing, tuple))
 
 
 def needless_hooks(model: nn.Module, silent: Collection[int]) -> frozenset[int]:
@@ -335,45 +140,27 @@ class IsolatedCopy:
                 own_buffers(module)[name] = None if values is None else values.detach().clone()
         Patch.on(backend.model).renamed(plain_names(backend.model)).install(self.model)
         self._own = {id(made) for original, made in copier.made.values() if made is not original}
-        self._find_shared(without=())
+        self.shared = SharedState(self.model, self._own)
+
+    @property
+    def unsaved(self) -> list[str]:
+        """The names of what a replay uses and cannot rewind."""
+        return self.shared.unsaved
 
     def leave_out(self, hooks: Collection[int], for_good: bool = True) -> None:
         """Stop guarding what only the hooks with these keys use, and remove them if that is `for_good`."""
         left_out = set()
         for table in (table for module in self.model.modules() for table in hook_tables(module)):
             for key in table.keys() & hooks:
-                left_out.add(id(table.pop(key) if for_good else table[key]))
+                left_out.add(id(table[key]))
+                if for_good:
+                    del table[key]
         if left_out:
-            self._find_shared(without=() if for_good else left_out)
-
-    def saved_inputs(self) -> Undo:
-        """A function that gives the variables which the model shares with the program their present values."""
-        undos = _saved_inputs([*self._shared, *self._imported], self._functions)
-        held = [value for module in self.model.modules() for value in vars(module).values()]
-        others = {id(one): one for one in [*self._shared, *held] if id(one) not in self._own}
-        for thing in filter(_counts_for_a_library, others.values()):
-            undos += _saved_counters(thing)
-        return functools.partial(_run_all, undos)
+            self.shared = SharedState(self.model, self._own, without=() if for_good else left_out)
 
     @contextlib.contextmanager
     def guard(self, weights: Iterable[torch.Tensor] = ()) -> Iterator[None]:
         """Undo whatever a call of the copy does to anything else, and to the gradients of these other `weights`."""
-        undos: list[Undo] = []
-        assigned = {name for function in self._functions for name in names_in(function.__code__, "STORE_ATTR")}
-        with Restoring(functools.partial(_run_all, undos)):
-            for thing in [*self._shared, *self._imported, *weights]:
-                undos += _saved_values(thing, assigned)
-            for function in self._functions:
-                undos += _saved_variables(function)
-            with _NoCollectives() if is_distributed() else contextlib.nullcontext():  # type: ignore[no-untyped-call]
-                yield
-
-    def _find_shared(self, without: Collection[int]) -> None:
-        model = self.model
-        own = self._own.union(map(id, [*model.modules(), *model.parameters(), *model.buffers()]))
-        found = [at for at in within_reach(model, without) if id(at.value) not in without]
-        self._shared = [at.value for at in found if id(at.value) not in own]
-        self._functions = users_functions(found)
-        self.unsaved = [str(at.key) for at in found if id(at.value) not in own and _cannot_be_rewound(at.value)]
-        variables = [value for function in self._functions for value in variables_of(function).values()]
-        self._imported = list(filter(_is_users_module, variables))
+        alone = _NoCollectives() if is_distributed() else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+        with self.shared.guard(weights), alone:
+            yield

@@ -20,8 +20,8 @@ from ..backends import Models, is_copy_of, torch_optimizer, unwrapped
 from ..interrupts import WeakTable
 from ..nested import SCALARS
 from ..replay.job import parameters_of
-from ..replay.python_state import MODULE_SETTINGS
 from ..replay.step import stepping
+from ..state.kinds import MODULE_SETTINGS
 from ..torch_internals import own_children
 from .intercept import is_loop_code
 
@@ -58,7 +58,8 @@ def within_sight(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
     """What the running functions can reach, each with a name, as far out as the script or the notebook cell."""
     frames = []
     while frame:
-        frames += [frame] * ((frame.f_globals.get("__name__") or "").partition(".")[0] != "ampinspect")
+        if (frame.f_globals.get("__name__") or "").partition(".")[0] != "ampinspect":
+            frames.append(frame)
         frame = frame.f_back if frame.f_code.co_name != "<module>" else None
     waiting = deque((name, value, 0) for one in reversed(frames) for name, value in _variables(one).items())
     seen: dict[int, object] = {}

@@ -16,12 +16,13 @@ from ..capture.playback import kept_by
 from ..distributed_internals import computing_device
 from ..nested import SCALARS, Contents, parts_of, walk
 from ..numerics.formats import HALF_DTYPES
-from ..replay.python_state import MODULE_SETTINGS, Copier, is_plain_data, packages_of
+from ..state.copying import Copier
+from ..state.kinds import LARGEST_COPIED as LARGEST_COPIED
+from ..state.kinds import is_plain_data, packages_of, state_names
 from ..torch_internals import own_buffers
 from .hooks import hook_tables
 
 # %% ../../nbs/watching/00_snapshots.ipynb #snapshot-class
-LARGEST_COPIED = 2**20  # elements; a larger tensor is taken to be a constant, such as a mask
 _MOST_PARTS = 500  # in one attribute; a larger one is taken to be data
 
 
@@ -91,7 +92,10 @@ class Layout:
         for name, key in self._mutable:
             if key in attributes[name]:
                 attributes[name][key] = copy(attributes[name][key])
-        self._copied = (copy, copy.originals()) if not earlier else earlier if len(copy.made) == known else None
+        if not earlier:
+            self._copied = copy, copy.originals()
+        elif len(copy.made) != known:
+            self._copied = None
         return Snapshot(attributes, {path: buffer.detach().clone() for path, buffer in self.buffers().items()})
 
     def left_behind(self, before: Snapshot) -> Iterator[tuple[str, torch.Tensor]]:
@@ -104,7 +108,3 @@ class Layout:
             for key, value in itertools.compress(now.items(), differs):
                 if isinstance(value, (torch.Tensor, list, tuple, dict)) and value is not then.get(key):
                     yield from (found for found in kept_by(name, key, value) if found[1].grad_fn is not None)
-
-
-def state_names(module: nn.Module) -> set[str]:
-    return vars(module).keys() - MODULE_SETTINGS

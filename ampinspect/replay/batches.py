@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..errors import OutOfBatches, UsageError
-from ..interrupts import Restoring, deferring_sigint, uninterrupted
+from ..interrupts import Restoring, deferring_sigint, safe_point
 from ..nested import SEQUENCES, data_in, map_tensors, tensors_in, walk
 from ..numerics.formats import HALF_DTYPES
 from ..state.in_place import LooseState
@@ -41,10 +41,24 @@ def fresh_copy(
     return map_tensors(copied, batch)
 
 
-# %% ../../nbs/replay/02_batches.ipynb #batches-class
-MAX_REMEMBERED_BYTES, MAX_REMEMBERED_BATCHES = 256 * 2**20, 10_000
-_END = object()
+# %% ../../nbs/replay/02_batches.ipynb #check-source
 _NO_BATCHES = "There are no batches: `batches` is empty, or is an iterator that was already used up. Pass at least one."
+
+
+def check_source(source: object) -> None:
+    """Raise a `UsageError` if this cannot give batches."""
+    if isinstance(source, Mapping | str) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        raise UsageError(
+            f"`batches` must be a list, a DataLoader or another iterable of batches, not a {type(source).__name__}. "
+            "For a single batch, pass [batch]."
+        )
+    with contextlib.suppress(TypeError):  # a DataLoader over a stream has a `__len__` that raises
+        if isinstance(source, Sized) and not len(source):
+            raise UsageError(_NO_BATCHES)
+
+
+# %% ../../nbs/replay/02_batches.ipynb #loader-class
+_END = object()
 
 
 class _Loaded(NamedTuple):
@@ -61,44 +75,135 @@ class _Epoch(NamedTuple):
     rewinds: list[Callable[[], object]]
 
 
+def _same_batch(one: Any, other: Any) -> bool:
+    """Compare two batches by their tensors' shapes and sums, as text so that a NaN equals itself."""
+    dense = ([t for t in tensors_in(batch) if not t.is_nested] for batch in (one, other))
+    return len({str([(t.shape, t.sum().item()) for t in tensors]) for tensors in dense}) == 1
+
+
+class _Loader:
+    """Takes one batch after another from the source, epoch after epoch."""
+
+    def __init__(self, source: Iterable[Any], job: Job) -> None:
+        self._source = source
+        self._job = job
+        self._device = job.device
+        self._iterator: Iterator[Any] = source if isinstance(source, Iterator) else iter(())
+        self._first_epoch = self._epoch = self._epoch_from(0)
+        self._errors = 0  # in this epoch
+        self._has_lost_its_place = False
+
+    def load(self, position: int, previous: _Loaded | None) -> _Loaded:
+        """A copy of the next batch, which has this position and follows `previous`."""
+        rng = RngState.now(self._device)
+        try:
+            batch = self._next(position, previous, rng)
+        except KeyboardInterrupt:
+            self._has_lost_its_place = True
+            rng.restore()
+            raise
+        if batch is not _END:
+            return _Loaded(batch, rng, RngState.now(self._device))
+        if not position:
+            raise UsageError(_NO_BATCHES)
+        raise OutOfBatches(
+            f"`batches` ran out after {count(position // self._job.accumulate, 'step')} and cannot start again. "
+            "Pass a list or a DataLoader to train for more than one epoch."
+        )
+
+    def restart(self) -> None:
+        self._epoch = self._first_epoch
+        self._has_lost_its_place = True
+
+    def _next(self, position: int, previous: _Loaded | None, rng: RngState) -> Any:
+        try:
+            if self._has_lost_its_place or has_lost_workers(self._iterator):
+                self._resume(position, previous)
+                rng.restore()
+            batch = next(self._iterator, _END)
+            if batch is _END and not isinstance(self._source, Iterator):
+                self._epoch = self._epoch_from(position)
+                self._errors = 0
+                self._iterator = iter(self._source)
+                batch = next(self._iterator, _END)
+            return batch if batch is _END else fresh_copy(batch)
+        except Exception:
+            safe_point()  # the error may only say that Ctrl-C has ended the workers
+            self._errors += 1  # a loader goes on with the next batch, as it would in the user's own loop
+            raise
+
+    def _epoch_from(self, position: int) -> _Epoch:
+        found = walk([("batches", self._source)], lambda thing: {} if isinstance(thing, SEQUENCES) else data_in(thing))
+        generators = [at.value for at in itertools.islice(found, 1000) if isinstance(at.value, Generators)]
+        return _Epoch(position, RngState.now(self._device), list(map(saved_generator, generators)))
+
+    def _resume(self, position: int, previous: _Loaded | None) -> None:
+        """Bring a new iterator to this position."""
+        if isinstance(self._source, Iterator):
+            self._job.report_unrestored("`batches` is an iterator, and may have lost a batch to an interrupt.")
+            self._has_lost_its_place = False
+            return
+        new_workers = has_lost_workers(self._iterator) or self._epoch.position == 0 < position
+        if new_workers and isinstance(self._source, DataLoader):
+            drop_workers(self._source)  # starting them draws a random number, as it did in the first epoch
+        self._has_lost_its_place = True
+        self._iterator = iter(())
+        for rewind in self._epoch.rewinds:
+            rewind()
+        if previous and position > self._epoch.position:
+            self._skip(position - self._epoch.position, previous)
+        self._has_lost_its_place = False
+
+    def _skip(self, batches: int, previous: _Loaded) -> None:
+        self._epoch.rng.restore()
+        self._iterator = iter(self._source)
+        last = None
+        for left in reversed(range(batches + self._errors)):
+            with contextlib.suppress(Exception):
+                if not left and batches > 1:  # the same augmentation, for the comparison
+                    previous.rng_before.restore()
+                last = next(self._iterator)
+        if not _same_batch(last, previous.batch):
+            self._job.report_unrestored("After an interrupt, `batches` did not repeat in the same order.")
+
+
+# %% ../../nbs/replay/02_batches.ipynb #batches-class
+MAX_REMEMBERED_BYTES, MAX_REMEMBERED_BATCHES = 256 * 2**20, 10_000
+
+
 class Batches:
     """The user's batches by position. They repeat without end if the source can be iterated again."""
 
     def __init__(self, source: Iterable[Any], job: Job) -> None:
         check_source(source)
-        self._source, self._job, self._device, self.is_iterator = source, job, job.device, isinstance(source, Iterator)
-        self._iterator: Iterator[Any] = source if isinstance(source, Iterator) else iter(())
+        self.is_iterator = isinstance(source, Iterator)
+        self._job = job
+        self._device = job.device
+        self._loader = _Loader(source, job)
+        self._runs_code = not isinstance(source, list | tuple)
         self._loaded: dict[int, _Loaded] = {}
         self._pinned: dict[int, _Loaded | None] = {}
-        self._fetched: tuple[int, _Loaded] | None = None  # what the iterator gave last, before it is copied
-        self._first_epoch = self._epoch = self._epoch_from(0)
-        self._errors = self._bytes = 0  # in this epoch, and of all batches so far
-        self._interrupted = False
+        self._bytes = 0  # of all that an iterator has given
 
     def read(self, position: int) -> Any:
         """The batch at this position."""
-        while (following := next(reversed(self._loaded), -1) + 1) <= position:
-            if not self._has_fetched(following):
-                with self._noting_writes():
-                    self._fetch(following)
-            assert self._fetched
-            batch = fresh_copy(self._fetched[1].batch)
-            self._bytes += sum(
-                tensor.numel() * tensor.element_size() for tensor in tensors_in(batch) * self.is_iterator
-            )
-            self._loaded[following] = self._fetched[1]._replace(batch=batch)
+        for following in range(next(reversed(self._loaded), -1) + 1, position + 1):
+            with deferring_sigint():
+                self._load(following)
+                safe_point()
         batch, before, after = self._pinned.get(position) or self._loaded[position]
         if before != after and RngState.now(self._device) == before:
-            uninterrupted(after.restore)
+            after.restore()
         return batch
 
     def forget_before(self, position: int) -> None:
         """Free the earlier batches, unless `restart` needs them."""
-        if not self.is_iterator or self._bytes > MAX_REMEMBERED_BYTES or position >= MAX_REMEMBERED_BATCHES:
-            while (oldest := next(iter(self._loaded))) < position:
-                if oldest in self._pinned:
-                    self._pinned[oldest] = self._loaded[oldest]
-                del self._loaded[oldest]
+        if self.is_iterator and self._bytes <= MAX_REMEMBERED_BYTES and position < MAX_REMEMBERED_BATCHES:
+            return
+        for old in range(next(iter(self._loaded)), position):
+            loaded = self._loaded.pop(old)
+            if old in self._pinned:
+                self._pinned[old] = loaded
 
     def pin(self, positions: Iterable[int]) -> None:
         """Keep the batches at these positions readable after `forget_before`, in place of those pinned so far."""
@@ -112,89 +217,17 @@ class Batches:
                 "remember. Nothing was reset. Pass a list or a DataLoader, which can start again."
             )
         if not self.is_iterator:
-            self._loaded, self._fetched, self._epoch, self._interrupted = {}, None, self._first_epoch, True
+            self._loaded = {}
+            self._loader.restart()
 
-    @contextlib.contextmanager
-    def _noting_writes(self) -> Iterator[None]:
-        """What loading changes must not be rewound, since a batch is loaded only once."""
-        before = LooseState(() if isinstance(self._source, list | tuple) else self._job.reached)
+    def _load(self, position: int) -> None:
+        # What loading changes must not be rewound, since a batch is loaded only once.
+        before = LooseState(self._job.reached if self._runs_code else ())
         with Restoring(lambda: self._job.loader_writes.update(before.changed())):
-            yield
-
-    def _has_fetched(self, position: int) -> bool:
-        return self._fetched is not None and self._fetched[0] == position and self._fetched[1].batch is not _END
-
-    def _fetch(self, position: int) -> None:
-        rng = RngState.now(self._device)
-        try:
-            with deferring_sigint():
-                if self._interrupted or has_lost_workers(self._iterator):
-                    self._resume(position)
-                    rng.restore()
-                self._fetched = position, _Loaded(next(self._iterator, _END), rng, RngState.now(self._device))
-                if not self._has_fetched(position) and not self.is_iterator:
-                    self._epoch, self._errors = self._epoch_from(position), 0
-                    self._iterator = iter(self._source)
-                    self._fetched = position, _Loaded(next(self._iterator, _END), rng, RngState.now(self._device))
-        except KeyboardInterrupt:
-            if not self._has_fetched(position):
-                self._interrupted = True
-                uninterrupted(rng.restore)
-            raise
-        except Exception:
-            self._errors += 1  # a loader goes on with the next batch, as it would in the user's own loop
-            raise
-        if not self._has_fetched(position):
-            ended = f"`batches` ran out after {count(position // self._job.accumulate, 'step')} and cannot start again."
-            cure = "Pass a list or a DataLoader to train for more than one epoch."
-            raise OutOfBatches(f"{ended} {cure}") if position else UsageError(_NO_BATCHES)
-
-    def _epoch_from(self, position: int) -> _Epoch:
-        found = walk([("batches", self._source)], lambda thing: {} if isinstance(thing, SEQUENCES) else data_in(thing))
-        generators = [at.value for at in itertools.islice(found, 1000) if isinstance(at.value, Generators)]
-        return _Epoch(position, RngState.now(self._device), list(map(saved_generator, generators)))
-
-    def _resume(self, position: int) -> None:
-        """Bring a new iterator to this position."""
+            loaded = self._loader.load(position, self._loaded.get(position - 1))
+            self._loaded[position] = loaded
         if self.is_iterator:
-            self._job.report_unrestored("`batches` is an iterator, and may have lost a batch to an interrupt.")
-            self._interrupted = False
-            return
-        new_workers = has_lost_workers(self._iterator) or self._epoch.position == 0 < position
-        if new_workers and isinstance(self._source, DataLoader):
-            drop_workers(self._source)  # starting them draws a random number, as it did in the first epoch
-        self._interrupted, self._iterator, skip = True, iter(()), position - self._epoch.position
-        for rewind in self._epoch.rewinds:
-            rewind()
-        if skip:
-            self._epoch.rng.restore()
-            self._iterator, known, last = iter(self._source), self._loaded[position - 1], None
-            for left in reversed(range(skip + self._errors)):
-                with contextlib.suppress(Exception):
-                    if not left and skip > 1:  # the same augmentation, for the comparison
-                        known.rng_before.restore()
-                    last = next(self._iterator)
-            if not _same_batch(last, known.batch):
-                self._job.report_unrestored("After an interrupt, `batches` did not repeat in the same order.")
-        self._interrupted = False
-
-
-def _same_batch(one: Any, other: Any) -> bool:
-    """Compare two batches by their tensors' shapes and sums, as text so that a NaN equals itself."""
-    dense = ([t for t in tensors_in(batch) if not t.is_nested] for batch in (one, other))
-    return len({str([(t.shape, t.sum().item()) for t in tensors]) for tensors in dense}) == 1
-
-
-def check_source(source: object) -> None:
-    """Raise a `UsageError` if this cannot give batches."""
-    if isinstance(source, Mapping | str) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
-        raise UsageError(
-            f"`batches` must be a list, a DataLoader or another iterable of batches, not a {type(source).__name__}. "
-            "For a single batch, pass [batch]."
-        )
-    with contextlib.suppress(TypeError):  # a DataLoader over a stream has a `__len__` that raises
-        if isinstance(source, Sized) and not len(source):
-            raise UsageError(_NO_BATCHES)
+            self._bytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(loaded.batch))
 
 
 # %% ../../nbs/replay/02_batches.ipynb #step-batches-class
@@ -212,4 +245,5 @@ class StepBatches(Sequence[Any]):
         return self.read(self.positions[index])
 
     def __iter__(self) -> Iterator[Any]:
+        safe_point()
         return map(self.read, self.positions)

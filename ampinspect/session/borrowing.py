@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from ..interrupts import Restoring, uninterrupted
+from ..interrupts import Restoring
 from ..patch.rules import Patch
 from ..replay.casting import own_tensors, replace_values, uncast_model
 from ..replay.job import Job
@@ -77,7 +77,8 @@ class Loan:
     """A model with two sets of contents: the user's, and the inspector's, which starts as a copy."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
         self._holder: Holder = "user"
         users = ModelContents(model, device)
         with Restoring(users.put_back):
@@ -101,12 +102,8 @@ class Loan:
         if holder == self._holder:
             return
         self._contents[self._holder] = ModelContents(self._model, self._device)
-
-        def swap() -> None:
+        with Restoring(self._contents[holder].put_back):  # half a swap would mix the two
             self._holder = holder
-            self._contents[holder].put_back()
-
-        uninterrupted(swap)
 
 
 # %% ../../nbs/session/08_borrowing.ipynb #leaving-the-rest

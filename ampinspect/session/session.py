@@ -24,7 +24,7 @@ from ..fix.suggest import Fix, suggest_fix
 from ..health.audit import Audit, ModuleRounding, audit, rounding_by_module
 from ..health.headroom import ScaleWindow, Survey, survey
 from ..health.monitor import NumericWarning
-from ..interrupts import Restoring, guarded, uninterrupted
+from ..interrupts import Restoring, deferring_sigint
 from ..measure.hooks import StepRecord
 from ..numerics.autocast import cuda_policy
 from ..numerics.formats import Recipe
@@ -37,10 +37,11 @@ from ..replay.replays import Tick, Trials, judge
 from ..replay.rng import RngState
 from ..replay.state import copy_sizes, what_a_search_needs
 from ..text import count, module_label
-from ..torch_internals import saved_global_state
 from .borrowing import Loan, leaving_the_rest
 from .exporting import Export, export_patch, to_export
+from .looking import evaluate, replay_step, survey_of
 from .run import Run
+from .training import train_step
 
 # %% ../../nbs/session/02_session.ipynb #action-decorator
 Arguments = ParamSpec("Arguments")
@@ -59,6 +60,86 @@ def _action(
             session.notify()
 
     return acting
+
+
+# %% ../../nbs/session/02_session.ipynb #patch-functions
+def _is_at(member: Selector, file: str | None, line: int | None) -> bool:
+    return isinstance(member, Statement) and member.holds(file, line)
+
+
+def _reason(member: Selector, fix: Fix | None, audited: Audit | None, diagnosis: Diagnosis | None) -> str:
+    if fix and str(member) in fix.reasons:
+        return fix.reasons[str(member)]
+    for finding in audited.findings if audited else ():
+        if member in finding.modules or _is_at(member, finding.file, finding.line):
+            return finding.message
+    if diagnosis:
+        in_module = isinstance(member, str) and diagnosis.module is not None and is_within(diagnosis.module, member)
+        if in_module or _is_at(member, diagnosis.file, diagnosis.line):
+            return headline(diagnosis)
+    return "chosen by hand"
+
+
+def _released(patch: Patch, members: list[Selector]) -> Patch:
+    rest = patch.without(members)
+    if rest != patch:
+        return rest
+    for member in members:  # pretending to release one inside a kept module would mislead
+        holder = rest.covering(member) if isinstance(member, str) else None
+        if holder is not None:
+            raise UsageError(f"{member} runs in fp32 because {module_label(holder)} does. Release that one instead.")
+    return rest
+
+
+# %% ../../nbs/session/02_session.ipynb #measuring-functions
+def _rounding_of(run: Run) -> list[ModuleRounding]:
+    try:
+        with run.trials(from_last=True) as trials:
+            return rounding_by_module(trials.first)
+    except Exception as error:
+        if not is_out_of_memory(error):  # the shadows take twice the room of the activations
+            raise
+        return []
+
+
+def _at_a_lower_scale(run: Run, found: Survey) -> Survey:
+    with run.trials(from_last=True) as trials:
+        outcome = judge(trials.first, found.outcome)
+        return replace(found, window=None if outcome.failed else survey(trials.first, outcome.best_scale).window)
+
+
+# %% ../../nbs/session/02_session.ipynb #current-functions
+def _current_warnings(run: Run, patch: Patch) -> list[NumericWarning]:
+    step = run.record.step if run.record else run.next_step
+    unrestored = [NumericWarning("unrestored_state", None, text, step, ()) for text in run.job.unrestored[:3]]
+    trained_in = [setting.precision for _, setting in run.timeline.settings[-1:]]
+    has_moved_on = run.diagnosis is not None or run.setting.precision not in trained_in
+
+    def is_overtaken(warning: NumericWarning) -> bool:
+        return warning.kind == "shrinking_headroom" and (
+            has_moved_on or patch.covering(warning.module or "") is not None
+        )
+
+    return [warning for warning in [*run.monitor.warnings, *unrestored] if not is_overtaken(warning)]
+
+
+def _with_what_is_left(fix: Fix, run: Run, one_step_only: bool) -> Fix:
+    """A search that met no failure must not pass for an all-clear."""
+    if run.diagnosis and not run.stale:
+        advice = f"The failure does not repeat in a replay, so no patch can be verified. {run.diagnosis.advice}"
+        return replace(fix, verified_steps=0, advice=advice)
+    steps = count(fix.verified_steps, "step")
+    left = [at for at, one in run.timeline.failures.items() if run.setting not in one.passes_with]
+    passed = [at for at in left if at < run.next_step]
+    if passed and not (run.evaluation or one_step_only):
+        ran = f"{steps} ran without a failure, from step {run.next_step:,} on."
+        return replace(fix, advice=f"{ran} But step {passed[0]:,} has failed. Replay that step, and search again.")
+    survey_of(run)
+    hidden = next((warning for warning in run.monitor.warnings if warning.kind == "swallowed_overflow"), None)
+    if hidden is None:
+        return fix
+    cure = f" Try keep_fp32({hidden.module!r})." if hidden.module else ""
+    return replace(fix, advice=f"{steps} ran with no NaN.\nBut {hidden.message}{cure}")
 
 
 # %% ../../nbs/session/02_session.ipynb #session-class
@@ -81,7 +162,9 @@ class Session:
         one_step_only: bool = False,
         loan: Loan | None = None,
     ) -> None:
-        self.run, self.job, self.closed = run, run.job, False
+        self.run = run
+        self.job = run.job
+        self.closed = False
         self.fix: Fix | None = None
         self.audit: Audit | None = None  # the latest, until the precision or the patch changes
         self.no_fix: str | None = None  # what to do instead, where the job does not hold the guilty code
@@ -122,15 +205,7 @@ class Session:
     @property
     def warnings(self) -> list[NumericWarning]:
         """The monitor's, without a forecast that a failure, a patch or another precision has overtaken."""
-        run, patch, step = self.run, self.patch, self.record.step if self.record else self.run.next_step
-        found, trained_in = run.monitor.warnings, [setting.precision for _, setting in run.timeline.settings[-1:]]
-        found += [NumericWarning("unrestored_state", None, text, step, ()) for text in self.job.unrestored[:3]]
-        overtaken = self.diagnosis or run.setting.precision not in trained_in
-        return [
-            one
-            for one in found
-            if one.kind != "shrinking_headroom" or not (overtaken or patch.covering(one.module or "") is not None)
-        ]
+        return _current_warnings(self.run, self.patch)
 
     @property
     def rounding(self) -> list[ModuleRounding]:
@@ -141,18 +216,17 @@ class Session:
         """Do something that runs the model. However it ends, the job and torch are left in order."""
         if self.closed:
             raise UsageError("This inspector is closed. Make a new one to go on.")
-
-        def with_policy() -> Result:
-            job = self.job
-            with (
-                cuda_policy(job.device) if job.like_cuda else contextlib.nullcontext(),
-                Restoring(RngState.now(job.device).restore) if job.isolation else contextlib.nullcontext(),
-                leaving_the_rest(job) if self._loan else contextlib.nullcontext(),
-            ):
-                return task()
-
-        with self._loan.borrowed() if self._loan else contextlib.nullcontext(), explaining_devices(self.job):
-            return guarded(with_policy, self._rest, repair=saved_global_state())
+        job = self.job
+        with (
+            deferring_sigint(),
+            self._loan.borrowed() if self._loan else contextlib.nullcontext(),
+            explaining_devices(job),
+            Restoring(self._rest),
+            cuda_policy(job.device) if job.like_cuda else contextlib.nullcontext(),
+            Restoring(RngState.now(job.device).restore) if job.isolation else contextlib.nullcontext(),
+            leaving_the_rest(job) if self._loan else contextlib.nullcontext(),
+        ):
+            return task()
 
     def notify(self) -> None:
         for listener in list(self.listeners):
@@ -160,7 +234,9 @@ class Session:
 
     def survey(self) -> Survey | None:
         """The survey of the last step. After closing, only one that was already made."""
-        return self.run.latest_survey if self.run.latest_survey or self.closed else self.work(self.run.survey)
+        return (
+            self.run.latest_survey if self.run.latest_survey or self.closed else self.work(partial(survey_of, self.run))
+        )
 
     def measure(self, any_size: bool = False) -> None:
         """Make the replays that a view can show. A large model gets them only with `any_size`."""
@@ -169,17 +245,19 @@ class Session:
         if self.closed or not (wanted and run.replays_record):
             return
         self.scale_window()
-        found, is_bf16 = run.latest_survey, self.job.recipe.dtype == torch.bfloat16
+        found = run.latest_survey
+        is_bf16 = self.job.recipe.dtype == torch.bfloat16
         if is_bf16 and found and found is not self._rounding[0] and not (found.outcome.symptom or run.evaluation):
-            self._rounding = found, self.work(self._measure_rounding)
+            self._rounding = found, self.work(partial(_rounding_of, run))
 
     def scale_window(self) -> ScaleWindow | None:
         """The usable loss scales. Where the step's gradients overflowed, they are measured at a scale that cures it."""
-        if (found := self.survey()) is None:
+        found = self.survey()
+        if found is None:
             return None
         overflowed = self.job.recipe.scales_loss and found.outcome.loss_finite and not found.outcome.gradients_finite
         if overflowed and not (found.window or self.closed or found is self._with_window):
-            found = self.run.latest_survey = self._with_window = self.work(partial(self._at_a_lower_scale, found))
+            found = self.run.latest_survey = self._with_window = self.work(partial(_at_a_lower_scale, self.run, found))
         return found.window
 
     def export(self, path: StrPath, strict: bool = False) -> Export:
@@ -187,13 +265,14 @@ class Session:
 
     @_action
     def step(self) -> StepRecord:
-        return self.run.step(hold_failure=False)
+        return train_step(self.run, hold_failure=False)
 
     @_action
     def run_until_failure(self, steps: int) -> Diagnosis | None:
         with self.progress("Training", steps) as tick:
             for _ in range(steps):
-                tick(f"loss {self.run.step(hold_failure=True).loss:.4g}")
+                record = train_step(self.run, hold_failure=True)
+                tick(f"loss {record.loss:.4g}")
                 if self.diagnosis:
                     return self.diagnosis
         return None
@@ -202,36 +281,30 @@ class Session:
     def replay(self, step: int | None = None) -> StepRecord:
         if not self.run.can_replay:
             raise UsageError("There is no step to replay yet. Call step() or run(steps) first.")
-        return self.run.replay(step)
+        return replay_step(self.run, step)
 
     @_action
     def evaluate(self, call: Callable[[Any], object]) -> Diagnosis | None:
-        self.run.evaluate(call)
+        evaluate(self.run, call)
         self.fix = None
         return self.diagnosis
 
     @_action
     def keep(self, patterns: Iterable[object]) -> None:
         """Add modules and statements to the patch, each with the best reason that we have measured."""
-        self._use_patch(Patch.of({name: self._reason(name) for name in self._selected(patterns)}) | self.patch)
+        reasons = {name: _reason(name, self.fix, self.audit, self.diagnosis) for name in self._selected(patterns)}
+        self._use_patch(Patch.of(reasons) | self.patch)
 
     @_action
     def release(self, patterns: Iterable[object]) -> None:
-        rest = self.patch.without(names := self._selected(patterns))
-        for name in names if rest == self.patch else ():  # pretending to release one inside a kept module would mislead
-            if isinstance(name, str) and (holder := rest.covering(name)) is not None:
-                raise UsageError(f"{name} runs in fp32 because {module_label(holder)} does. Release that one instead.")
-        self._use_patch(rest)
+        self._use_patch(_released(self.patch, self._selected(patterns)))
 
     @_action
     def use(self, recipe: Recipe) -> None:
-        def change() -> None:
+        if recipe != self.job.recipe:
             use_recipe(self.job, recipe)
             self.fix = None
             self._outdate()
-
-        if recipe != self.job.recipe:
-            uninterrupted(change)
 
     @_action
     def suggest_fix(self, steps: int) -> Fix:
@@ -243,16 +316,21 @@ class Session:
         if self.audit and self.audit.findings and not (self.diagnosis or self.run.evaluation):
             return self._cure(self.audit, steps)
         with self.progress("Trying patches", None) as tick, self._trials() as trials:
-            start, note = None if self.run.evaluation else self.run.start, self.diagnosis and self.diagnosis._besides
+            start = None if self.run.evaluation else self.run.states.start
+            note = self.diagnosis and self.diagnosis._besides
             fix = suggest_fix(trials, self._at_most(steps), tick, start, note or "")
-        self.fix = self._with_what_is_left(fix) if fix.verified_steps and not fix._patch else fix
-        return self.fix
+        if fix.verified_steps and not fix._patch:
+            fix = _with_what_is_left(fix, self.run, self.one_step_only)
+        self.fix = fix
+        return fix
 
     @_action
     def run_audit(self, steps: int) -> Audit:
         with self.progress("Auditing", None) as tick, self.run.trials(from_last=False) as trials:
             found = audit(trials, 1 if self.one_step_only else steps, self.patch, tick)
-        self.audit, self.fix = found, self.fix if self.diagnosis else None
+        self.audit = found
+        if not self.diagnosis:
+            self.fix = None
         return found
 
     @_action
@@ -266,22 +344,21 @@ class Session:
         self.fix = self.fix if self.fix and self.fix._patch else None
 
     def close(self) -> None:
-        patch = self.patch
-
-        def finish() -> None:
-            self._patch_at_close, self.closed = patch, True
+        if self.closed:
+            return
+        with deferring_sigint():
+            self._patch_at_close = self.patch
+            self.closed = True
             if self._give_back:
                 self._give_back()
             self._loan = None
-            self.run.free_states()
-
-        if not self.closed:
-            uninterrupted(finish)
-            self.notify()
+            self.run.evaluation = None
+            self.run.states.free()
+        self.notify()
 
     def _trials(self) -> contextlib.AbstractContextManager[Trials]:
-        if self.run.last:
-            self.run.last.before.offload()  # the trials keep a copy of their own on the device
+        if self.run.states.last:
+            self.run.states.last.before.offload()  # the trials keep a copy of their own on the device
         return self.run.trials(from_last=bool(self.diagnosis or self.run.evaluation))
 
     def _cure(self, found: Audit, steps: int) -> Fix:
@@ -299,61 +376,14 @@ class Session:
         flat = [item for one in patterns for item in (one if isinstance(one, list | tuple | set) else [one])]
         return select(self.job.model, flat, known=[*self.patch.lines, *(self.fix._patch.lines if self.fix else ())])
 
-    def _reason(self, member: Selector) -> str:
-        if self.fix and str(member) in self.fix.reasons:
-            return self.fix.reasons[str(member)]
-        for finding in self.audit.findings if self.audit else ():
-            if member in finding.modules or (
-                isinstance(member, Statement) and member.holds(finding.file, finding.line)
-            ):
-                return finding.message
-        if found := self.diagnosis:
-            in_module = isinstance(member, str) and found.module is not None and is_within(found.module, member)
-            if in_module or (isinstance(member, Statement) and member.holds(found.file, found.line)):
-                return headline(found)
-        return "chosen by hand"
-
     def _use_patch(self, patch: Patch) -> None:
-        def change() -> None:
+        if dict(patch.rules) != dict(self.patch.rules):
             use_patch(self.job, patch)
             self._outdate()
-
-        if dict(patch.rules) != dict(self.patch.rules):
-            uninterrupted(change)
 
     def _outdate(self) -> None:
         self.run.note_setting()
         self.audit = None
-
-    def _measure_rounding(self) -> list[ModuleRounding]:
-        try:
-            with self.run.trials(from_last=True) as trials:
-                return rounding_by_module(trials.first)
-        except Exception as error:
-            if not is_out_of_memory(error):  # the shadows take twice the room of the activations
-                raise
-            return []
-
-    def _at_a_lower_scale(self, found: Survey) -> Survey:
-        with self.run.trials(from_last=True) as trials:
-            outcome = judge(trials.first, found.outcome)
-            return replace(found, window=None if outcome.failed else survey(trials.first, outcome.best_scale).window)
-
-    def _with_what_is_left(self, fix: Fix) -> Fix:
-        """A search that met no failure must not pass for an all-clear."""
-        if self.diagnosis and not self.run.stale:
-            advice = f"The failure does not repeat in a replay, so no patch can be verified. {self.diagnosis.advice}"
-            return replace(fix, verified_steps=0, advice=advice)
-        run = self.run
-        left = [at for at, one in run.timeline.failures.items() if run.setting not in one.passes_with]
-        if (passed := [at for at in left if at < run.next_step]) and not (run.evaluation or self.one_step_only):
-            ran = f"{count(fix.verified_steps, 'step')} ran without a failure, from step {run.next_step:,} on."
-            return replace(fix, advice=f"{ran} But step {passed[0]:,} has failed. Replay that step, and search again.")
-        run.survey()
-        hidden = [warning for warning in self.run.monitor.warnings if warning.kind == "swallowed_overflow"]
-        notes = [f"But {w.message}" + f" Try keep_fp32({w.module!r})." * bool(w.module) for w in hidden[:1]]
-        ran = f"{count(fix.verified_steps, 'step')} ran with no NaN."
-        return replace(fix, advice="\n".join([ran, *notes])) if notes else fix
 
     def _rest(self) -> None:
         cast_job(self.job)

@@ -68,13 +68,15 @@ class Timeline:
 
     def restart(self) -> None:
         self.drop_states()
-        self.ahead, self.failures, self.settings = self.ahead | self.failures, {}, []
+        self.ahead = self.ahead | self.failures
+        self.failures = {}
+        self.settings = []
 
     def add_trained(self, step: int, setting: Setting) -> None:
         """Note what a step was trained with. A second try at the same step replaces the first."""
         if setting_at(self.settings, step) != setting:
             earlier = [entry for entry in self.settings if entry[0] < step]
-            self.settings = earlier + [(step, setting)] * (setting_at(earlier, step) != setting)
+            self.settings = earlier if setting_at(earlier, step) == setting else [*earlier, (step, setting)]
 
     def add_result(self, step: int, setting: Setting, diagnosis: Diagnosis | None, replay: Replay | None) -> None:
         """Note how a step went, in training or in a replay."""
@@ -89,6 +91,10 @@ class Timeline:
             self.failures[step] = replace(known, latest_try=setting, passes_with=known.passes_with | {setting})
             if self.failed_with.get(setting) == step:
                 del self.failed_with[setting]
+
+    def replays(self) -> dict[int, Replay]:
+        """The failures that still have their state, by step."""
+        return {step: failure.replay for step, failure in self.failures.items() if failure.replay}
 
     def holds(self, state: TrainingState) -> bool:
         """Whether a failure needs this state, so that it must not be written over."""

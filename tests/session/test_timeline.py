@@ -15,10 +15,8 @@ def shuffled(job):
     return job | dict(batches=DataLoader(job["batches"], batch_size=None, shuffle=True))
 
 
-@pytest.mark.parametrize("is_small", [True, False])
 @pytest.mark.parametrize("options", [{}, dict(accumulate=2), dict(precision="fp16-master")], ids=str)
-def test_an_earlier_failure_replays_exactly_and_training_goes_on_unchanged(options, is_small, monkeypatch):
-    monkeypatch.setattr("ampinspect.session.run._SMALL_STATE", 2**22 * is_small)
+def test_an_earlier_failure_replays_exactly_and_training_goes_on_unchanged(options):
     results = []
     for revisits in (False, True):
         inspector, failures = Inspector(**(job := shuffled(overflowing_job(**options)))), []

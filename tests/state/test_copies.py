@@ -97,7 +97,7 @@ def test_a_frozen_weight_that_changes_unseen_is_rewound(written, change, every):
         return end
 
     alone = run(looking=False)
-    assert len(written) <= 6  # one that changes in every step soon stays on the device, in both of a small job's states
+    assert len(written) <= (4 if every == 1 else 6)  # one that changes in every step soon stays on the device
     assert_same(run(looking=True), alone)
 
 
@@ -168,7 +168,7 @@ def test_without_room_for_its_copy_a_run_goes_on(monkeypatch, caplog):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return model(x).float().square().mean()
 
-    monkeypatch.setattr("ampinspect.session.run._WORTH_FREEING", 0)
+    monkeypatch.setattr("ampinspect.session.training._WORTH_FREEING", 0)
     (roomy := Inspector(**(other := wide_job()))).run(4)
     inspector = Inspector(**(job := wide_job(loss_fn=loss_fn)))
     assert inspector.run(4).cause == "overflow" and inspector.history[:2] == roomy.history[:2]

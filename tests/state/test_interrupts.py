@@ -43,8 +43,8 @@ def signalling():
     signal.raise_signal(signal.SIGINT)
 
 
-def interrupted(work, at, how=raising):
-    """Run `work`, and interrupt it before the line with the number `at`. Returns the places of the lines that ran."""
+def interrupted(work, at):
+    """Run `work`, and press Ctrl-C before the line with the number `at`. Returns the places of the lines that ran."""
     places = []
 
     def trace(frame, event, _):
@@ -54,7 +54,7 @@ def interrupted(work, at, how=raising):
             places.append((frame.f_code.co_filename, frame.f_lineno))
             if len(places) - 1 == at:
                 sys.settrace(None)
-                how()
+                signalling()
         return trace
 
     earlier = sys.gettrace()
@@ -121,21 +121,14 @@ ACTIONS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("build", "action", "how"),
-    [
-        *[(stateful, action, raising) for action in ACTIONS],
-        (stateful, "run", signalling),
-        (adversarial, "run", raising),
-    ],
-)
-def test_an_interrupt_at_a_random_line(build, action, how):
+@pytest.mark.parametrize(("build", "action"), [*[(stateful, action) for action in ACTIONS], (adversarial, "run")])
+def test_an_interrupt_at_a_random_line(build, action):
     def attempt(at):
         job, state = build()
         inspector = Inspector(**job)
         if action != "run":
             inspector.run(20)
-        places = interrupted(lambda: ACTIONS[action](inspector), at, how)
+        places = interrupted(lambda: ACTIONS[action](inspector), at)
         assert global_state() == torch_before
         inspector.release("*0") if action == "toggle" else None
         assert inspector.fp32_modules == []
@@ -157,16 +150,18 @@ def test_an_interrupt_at_a_random_line(build, action, how):
     assert not wrong, "\n".join(map(str, wrong.items()))
 
 
-def test_a_second_interrupt_during_the_rollback(monkeypatch):
+@pytest.mark.parametrize("times", [1, 2])
+def test_ctrl_c_during_the_rollback(monkeypatch, times):
     job, state = stateful()
     expected = go_on(Inspector(**job), state)
     job, state = stateful()
-    inspector, presses, set_state = Inspector(**job), [1, 2, 3], torch.set_rng_state
+    inspector, presses, set_state = Inspector(**job), [1] * times, torch.set_rng_state
     inspector.run(1)
 
     def interrupting(*args):
-        if presses and sys.exception():
-            presses.pop(), signalling()
+        while presses and sys.exception():
+            presses.pop()
+            signalling()
         set_state(*args)
 
     monkeypatch.setattr(torch, "set_rng_state", interrupting)
@@ -174,6 +169,59 @@ def test_a_second_interrupt_during_the_rollback(monkeypatch):
         inspector.run(20)
     assert presses == []
     assert_same(go_on(inspector, state), expected)
+
+
+def pressing_in_forward(times, at_call):
+    """An inspector whose loss function gets Ctrl-C in one call, and the numbers of the calls that got past it."""
+    job, numbers, finished = overflowing_job(init_scale=8.0), itertools.count(), []
+
+    def loss_fn(model, batch):
+        number = next(numbers)
+        for _ in range(times if number == at_call else 0):
+            signalling()
+        finished.append(number)
+        return classify(model, batch)
+
+    return job, Inspector(**job | dict(loss_fn=loss_fn)), finished
+
+
+def test_a_first_ctrl_c_lets_the_step_finish_and_leaves_it_replayable():
+    _, inspector, finished = pressing_in_forward(times=1, at_call=1)
+    with pytest.raises(KeyboardInterrupt):
+        inspector.run(20)
+    assert finished == [0, 1] and len(inspector.history) == 2
+    assert inspector.replay() == inspector.history[1]
+
+
+def test_a_first_ctrl_c_stops_a_search_after_the_replay_that_is_running():
+    job, inspector, finished = pressing_in_forward(times=1, at_call=1)
+    before = state_of(job)
+    with pytest.raises(KeyboardInterrupt):
+        inspector.suggest_fix(4)
+    assert finished == [0, 1]
+    assert_same(state_of(job), before)
+
+
+def test_a_second_ctrl_c_does_not_wait_and_the_step_is_rolled_back():
+    job, inspector, finished = pressing_in_forward(times=2, at_call=1)
+    inspector.step()
+    before = state_of(job)
+    with pytest.raises(KeyboardInterrupt):
+        inspector.run(20)
+    assert finished == [0]
+    assert_same(state_of(job), before)
+    assert inspector.step().step == 1
+
+
+def test_the_users_own_handler_gets_the_signal_once():
+    _, inspector, finished = pressing_in_forward(times=1, at_call=0)
+    heard = []
+    earlier = signal.signal(signal.SIGINT, lambda *_: heard.append(list(finished)))
+    try:
+        inspector.run(2)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert heard == [[0]] and len(inspector.history) == 2
 
 
 class Stream(IterableDataset):
@@ -266,7 +314,7 @@ def test_workers_that_the_interrupt_ended_are_started_again(persistent):
         loader = DataLoader(Samples(job["batches"]), 2, shuffle=True, num_workers=1, persistent_workers=persistent)
         inspector = Inspector(**job | dict(batches=loader))
         inspector.step(), inspector.step()
-        for worker in inspector._session.run.batches._iterator._workers * end_workers:
+        for worker in inspector._session.run.batches._loader._iterator._workers * end_workers:
             while worker.is_alive():  # in a notebook, the stop button reaches every process of the kernel
                 os.kill(worker.pid, signal.SIGINT)
                 worker.join(0.2)

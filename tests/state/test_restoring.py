@@ -279,3 +279,28 @@ def test_both_drivers_have_one_rule_for_a_spoiled_buffer(driver, values, fails, 
     else:
         found = Inspector(**job).run(4)
     assert bool(found) == fails and (not found or "0.total" in str(found))
+
+
+@pytest.mark.parametrize("driver", ["Inspector", "watch"])
+def test_both_drivers_follow_static_methods_and_remove_what_a_replay_adds(driver, tmp_path):
+    seen = SimpleNamespace(calls=0)
+
+    class Counting(nn.Module):
+        @staticmethod
+        def count():
+            seen.calls += 1
+            if seen.calls > 3:  # only a replay gets this far
+                seen.extra = 1
+
+        def forward(self, x):
+            self.count()
+            return x
+
+    job = overflowing_job(init_scale=8.0)
+    job["model"].append(Counting())
+    if driver == "watch":
+        watcher = train(job, lambda *parts: ampinspect.watch(*parts, out=tmp_path), steps=3)[0]
+        assert watcher.diagnosis.cause == "overflow"
+    else:
+        assert Inspector(**job).run(3).cause == "overflow"
+    assert vars(seen) == {"calls": 3}

@@ -10,37 +10,36 @@ from typing import Literal
 import torch
 from torch import nn
 
-from ..interrupts import Restoring, uninterrupted
+from ..interrupts import Restoring
 from ..patch.rules import Patch
 from ..replay.casting import own_tensors, replace_values, uncast_model
 from ..replay.job import Job
-from ..replay.python_state import MODULE_SETTINGS, Copier, PythonState, find_references, packages_of
 from ..replay.rng import RngState
-from ..replay.surroundings import Surroundings
+from ..replay.surroundings import Surroundings, find_references
+from ..state.copying import Copier
+from ..state.kinds import packages_of
+from ..state.owned import PythonState
+from ..state.undo import SavedSlots, slots_of
 from ..torch_internals import own_buffers
 
 
 # %% ../../nbs/session/08_borrowing.ipynb #contents-class
-def _attributes(module: nn.Module) -> dict[str, object]:
-    return {name: value for name, value in vars(module).items() if name not in MODULE_SETTINGS}
-
-
 class ModelContents:
     """What a model's modules hold now, and the random state."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         uncast_model(model)
-        self._model, self.patch, self._rng = model, Patch.on(model), RngState.now(device)
-        self._modules = [(one, _attributes(one), dict(own_buffers(one).items())) for one in model.modules()]
+        self._model = model
+        self.patch = Patch.on(model)
+        self._rng = RngState.now(device)
+        self._modules = [(one, SavedSlots(one), dict(own_buffers(one).items())) for one in model.modules()]
         self._weights = [(one, one.data, one.grad, one.requires_grad) for one in model.parameters()]
 
     def put_back(self) -> None:
         if Patch.on(self._model) != self.patch:
             self.patch.install(self._model)
         for module, attributes, buffers in self._modules:
-            for name in _attributes(module).keys() - attributes.keys():
-                del vars(module)[name]
-            vars(module).update(attributes)
+            attributes.restore()
             for name, buffer in buffers.items():
                 own_buffers(module)[name] = buffer
         for weight, data, gradient, trainable in self._weights:
@@ -64,7 +63,7 @@ def _give_own_values(model: nn.Module) -> None:
         weight.data = weight.data.clone()
     for module in model.modules():
         if not isinstance(module, torch.jit.ScriptModule):
-            vars(module).update({name: copied(value) for name, value in _attributes(module).items()})
+            vars(module).update({name: copied(value) for name, value in slots_of(module).items()})
         for name, tensor in own_tensors(module):
             if not isinstance(tensor, nn.Parameter):
                 replace_values(module, name, tensor.detach().clone())
@@ -78,7 +77,8 @@ class Loan:
     """A model with two sets of contents: the user's, and the inspector's, which starts as a copy."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
         self._holder: Holder = "user"
         users = ModelContents(model, device)
         with Restoring(users.put_back):
@@ -102,12 +102,8 @@ class Loan:
         if holder == self._holder:
             return
         self._contents[self._holder] = ModelContents(self._model, self._device)
-
-        def swap() -> None:
+        with Restoring(self._contents[holder].put_back):  # half a swap would mix the two
             self._holder = holder
-            self._contents[holder].put_back()
-
-        uninterrupted(swap)
 
 
 # %% ../../nbs/session/08_borrowing.ipynb #leaving-the-rest

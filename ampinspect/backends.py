@@ -303,9 +303,6 @@ class Backend:
             return scale_tensor(self.scaler)
         return None if loss is None else factor_of(loss)
 
-    unsharded_class = staticmethod(unsharded_class)
-    is_distributed_hook = staticmethod(is_distributed_hook)
-
 
 # %% ../nbs/07_backends.ipynb #rank-functions
 def is_alone() -> bool:

@@ -16,10 +16,10 @@ from .fix.suggest import Fix, without_next_call
 from .inspector import Inspector
 from .patch.config import CONFIG_NAME
 from .patch.edits import DIFF_NAME
-from .replay.rng import seed_everything
 from .results import REPORT_NAME, Results
 from .session.exporting import add_patch
 from .session.view import measured_view
+from .state.rng import seed_everything
 
 
 # %% ../nbs/12_check.ipynb #loaded-job

@@ -70,12 +70,6 @@ def safe_point() -> None:
         _THIS_THREAD.deferral.deliver()
 
 
-def uninterrupted(work: Callable[[], object]) -> None:
-    """Call `work` inside `deferring_sigint`."""
-    with deferring_sigint():
-        work()
-
-
 # %% ../nbs/04_interrupts.ipynb #restoring-class
 class Restoring:
     """`with Restoring(undo):` calls `undo` when the block ends. It must be safe to call twice."""

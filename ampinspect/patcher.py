@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .backends import Backend, ModelDict, bare_name, plain_modules, root_of, unwrapped
+from .backends import ModelDict, bare_name, plain_modules, root_of, unsharded_class, unwrapped
 from .errors import Error, UsageError, log
 from .interrupts import WeakTable
 from .patch.buffers import ExactBuffers
@@ -36,7 +36,7 @@ def fits(config: PrecisionConfig, model: nn.Module) -> bool:
 
 def _are_alike(one: nn.Module, other: nn.Module) -> bool:
     """Whether these have one class, and matrices of one shape. Sharding makes a subclass, or flattens the weights."""
-    if Backend.unsharded_class(one) is not Backend.unsharded_class(other):
+    if unsharded_class(one) is not unsharded_class(other):
         return False
     ours, theirs = _matrix_shapes(one), _matrix_shapes(other)
     return all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())

@@ -622,48 +622,6 @@ def scale_tensor(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
 
 
 # %% ../nbs/05_torch_internals.ipynb #global-state
-def _restore_modes(function_modes: list[Any], dispatch_depth: int) -> None:
-    while torch._C._len_torch_function_stack():
-        torch._C._pop_torch_function_stack()
-    for mode in function_modes:
-        torch._C._push_on_torch_function_stack(mode)
-    while torch._C._len_torch_dispatch_stack() > dispatch_depth:
-        torch._C._pop_torch_dispatch_stack(None)
-
-
-def saved_global_state() -> Callable[[], None]:
-    """A function that puts torch's modes, global hooks, grad mode and autocast back as they are now."""
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    tables = [table for name, table in vars(torch.nn.modules.module).items() if name.startswith("_global_forward")]
-    hooks = [(table, set(table)) for table in [*tables, _global_optimizer_pre_hooks]]
-    flags = [(vars(_python_dispatch), name) for name in vars(_python_dispatch) if name.startswith("_is_in_")]
-    if hasattr(dynamo, "_stance"):
-        flags.append((vars(dynamo), "_stance"))
-    values = [table[name] for table, name in flags]
-    grad = torch.is_grad_enabled()
-    modes = torch.overrides._get_current_function_mode_stack()
-    dispatch_modes = torch._C._len_torch_dispatch_stack()
-    autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")}
-    nesting = (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting())[1]
-
-    def restore() -> None:
-        _restore_modes(modes, dispatch_modes)
-        for table, known in hooks:
-            for key in table.keys() - known:
-                del table[key]
-        for (table, name), value in zip(flags, values, strict=True):
-            table[name] = value
-        for kind, (enabled, dtype) in autocast.items():
-            torch.set_autocast_enabled(kind, enabled)
-            torch.set_autocast_dtype(kind, dtype)
-        while torch.autocast_decrement_nesting() >= nesting:
-            pass
-        torch.autocast_increment_nesting()
-        torch.set_grad_enabled(grad)
-
-    return restore
-
-
 def has_lost_workers(iterator: Any) -> bool:
     """Whether this is a `DataLoader` iterator with a worker process that has died unexpectedly."""
     workers = zip(getattr(iterator, "_workers", ()), getattr(iterator, "_workers_status", ()), strict=False)

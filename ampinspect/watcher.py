@@ -31,8 +31,8 @@ from .errors import TrainingFailure, UsageError, whole_number
 from .health.monitor import NumericWarning
 from .interrupts import Restoring
 from .measure.hooks import StepRecords
-from .replay.rng import RngState
 from .results import Results
+from .state.rng import RngState
 from .text import Readable
 from .watching.examiner import FailedStep
 from .watching.following import Following

@@ -25,7 +25,7 @@ from ..nested import map_tensors, tensors_in
 from ..numerics.formats import recipe_named
 from ..numerics.scalers import LossScaler
 from ..patch.rules import Patch
-from ..replay.rng import RngState
+from ..state.rng import RngState
 from .allowed import ALLOWED, map_arguments
 from .playback import READ, WEIGHT, RecordedCall, Recording
 from .schema import StoredCall, StoredCapture, StoredRng, StoredScaler, check_fields

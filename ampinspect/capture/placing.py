@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from ..nested import data_in, map_tensors, map_values, walk
-from ..replay.rng import RngState
+from ..state.rng import RngState
 from .files import Capture
 from .playback import RecordedCall, Recording
 

@@ -25,9 +25,10 @@ from ..patch.block import fp32
 from ..replay.batches import fresh_copy
 from ..replay.casting import own_tensors
 from ..replay.job import Job
-from ..replay.python_state import MODULE_SETTINGS, Copier, packages_of
-from ..replay.rng import RngState
 from ..replay.sources import StepSource, batch_size
+from ..state.copying import Copier
+from ..state.kinds import MODULE_SETTINGS, packages_of
+from ..state.rng import RngState
 from ..text import module_label
 from ..trace.ops import Place, at_line
 from .allowed import ALLOWED, bare, writes

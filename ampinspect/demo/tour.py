@@ -12,10 +12,10 @@ from ..disk import write_atomically
 from ..errors import Error
 from ..inspector import Inspector
 from ..patch.config import apply
-from ..replay.rng import seed_everything
 from ..results import REPORT_NAME, Results
 from ..session.exporting import add_patch
 from ..session.view import measured_view
+from ..state.rng import seed_everything
 from ..ui.report import report_page
 from . import job as demo_job
 

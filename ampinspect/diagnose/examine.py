@@ -19,10 +19,10 @@ from ..numerics.formats import FORMATS, FP32, HALF_DTYPES
 from ..numerics.op_facts import Ops
 from ..replay.casting import has_half_compute_dtype
 from ..replay.job import Job
-from ..replay.replays import Replay, judge
+from ..replay.replays import Replay
 from ..replay.state import preserved
 from ..replay.step import Outcome, Symptom
-from ..torch_internals import unsaved_buffers, without_fast_path
+from ..torch_internals import without_fast_path
 from ..trace.blame import Node, Origin
 from ..trace.exceptions import nearest_rounding, refused_value
 from ..trace.graph import UNKNOWN
@@ -31,6 +31,7 @@ from ..trace.ops import Place
 from ..trace.rounding import find_rounding
 from ..trace.tracer import Tracer
 from .failure import Failure, Unexplained
+from .judging import judge
 
 
 # %% ../../nbs/diagnose/01_examine.ipynb #traced-damage
@@ -329,25 +330,6 @@ def _first_seen(outcome: Outcome) -> Place:
     return Place("forward", module)
 
 
-def _without_unread_buffers(replay: Replay, outcome: Outcome) -> Outcome:
-    """Ignore NaN in non-persistent buffers that no loss depends on. Those only log values."""
-    job = replay.job
-    with preserved(job, similar=replay.before, light=replay.before.light):
-        replay.run(probe=(tracer := Tracer(job.model)), forward_only=True)
-    feeding = {node for loss in tracer.losses for node in loss.ancestors(len(tracer.nodes))}
-    read = {node.source.name for node in feeding if node.source}
-    read |= {name for name, written in tracer.bad_state.items() if written in feeding}
-    job.unread |= set(outcome.spoiled) - read
-    return replace(outcome, spoiled=tuple(name for name in outcome.spoiled if name in read))
-
-
-def judge_with_buffers(replay: Replay, outcome: Outcome) -> Outcome:
-    """As `judge`, and NaN in a buffer counts only if training needs that buffer."""
-    if outcome.symptom is Symptom.STATE and unsaved_buffers(replay.job.model).issuperset(outcome.spoiled):
-        outcome = _without_unread_buffers(replay, outcome)
-    return judge(replay, outcome)
-
-
 def _explained(replay: Replay, outcome: Outcome, error: Exception | None) -> Failure | None:
     """`None` for an exception that is no failure. If that is the `error` which the caller has caught, it is raised."""
     try:
@@ -376,7 +358,7 @@ def examine(replay: Replay, outcome: Outcome) -> tuple[Outcome, Failure | None]:
     if error and not can_rewind:
         raise error
     replay = replay.ending_in(outcome)
-    outcome = judge_with_buffers(replay, replace(outcome, error=None))
+    outcome = judge(replay, replace(outcome, error=None))
     if not outcome.failed:
         return outcome, None
     if can_rewind:

@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from ..diagnose.examine import pass_on_unless_numeric
+from ..diagnose.judging import Tick, Trials
 from ..errors import ErrorKind, error_text, log, some_of
 from ..measure.hooks import StepRecord
 from ..numerics.formats import FP32, RECIPES, Recipe
 from ..patch.rules import Patch
 from ..replay.job import Job
-from ..replay.replays import Tick, Trials
 from ..text import html_table, text_table
 from ..torch_internals import is_dense
 from ..trace.shadow import nudge_factors

@@ -10,13 +10,13 @@ import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from ..diagnose.judging import Tick, Trials
 from ..health.audit import Audit, audit, probed_step
 from ..health.gradient_error import LEAST_ERROR, Culprit, GradientError, ProbedStep, find_culprit, line_of
 from ..numerics.formats import FORMATS, RECIPES, Recipe
 from ..patch.rules import Patch, Selector
 from ..replay.casting import patch_of, use_patch
 from ..replay.job import Job
-from ..replay.replays import Tick, Trials
 from ..replay.state import preserved
 from ..text import count, module_label, percent
 from ..trace.shadow import Unrounded

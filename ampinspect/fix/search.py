@@ -12,12 +12,13 @@ from typing import NamedTuple
 from torch import nn
 
 from ..diagnose.examine import pass_on_unless_numeric, trace_failure
+from ..diagnose.judging import Tick, Trials
 from ..errors import Error, ErrorKind, is_out_of_memory
 from ..health.monitor import near_misses, tight_modules
 from ..numerics.formats import FORMATS
 from ..patch.rules import Patch, Selector, is_within
 from ..patch.statements import Statement
-from ..replay.replays import Replay, Tick, Trials
+from ..replay.replays import Replay
 from ..replay.state import preserved
 from ..replay.step import Outcome, Symptom
 from ..text import number

@@ -14,17 +14,18 @@ from torch.utils.flop_counter import flop_registry
 from ..diagnose.advice import advice, advice_by_hand
 from ..diagnose.examine import explain, pass_on_unless_numeric
 from ..diagnose.failure import Remedy
+from ..diagnose.judging import Tick, Trials
 from ..diagnose.wording import no_reference
 from ..errors import ErrorKind, error_text, some_of
 from ..numerics.formats import BF16_TRADE, FORMATS
 from ..patch.edits import edit_html, edit_text
 from ..patch.rules import Patch, members_text
 from ..replay.casting import patch_of, use_patch
-from ..replay.replays import Reference, Replay, Tick, Trials
-from ..replay.rng import RngState
+from ..replay.replays import Reference, Replay
 from ..replay.sources import ANY_ERROR
 from ..replay.state import TrainingState
 from ..replay.step import Outcome
+from ..state.rng import RngState
 from ..text import Readable, count, number, percent, prose_html
 from ..trace.blame import Node
 from ..trace.calls import Call

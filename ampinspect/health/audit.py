@@ -21,11 +21,12 @@ from ampinspect.health.gradient_error import (
 )
 
 from ..diagnose.examine import pass_on_unless_numeric
+from ..diagnose.judging import Tick, Trials
 from ..errors import OutOfBatches, some_of
 from ..numerics.formats import Recipe
 from ..patch.rules import Patch
 from ..patch.statements import location_of
-from ..replay.replays import Replay, Tick, Trials
+from ..replay.replays import Replay
 from ..replay.state import preserved
 from ..replay.step import Outcome
 from ..text import Readable, count, module_label, percent, prose_html

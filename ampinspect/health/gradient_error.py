@@ -14,11 +14,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
+from ..diagnose.judging import Tick
 from ..measure.histograms import sample_of
 from ..measure.ranges import float_values, read_together
 from ..nested import named_tensors, tensors_in
 from ..replay.job import Job
-from ..replay.replays import Replay, Tick
+from ..replay.replays import Replay
 from ..replay.update import Probe
 from ..torch_internals import inside_transform, is_dense, untraced
 from ..trace.backlog import MASK_LEVEL

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..backends import ModelDict, bare_name, find_module, plain_modules, unwrapped, without_peft
 from ..errors import UsageError, did_you_mean, some_of
-from ..interrupts import uninterrupted
+from ..interrupts import deferring_sigint
 from ..text import count
 from ..torch_internals import own_buffers
 from .runtime import keep_in_fp32
@@ -84,15 +84,13 @@ class Patch:
         reasons = {modules[name]: reason for name, reason in self.reasons.items()}
         inside = {part for module in reasons for part in module.modules()}
 
-        def change() -> None:
+        with deferring_sigint():
             keep_in_fp32(model, reasons)
             for module in modules.values():
                 if module not in reasons:
                     vars(module).pop("_fp32_reason", None)
                 if module not in inside:
                     _release(module, entirely=not reasons)
-
-        uninterrupted(change)
 
 
 def members_text(modules: int, lines: int) -> str:

@@ -18,11 +18,11 @@ from ..nested import SEQUENCES, data_in, map_tensors, tensors_in, walk
 from ..numerics.formats import HALF_DTYPES
 from ..state.in_place import LooseState
 from ..state.kinds import Generators
+from ..state.rng import RngState
 from ..state.undo import saved_generator
 from ..text import count
 from ..torch_internals import drop_workers, has_lost_workers
 from .job import Job
-from .rng import RngState
 
 
 # %% ../../nbs/replay/02_batches.ipynb #fresh-copy
@@ -245,5 +245,4 @@ class StepBatches(Sequence[Any]):
         return self.read(self.positions[index])
 
     def __iter__(self) -> Iterator[Any]:
-        safe_point()
         return map(self.read, self.positions)

@@ -18,9 +18,9 @@ from torch import nn
 from ..backends import Models
 from ..measure.ranges import float_values, ranges_of
 from ..nested import cast_floats, data_in, tensors_in, walk
+from ..state.rng import RngState
 from ..torch_internals import untraced
 from .job import Job
-from .rng import RngState
 from .sources import StepSource
 
 

@@ -23,8 +23,8 @@ from ..nested import Contents, parts_of, walk
 from ..numerics.formats import FP32, Recipe
 from ..numerics.scalers import SCALERS, LossScaler
 from ..patch.statements import Statement
+from ..state.rng import RngState
 from ..torch_internals import own_buffers, own_children, own_parameters
-from .rng import RngState
 from .sources import LossFunction, StepSource
 
 # %% ../../nbs/replay/01_job.ipynb #inventory-class

@@ -15,9 +15,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..interrupts import Restoring, WeakTable
+from ..state.rng import RngState
 from ..torch_internals import untraced, without_step_hooks
 from .job import with_inner
-from .rng import RngState
 
 # %% ../../nbs/replay/12_optimizer_state.ipynb #following
 _FOLLOWING = WeakTable[dict[tuple[int, int], frozenset[str] | None]]()  # by optimizer, then by group and dimensions

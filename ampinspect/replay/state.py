@@ -21,12 +21,12 @@ from ..nested import tensors_in
 from ..state.in_place import ChangeDetector
 from ..state.kinds import packages_of
 from ..state.owned import PythonState
+from ..state.rng import RngState
+from ..state.saved_tensors import SavedTensors, emptied
 from ..text import size_text
 from ..torch_internals import own_buffers
 from .casting import forget_cast, patch_of, uncast_model, use_patch
 from .job import Inventory, Job, SavedTable, parameters_of, with_inner
-from .rng import RngState
-from .saved_tensors import SavedTensors, emptied
 from .surroundings import Surroundings, find_references, walker_of
 
 

@@ -16,9 +16,9 @@ from ..nested import Found
 from ..state.in_place import MOST_HELD, LooseState, holds_tensors, is_loose_state
 from ..state.kinds import CONTAINERS
 from ..state.reach import MOST_FOLLOWED, REWOUND, Walker
+from ..state.saved_tensors import SavedTensors
 from ..torch_internals import is_dense, step_hooks_of
 from .job import Job, with_inner
-from .saved_tensors import SavedTensors
 
 
 # %% ../../nbs/replay/13_surroundings.ipynb #references

@@ -14,11 +14,11 @@ from ..interrupts import Restoring
 from ..patch.rules import Patch
 from ..replay.casting import own_tensors, replace_values, uncast_model
 from ..replay.job import Job
-from ..replay.rng import RngState
 from ..replay.surroundings import Surroundings, find_references
 from ..state.copying import Copier
 from ..state.kinds import packages_of
 from ..state.owned import PythonState
+from ..state.rng import RngState
 from ..state.undo import SavedSlots, slots_of
 from ..torch_internals import own_buffers
 

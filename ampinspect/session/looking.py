@@ -15,8 +15,9 @@ from ..health.monitor import tight_modules
 from ..measure.hooks import StepRecord
 from ..replay.evaluation import Evaluation
 from ..replay.replays import Replay
-from ..replay.rng import RngState
-from ..replay.step import ANY_ERROR, Outcome
+from ..replay.sources import ANY_ERROR
+from ..replay.step import Outcome
+from ..state.rng import RngState
 from .run import Run, evaluating, trials_of
 
 
@@ -33,7 +34,7 @@ def replay_step(run: Run, step: int | None = None) -> StepRecord:
     evaluation = run.evaluation if step is None else None
     with trials_of(run, True, earlier, evaluation) as trials:
         first = trials.first
-        outcome = first.run(update=True, catches=ANY_ERROR if evaluation else run.catches)
+        outcome = first.run(update=True, catches=ANY_ERROR if evaluation else run.job.source.catches)
         outcome, diagnosis = diagnosed(first, outcome, () if evaluation else run.history.records)
     record = outcome.record(first.step)
     run.states.revisited = earlier
@@ -66,7 +67,7 @@ def evaluate(run: Run, call: Callable[[Any], object]) -> None:
         exact = None if outcome.loss_finite else replay.reference().outcome
         if exact and exact.failed:
             evaluation = replace(evaluation, masks=True)  # a -inf that fp32 has too was written on purpose
-            replay.job.loss_fn = evaluation.loss_fn(replay.job)
+            replay.job.source = evaluation
             outcome = replay.run(catches=ANY_ERROR)
         outcome, failure = examine(replay, outcome)
     run.states.revisited = None

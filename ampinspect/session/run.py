@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..diagnose.diagnosis import Diagnosis
-from ..diagnose.examine import judge_with_buffers
+from ..diagnose.judging import Trials
 from ..errors import UsageError, some_of
 from ..health.headroom import Survey
 from ..health.monitor import Monitor
@@ -22,13 +22,13 @@ from ..replay.batches import Batches, StepBatches, fresh_copy
 from ..replay.casting import own_tensors, patch_of, use_recipe
 from ..replay.evaluation import Evaluation
 from ..replay.job import Job, each_loss
-from ..replay.replays import Replay, Trials
-from ..replay.rng import RngState
-from ..replay.saved_tensors import SavedTensors
+from ..replay.replays import Replay
 from ..replay.state import TrainingState, copy_sizes, preserved
-from ..replay.step import ANY_ERROR, Outcome
+from ..replay.step import Outcome
 from ..replay.surroundings import find_references
 from ..replay.update import optimizer_tensors
+from ..state.rng import RngState
+from ..state.saved_tensors import SavedTensors
 from .store import StateStore
 from .timeline import EVALUATION, Setting, Timeline
 
@@ -93,11 +93,6 @@ class Run:
     def stale(self) -> bool:
         """Whether the precision or the patch has changed since `record`."""
         return self.record is not None and self._shown_with != self.setting
-
-    @property
-    def catches(self) -> str | None:
-        """A recording is known to end in one exception. Any other means that it does not play here."""
-        return None if self.job.recorded else ANY_ERROR
 
     def position_of(self, step: int) -> int:
         """That of the step's first batch."""
@@ -183,14 +178,14 @@ def trials_of(run: Run, from_last: bool, earlier: Replay | None, evaluation: Eva
     with preserved(run.job, similar=last.before if last else None) as now:
         if shown and from_last and shown.step < run.next_step:
             read = partial(_repeating, shown.batches) if earlier else _reader(run, shown.step)
-            yield Trials(replace(shown, under=recipe), read, judge_with_buffers)
+            yield Trials(replace(shown, under=recipe), read)
             return
         batches = next_batches(run)
         if last and run.pending:
             first = Replay(now.with_rng(last.before.rng), batches, run.next_step, catches=last.catches)
         else:
             first = Replay(now.with_rng(RngState.now(run.job.device)), batches, run.next_step)
-        yield Trials(first, batches.read, judge_with_buffers)
+        yield Trials(first, batches.read)
 
 
 # %% ../../nbs/session/00_run.ipynb #materialise

@@ -16,6 +16,7 @@ import torch
 
 from ..checkpoints.restoring import Restored
 from ..diagnose.diagnosis import Diagnosis, headline
+from ..diagnose.judging import Tick, Trials, judge
 from ..disk import StrPath
 from ..errors import UsageError, is_out_of_memory, log
 from ..fix.compare import Comparison, compare
@@ -33,9 +34,8 @@ from ..patch.rules import Patch, Selector, is_within, select
 from ..patch.statements import Statement
 from ..replay.casting import cast_job, patch_of, saved_placement, use_patch, use_recipe
 from ..replay.job import explaining_devices
-from ..replay.replays import Tick, Trials, judge
-from ..replay.rng import RngState
 from ..replay.state import copy_sizes, what_a_search_needs
+from ..state.rng import RngState
 from ..text import count, module_label
 from .borrowing import Loan, leaving_the_rest
 from .exporting import Export, export_patch, to_export

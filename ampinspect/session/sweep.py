@@ -21,12 +21,13 @@ from ..checkpoints.matching import load_weights, match_weights
 from ..checkpoints.reading import Checkpoint, open_checkpoint
 from ..diagnose.diagnosis import Diagnosis, headline
 from ..diagnose.examine import examine
+from ..diagnose.judging import Tick, Trials, judge
 from ..diagnose.wording import describe
 from ..errors import FileError, OutOfBatches, UsageError
 from ..health.forecast import Forecast, soonest_forecast
 from ..health.headroom import bits_text, survey
 from ..replay.casting import use_recipe
-from ..replay.replays import Replay, Tick, Trials, judge
+from ..replay.replays import Replay
 from ..replay.state import TrainingState
 from ..text import count, module_label, number, text_table
 

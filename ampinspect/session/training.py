@@ -14,9 +14,9 @@ from ..health.writes import WriteProbe, may_lose_updates
 from ..interrupts import Restoring, safe_point
 from ..measure.hooks import StepRecord
 from ..replay.replays import Replay
-from ..replay.rng import RngState
 from ..replay.state import copy_sizes
 from ..replay.step import Outcome, attempt
+from ..state.rng import RngState
 from ..text import size_text
 from ..torch_internals import versions_of
 from .looking import diagnosed, survey_of
@@ -86,7 +86,9 @@ def _step(run: Run, hold_failure: bool) -> StepRecord:
     with Restoring(partial(_roll_back, run, replay, versions, is_first_try)):
         probe = WriteProbe(job) if monitor.updates.is_due and may_lose_updates(job) else None
         in_fp16 = job.recipe.dtype == torch.float16
-        outcome = attempt(job, replay.batches, replay.before, probe=probe, inner_ops=in_fp16, catches=run.catches)
+        outcome = attempt(
+            job, replay.batches, replay.before, probe=probe, inner_ops=in_fp16, catches=job.source.catches
+        )
         outcome, diagnosis = diagnosed(replay, outcome, run.history.records)
         _record(run, replay, outcome, diagnosis, probe)
         if not (diagnosis and hold_failure):

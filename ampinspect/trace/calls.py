@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 
 from ..nested import map_tensors, op_tensors
 from ..numerics.op_facts import Ops
-from ..replay.rng import borrowing_generators
+from ..state.rng import borrowing_generators
 from ..torch_internals import is_dense, is_freed, op_signature
 
 

@@ -14,10 +14,10 @@ import ipywidgets as widgets
 import torch
 
 from ..diagnose.advice import SEARCHED_FOR
+from ..diagnose.judging import Tick
 from ..errors import Error
 from ..fix.suggest import Fix
 from ..numerics.formats import RECIPES
-from ..replay.replays import Tick
 from ..session.session import Session
 from ..session.timeline import PastFailure, what_failed
 from ..session.view import View, current_setting, view_of

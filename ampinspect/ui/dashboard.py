@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import ipywidgets as widgets
 
-from ..interrupts import uninterrupted
+from ..interrupts import deferring_sigint
 from ..numerics.formats import RECIPES
 from ..patch.config import CONFIG_NAME
 from ..patch.edits import DIFF_NAME
@@ -255,8 +255,9 @@ class Dashboard:
         except (Exception, KeyboardInterrupt) as error:
             said = panels.banner("failed", controls.error_html(error, measuring=True))
             self.page.message.value = self.page.message.value or said
-            with contextlib.suppress(Exception):  # a fault in a panel must not stop the training that called us
-                uninterrupted(lambda: self._draw(view_of(self._session)))
+            # A fault in a panel must not stop the training that called us.
+            with contextlib.suppress(Exception), deferring_sigint():
+                self._draw(view_of(self._session))
             if isinstance(error, KeyboardInterrupt):
                 raise
 
@@ -282,8 +283,8 @@ class Dashboard:
                 with contextlib.suppress(KeyboardInterrupt), page.progress("Measuring", None):  # the page says so
                     self._redraw()
             self._saved.follow(click=True)
-            with contextlib.suppress(KeyboardInterrupt):
-                uninterrupted(self._saved.write)
+            with contextlib.suppress(KeyboardInterrupt), deferring_sigint():
+                self._saved.write()
         finally:
             self._busy = False
             session.progress = usual_progress

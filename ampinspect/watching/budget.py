@@ -16,7 +16,7 @@ from ..backends import is_alone
 from ..capture.files import Capture
 from ..distributed_internals import collective_timeout
 from ..errors import OutOfRoom, OutOfTime
-from ..replay.storing import existing_part
+from ..state.storing import existing_part
 from ..text import size_text
 
 # %% ../../nbs/watching/14_budget.ipynb #memory-functions

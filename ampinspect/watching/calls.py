@@ -19,8 +19,9 @@ from ..measure.ranges import Range, float_values, ranges_of
 from ..nested import map_tensors, named_tensors, tensors_in
 from ..numerics.formats import HALF_DTYPES
 from ..patch.rules import own_forward
-from ..replay.python_state import Copier, packages_of
-from ..replay.rng import RngState
+from ..state.copying import Copier
+from ..state.kinds import packages_of
+from ..state.rng import RngState
 from ..torch_internals import half_dtype_behind, hook_target, inside_transform, is_batched, versions_of
 from .snapshots import Layout, Snapshot
 from .tape import Constant, Provenance, TapedCall, Value

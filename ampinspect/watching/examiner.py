@@ -20,7 +20,7 @@ from ..diagnose.wording import offering
 from ..errors import TrainingFailure, log
 from ..health.monitor import NumericWarning
 from ..replay.step import Symptom
-from ..replay.storing import overflowing_to
+from ..state.storing import overflowing_to
 from ..text import number
 from .budget import deadline_alone
 from .findings import Findings, Journal, Report, is_unexplained

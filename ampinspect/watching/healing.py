@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from ..backends import own_rank
 from ..diagnose.diagnosis import Diagnosis
+from ..diagnose.judging import Trials
 from ..errors import Error, UsageError, error_text, log
 from ..fix.suggest import Fix, suggest_fix, without_next_call
 from ..patch.config import CONFIG_NAME, PrecisionConfig, config_of
@@ -19,11 +20,10 @@ from ..patch.rules import Patch
 from ..patch.runtime import apply_patch
 from ..replay.casting import patch_of
 from ..replay.job import parameters_of
-from ..replay.replays import Trials
-from ..replay.rng import GENERATORS
 from ..replay.state import preserved
 from ..replay.update import all_finite, gradients_of
 from ..results import Results
+from ..state.rng import GENERATORS
 from ..torch_internals import unsaved_buffers
 from .clock import Step
 from .findings import Findings, Report

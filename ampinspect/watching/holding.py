@@ -25,7 +25,7 @@ from ..nested import tensors_in
 from ..numerics.scalers import LossScaler
 from ..replay.casting import own_tensors, replace_values
 from ..replay.step import Outcome, Symptom
-from ..replay.storing import bytes_of
+from ..state.storing import bytes_of
 from ..torch_internals import is_dense, is_freed
 from .budget import check_memory
 from .calls import ModuleCall

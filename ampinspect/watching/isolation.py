@@ -13,21 +13,28 @@ from typing import Any
 import torch
 from torch import nn
 
+from ampinspect.backends import (
+    Backend,
+    Whole,
+    is_distributed,
+    is_distributed_hook,
+    plain_names,
+    unsharded_class,
+    unwrapped,
+)
 from ampinspect.torch_internals import (
     HOOK_TABLES,
     OpOverload,
-    TorchDispatchMode,
     is_dense,
     own_buffers,
     own_parameters,
 )
 
-from ..backends import Backend, Whole, is_distributed, plain_names, unwrapped
+from ..measure.modes import OpMode
 from ..patch.rules import Patch, own_forward
 from ..state.copying import Copier
 from ..state.kinds import MODULE_SETTINGS, is_plain_data, packages_of
-from ..state.reach import users_functions as users_functions
-from ..state.reach import within_reach as within_reach
+from ..state.reach import within_reach
 from ..state.shared import LARGEST_RESTORED, SharedState
 from .hooks import hook_tables
 from .snapshots import Snapshot
@@ -76,7 +83,7 @@ class _ModelCopier(Copier):
         return made
 
     def _module(self, module: nn.Module) -> nn.Module:
-        made: nn.Module = object.__new__(self._backend.unsharded_class(module))
+        made: nn.Module = object.__new__(unsharded_class(module))
         self.made[id(module)] = module, made
         then = self._before.attributes.get(self._backend.name_of(module), vars(module))  # type: ignore[arg-type]
         attributes = {name: value for name, value in then.items() if name not in MODULE_SETTINGS}
@@ -92,7 +99,7 @@ class _ModelCopier(Copier):
         for name in (*forward_hooks, *backward_hooks):
             hooks = vars(made)[name]
             for key, hook in list(hooks.items()):
-                if name in backward_hooks or self._backend.is_distributed_hook(hook):
+                if name in backward_hooks or is_distributed_hook(hook):
                     del hooks[key]
         return made
 
@@ -101,11 +108,11 @@ _TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 
 
 # %% ../../nbs/watching/15_isolation.ipynb #isolated-class
-class _NoCollectives(TorchDispatchMode):
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise RuntimeError(f"the model calls {func}, which one rank cannot replay alone")
-        return func(*args, **(kwargs or {}))
+class _NoCollectives(OpMode):
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "c10d" in op.namespace:
+            raise RuntimeError(f"the model calls {op}, which one rank cannot replay alone")
+        return op(*args, **kwargs)
 
 
 def _can_be_written(thing: object) -> bool:
@@ -161,6 +168,6 @@ class IsolatedCopy:
     @contextlib.contextmanager
     def guard(self, weights: Iterable[torch.Tensor] = ()) -> Iterator[None]:
         """Undo whatever a call of the copy does to anything else, and to the gradients of these other `weights`."""
-        alone = _NoCollectives() if is_distributed() else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+        alone = _NoCollectives() if is_distributed() else contextlib.nullcontext()
         with self.shared.guard(weights), alone:
             yield

@@ -19,7 +19,7 @@ from ..diagnose.advice import USE_TRACE
 from ..diagnose.wording import describe
 from ..errors import ErrorKind, Raised, log
 from ..nested import op_tensors
-from ..replay.rng import RngState
+from ..state.rng import RngState
 from ..torch_internals import has_compiled_anything, is_capturing_graph, untraced
 from .calls import ModuleCall
 from .hooks import noting_silent_hooks

@@ -18,8 +18,8 @@ from ..nested import SCALARS, cast_floats, map_tensors, tensors_in
 from ..numerics.formats import BF16_MIXED, BF16_TRUE, FP16_MASTER, FP16_MIXED, FP32, HALF_DTYPES, Recipe
 from ..numerics.scalers import LossScaler
 from ..patch.rules import own_forward
-from ..replay.python_state import MODULE_SETTINGS
-from ..replay.rng import RngState
+from ..state.kinds import MODULE_SETTINGS
+from ..state.rng import RngState
 from ..torch_internals import versions_of
 from .calls import ModuleCall, is_broken
 from .recorder import Pass, PassKind, is_scalers

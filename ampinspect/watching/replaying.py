@@ -22,12 +22,12 @@ from ..measure.ranges import range_of
 from ..numerics.autocast import cuda_policy
 from ..replay.casting import use_recipe
 from ..replay.replays import Replay
-from ..replay.rng import borrowing_generators
 from ..replay.state import TrainingState
+from ..state.kinds import LARGEST_COPIED
+from ..state.rng import borrowing_generators
 from .holding import HeldStep
 from .muting import muted
 from .recorder import PassKind
-from .snapshots import LARGEST_COPIED
 
 
 # %% ../../nbs/watching/19_replaying.ipynb #staging

@@ -17,8 +17,7 @@ from ..distributed_internals import computing_device
 from ..nested import SCALARS, Contents, parts_of, walk
 from ..numerics.formats import HALF_DTYPES
 from ..state.copying import Copier
-from ..state.kinds import LARGEST_COPIED as LARGEST_COPIED
-from ..state.kinds import is_plain_data, packages_of, state_names
+from ..state.kinds import LARGEST_COPIED, is_plain_data, packages_of, state_names
 from ..torch_internals import own_buffers
 from .hooks import hook_tables
 

@@ -38,11 +38,11 @@ from ..numerics.cuda_kernels import ASSERTS, refusal
 from ..numerics.formats import HALF_DTYPES
 from ..numerics.op_facts import Functions
 from ..patch.runtime import autocast_device
-from ..replay.rng import RngState
 from ..replay.step import stepping
+from ..state.kinds import LARGEST_COPIED
+from ..state.rng import RngState
 from ..trace.ops import is_plumbing
 from .signals import is_from_signal_handler
-from .snapshots import LARGEST_COPIED
 
 # %% ../../nbs/watching/01_tape.ipynb #entries
 _NUMBERS = itertools.count()

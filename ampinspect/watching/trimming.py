@@ -24,11 +24,11 @@ from ..measure.modes import OpMode
 from ..nested import map_tensors, map_values, op_tensors, tensors_in, with_parts
 from ..numerics.op_facts import Functions
 from ..replay.job import Job
-from ..replay.python_state import is_library, names_in
 from ..replay.update import Probe
+from ..state.kinds import is_library
+from ..state.reach import names_in, users_functions, within_reach
 from ..torch_internals import OpOverload, forward_hooks_of, is_dense
 from ..trace.calls import computes_nothing
-from .isolation import users_functions, within_reach
 from .replaying import Staged, playing
 
 

@@ -8,7 +8,7 @@ from helpers import Apply, assert_same, healthy_job, inspect_case, overflowing_j
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.replay.saved_tensors import SavedTensors
+from ampinspect.state.saved_tensors import SavedTensors
 
 
 def test_an_optimizer_with_hooks_is_never_stepped_on_trust():
@@ -33,9 +33,8 @@ def test_no_activation_outlives_its_use():
     assert alive_in_backward == [False, False]
 
 
-@pytest.mark.parametrize(("rewind", "is_small", "copies"), [(True, False, 2), (True, True, 3), (False, True, 0)])
-def test_copies_of_the_weights(rewind, is_small, copies, monkeypatch):
-    monkeypatch.setattr("ampinspect.session.run._SMALL_STATE", 2**22 * is_small)
+@pytest.mark.parametrize(("rewind", "copies"), [(True, 2), (False, 0)])
+def test_copies_of_the_weights(rewind, copies):
     job = healthy_job()
     inspector = Inspector(**job, rewind=rewind)
     inspector.run(5)

@@ -18,7 +18,7 @@ from torch import nn
 import ampinspect
 from ampinspect import Inspector
 from ampinspect.replay import storing
-from ampinspect.replay.saved_tensors import SavedTensors
+from ampinspect.state.saved_tensors import SavedTensors
 
 pytestmark = pytest.mark.usefixtures("on_disk")
 WIDTH = 128

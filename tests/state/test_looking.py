@@ -309,8 +309,8 @@ def test_a_capture_only_borrows_the_model():
 
 
 def test_an_inspector_that_cannot_be_made_gives_the_model_back(monkeypatch):
-    monkeypatch.setattr("ampinspect.replay.storing._MOST_IN_MEMORY", 0)
-    monkeypatch.setattr("ampinspect.replay.storing._SPARE_DISK", 2**62)
+    monkeypatch.setattr("ampinspect.state.storing._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("ampinspect.state.storing._SPARE_DISK", 2**62)
     model = nn.Linear(128, 128).half()
     with pytest.raises(ampinspect.Error, match="TMPDIR"):
         Inspector(model, [torch.ones(128)], lambda model, x: model(x).sum())

@@ -71,9 +71,7 @@ def t5():
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2, 3))])
-def test_all_views_agree_after_any_actions(seed, tmp_path, monkeypatch, saved_outputs):  # noqa: F811
-    if seed % 2:
-        monkeypatch.setattr("ampinspect.session.run._SMALL_STATE", 0)
+def test_all_views_agree_after_any_actions(seed, tmp_path, saved_outputs):  # noqa: F811
     choice, stopper = random.Random(seed), Stopper(classify)
     page, failed_sets = Page(inspector := Inspector(**overflowing_job(loss_fn=stopper))), set()
 
@@ -172,15 +170,13 @@ def test_an_interrupt_while_measuring_leaves_one_moment(t5):
     assert "own hooks" not in t5.html and listed_step(t5.html) == 15
 
 
-@pytest.mark.parametrize(("is_small", "compared"), [(True, 20), (False, 21)])
-def test_an_interrupted_run_shows_its_last_finished_step(t5, monkeypatch, is_small, compared):
-    monkeypatch.setattr(t5.inspector._session.run, "_is_small", is_small)
+def test_an_interrupted_run_shows_its_last_finished_step(t5):
     tick(t5, DOWN)
     t5.stopper.calls_left = 9
     run(t5, 5000)
     assert "Interrupted" in t5.html and "through step 20" in t5.html and listed_step(t5.html) == 20
     tick(t5, UP)
-    assert f"Before: Step {compared}" in t5.html and f"After: Step {compared}" in t5.html
+    assert "Before: Step 21" in t5.html and "After: Step 21" in t5.html
 
 
 def test_every_saved_copy_follows_a_click_and_may_be_out_of_date(saved_outputs):  # noqa: F811

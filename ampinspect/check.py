@@ -30,7 +30,8 @@ def loaded_job(path: Path) -> Iterator[ModuleType]:
         source = path.read_bytes()
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}. Give a Python file that defines build().") from None
-    module, folder = ModuleType("ampinspect_job"), str(path.resolve().parent)
+    module = ModuleType("ampinspect_job")
+    folder = str(path.resolve().parent)
     module.__file__ = str(path.resolve())
     sys.modules[module.__name__] = module
     sys.path.insert(0, folder)
@@ -62,7 +63,8 @@ _SILENT_DAMAGE = ("swallowed_overflow", "lost_update")  # no NaN shows, but the 
 def _write(inspector: Inspector, fix: Fix | None, out: Path, failed: bool) -> None:
     from ampinspect.ui.report import report_page
 
-    session, results = inspector._session, Results(out)
+    session = inspector._session
+    results = Results(out)
     report = results.add(REPORT_NAME, report_page(measured_view(session, any_size=True), writer="check"))
     try:
         exports = add_patch(results, session.job, fix._patch) if fix else []
@@ -83,7 +85,8 @@ def check(path: Path, steps: int | None, default_steps: int, out: Path, seed: in
     """
     seed_everything(seed)
     with loaded_job(path) as module:
-        arguments, known = build_job(module), inspect.signature(Inspector).parameters
+        arguments = build_job(module)
+        known = inspect.signature(Inspector).parameters
         if unknown := [str(name) for name in arguments if name not in known]:
             raise FileError(
                 f"build() returns {unknown[0]!r}, which Inspector does not take.{did_you_mean(unknown[0], known)}"

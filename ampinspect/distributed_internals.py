@@ -61,10 +61,12 @@ def unflattened(handle: Any) -> dict[tuple[int, str], torch.nn.Parameter]:
 
     Unlike `summon_full_params`, it does not change FSDP's state, so it is safe between backward and the update.
     """
-    flat, group = handle.flat_param, handle.process_group
+    flat = handle.flat_param
+    group = handle.process_group
     shards = [flat._local_shard.detach().to(handle.device)]
     if handle.uses_sharded_strategy:
-        own, shards = shards[0], [torch.empty_like(shards[0]) for _ in range(group.size())]
+        own = shards[0]
+        shards = [torch.empty_like(shards[0]) for _ in range(group.size())]
         torch.distributed.all_gather(shards, own, group)
     sizes = flat._numels_with_padding
     pieces = torch.split(torch.cat(shards).cpu()[: sum(sizes)], list(sizes))

@@ -33,7 +33,8 @@ class TrainingFailure(Error):
 
     def __init__(self, diagnosis: object, capture: object = None) -> None:
         super().__init__(diagnosis, capture)
-        self.diagnosis, self.capture = diagnosis, capture
+        self.diagnosis = diagnosis
+        self.capture = capture
 
     def __str__(self) -> str:
         return str(self.diagnosis) + (f"\n  The step is saved in {self.capture}" if self.capture else "")

@@ -124,17 +124,21 @@ class Inspector:
     ) -> None:
         clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
         init_scale = None if init_scale is None else positive_number("init_scale", init_scale)
-        loss_fn, accumulate = models_own_loss if loss_fn is None else loss_fn, whole_number("accumulate", accumulate, 1)
+        loss_fn = models_own_loss if loss_fn is None else loss_fn
+        accumulate = whole_number("accumulate", accumulate, 1)
         optimizers, schedulers = ([unprepared(one) for one in listed(given)] for given in (optimizer, lr_scheduler))
-        job = Job(model := root_of(model), loss_fn, optimizers, schedulers, clip_norm, accumulate)
-        job.recipe, job.scaler = recipe_named(precision), make_scaler(scaler)
+        model = root_of(model)
+        job = Job(model, loss_fn, optimizers, schedulers, clip_norm, accumulate)
+        job.recipe = recipe_named(precision)
+        job.scaler = make_scaler(scaler)
         check_job(job)
         for scheduler in schedulers:
             if hasattr(scheduler, "optimizer") and scheduler.optimizer not in optimizers:
                 trust_step_order(scheduler)
         job.device = choose_device(device, model)
         job.moved_to_gpu = job.device.type != "cpu" and all(weight.is_cpu for weight in model.parameters())
-        stream, saved = Batches(batches, job), None if checkpoint is None else open_checkpoint(checkpoint, model)
+        stream = Batches(batches, job)
+        saved = None if checkpoint is None else open_checkpoint(checkpoint, model)
 
         if lazy_modules(model):
             materialise(job, stream.read(0))
@@ -163,7 +167,8 @@ class Inspector:
         The capture holds the loss code. A `loss_fn` replaces it, and its batch is what the model was called with: the
         one argument, a tuple of them, or a dict of keyword arguments.
         """
-        model, capture = root_of(model), read_capture(path)
+        model = root_of(model)
+        capture = read_capture(path)
         ran_on_cpu = capture.device == torch.device("cpu") and all(weight.is_cpu for weight in model.parameters())
         chosen = choose_device("cpu" if device is None and ran_on_cpu else device, model)
         return cls._on(reopen(capture, model, loss_fn, chosen))
@@ -194,11 +199,13 @@ class Inspector:
 
     @classmethod
     def _on(cls, session: Session) -> Self:
-        (inspector := cls.__new__(cls))._adopt(session)
+        inspector = cls.__new__(cls)
+        inspector._adopt(session)
         return inspector
 
     def _adopt(self, session: Session) -> None:
-        self._session, session.progress = session, progress_bar
+        self._session = session
+        session.progress = progress_bar
         self._dashboard: Dashboard | None = None
         make_current(self)
 
@@ -315,7 +322,8 @@ class Inspector:
 
         It says which losses differ from those of fp32 by more than noise.
         """
-        session, steps = self._session, whole_number("steps", steps, least=1)
+        session = self._session
+        steps = whole_number("steps", steps, least=1)
         if not session.patch and not session.fix and session.diagnosis and session.diagnosis.fp32_fixes:
             session.suggest_fix(steps)
         return session.compare(steps, session.patch or (session.fix._patch if session.fix else Patch()))
@@ -325,11 +333,13 @@ class Inspector:
 
         The batches are the next ones, starting with that of the failed step if there is one.
         """
-        session, batches = self._session, whole_number("batches", batches, least=1)
+        session = self._session
+        batches = whole_number("batches", batches, least=1)
 
         def measure() -> Sweep:
             run = session.run
-            series, steps = find_series(checkpoints, session.job.model), math.ceil(batches / session.job.accumulate)
+            series = find_series(checkpoints, session.job.model)
+            steps = math.ceil(batches / session.job.accumulate)
             with (
                 session.progress("Sweeping", len(series.entries) * steps) as tick,
                 run.trials(bool(session.diagnosis) and not (run.evaluation or run.revisits)) as trials,
@@ -373,7 +383,8 @@ class Inspector:
         from ampinspect.ui.plots import check_plot_name, figure_named
 
         session = self._session
-        check_plot_name(view, modules := session.run.history.modules)
+        modules = session.run.history.modules
+        check_plot_name(view, modules)
         shown = measured_view(session, any_size=True)
         return model_graph(session, shown) if view == "graph" and view not in modules else figure_named(shown, view)
 

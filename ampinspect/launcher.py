@@ -122,7 +122,9 @@ def _last_line(run: "WatchedRun | None") -> str:
 
 
 # %% ../nbs/15_launcher.ipynb #launch-class
-HEALTHY, FAILURE_FOUND, COULD_NOT_RUN = 0, 1, 2
+HEALTHY = 0
+FAILURE_FOUND = 1
+COULD_NOT_RUN = 2
 
 
 class _Prefixed(logging.Formatter):

@@ -70,7 +70,8 @@ class Log(Readable):
 
 # %% ../nbs/09_log_report.ipynb #make-log
 def _is_a_log(tally: Tally) -> bool:
-    stop, crash = tally.ending.stop, tally.ending.crash
+    stop = tally.ending.stop
+    crash = tally.ending.crash
     notices = stop or tally.warning or tally.overflows.reported() is not None or tally.losses.nan_validation
     validated = tally.losses.has_validated and tally.clock.step is not None
     died = tally.gap.is_nan or (crash and crash.entry.format.meaning)

@@ -52,7 +52,8 @@ def with_parts(thing: Any, parts: dict[Any, Any]) -> Any:
         return getattr(thing, "_make", type(thing))(parts.values())
     if type(thing) is dict:
         return dict(parts)
-    set_parts(made := copy.copy(thing), parts)
+    made = copy.copy(thing)
+    set_parts(made, parts)
     return made
 
 
@@ -85,7 +86,8 @@ def walk(roots: Sequence[tuple[str, object]], inside: Callable[[Any], dict[Any, 
         key, value, parent = waiting.pop()
         if id(value) not in seen and not isinstance(value, SCALARS):
             seen[id(value)] = value
-            yield (found := Found(value, {} if isinstance(value, torch.Tensor) else inside(value), key, parent))
+            found = Found(value, {} if isinstance(value, torch.Tensor) else inside(value), key, parent)
+            yield found
             waiting += [(key, part, found) for key, part in reversed(found.parts.items())]
 
 

@@ -38,7 +38,8 @@ def _are_alike(one: nn.Module, other: nn.Module) -> bool:
     """Whether these have one class, and matrices of one shape. Sharding makes a subclass, or flattens the weights."""
     if unsharded_class(one) is not unsharded_class(other):
         return False
-    ours, theirs = _matrix_shapes(one), _matrix_shapes(other)
+    ours = _matrix_shapes(one)
+    theirs = _matrix_shapes(other)
     return all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
 
 
@@ -50,7 +51,8 @@ def _matrix_shapes(module: nn.Module) -> dict[str, torch.Size]:
 def are_twins(one: nn.Module, other: nn.Module) -> bool:
     if not _are_alike(one, other):  # the quick test first
         return False
-    ours, theirs = plain_modules(one), plain_modules(other)
+    ours = plain_modules(one)
+    theirs = plain_modules(other)
     return ours.keys() == theirs.keys() and all(_are_alike(ours[name], theirs[name]) for name in ours)
 
 

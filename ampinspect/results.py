@@ -16,7 +16,8 @@ from .patch.edits import DIFF_NAME
 from .patch.rules import Patch, select_modules
 
 # %% ../nbs/08_results.ipynb #is-result
-DIAGNOSIS_NAME, REPORT_NAME = "diagnosis.json", "report.html"
+DIAGNOSIS_NAME = "diagnosis.json"
+REPORT_NAME = "report.html"
 _NAMES = (DIAGNOSIS_NAME, REPORT_NAME, CONFIG_NAME, DIFF_NAME)
 
 

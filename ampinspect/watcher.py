@@ -109,7 +109,8 @@ class Watch:
                     self.run.trace.close(error)
 
     def _make_room_beside(self, other: "Watch") -> None:
-        settings, theirs = self.run.settings, other.run
+        settings = self.run.settings
+        theirs = other.run
         if not theirs.settings.launched:
             # A cell that is run again replaces its watcher. A trace covers every model, so a second would repeat it.
             if other._key == self._key or (settings.trace and theirs.trace):
@@ -187,7 +188,8 @@ class Watcher(Readable):
 
     def metrics(self) -> dict[str, float]:
         """The latest loss scale and the headroom of the tightest module, for a logger."""
-        records, tightest = self._run.journal.history.records, self._run.journal.tightest
+        records = self._run.journal.history.records
+        tightest = self._run.journal.tightest
         figures = {"amp/loss_scale": records[-1].scale} if records else {}
         return figures | ({"amp/headroom_bits": tightest.bits} if tightest else {})
 
@@ -301,6 +303,7 @@ def watch(
         raise UsageError(
             "Give watch the model too, or no arguments at all: then it finds the optimizer and the scaler."
         )
-    max_captures, first_step = whole_number("max_captures", max_captures, 0), whole_number("first_step", first_step, 0)
+    max_captures = whole_number("max_captures", max_captures, 0)
+    first_step = whole_number("first_step", first_step, 0)
     settings = Settings(Path(out).expanduser(), on_failure, max_captures, first_step, replay, trace, steps)
     return Watcher(None if model is None else Backend(model, optimizer, scaler), settings)

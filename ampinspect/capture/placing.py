@@ -61,7 +61,8 @@ def _rng_on(rng: RngState, now: RngState, recorded: torch.device | None) -> RngS
 
 def placed(capture: Capture, device: torch.device) -> Recording:
     """The capture's recording, ready to play on this device."""
-    place, now = device_map(capture.device, device), RngState.now(device)
+    place = device_map(capture.device, device)
+    now = RngState.now(device)
     calls = [replace(_as_move(call), rng=None) for call in capture.recording.calls]
     found = walk([("", calls)], data_in)
     on_host = {at.value.batch_sizes for at in found if isinstance(at.value, PackedSequence)}

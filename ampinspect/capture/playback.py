@@ -35,7 +35,8 @@ from .allowed import ALLOWED, bare, writes
 
 # %% ../../nbs/capture/01_playback.ipynb #recording
 Link = tuple[int, str]  # the position of an earlier call and the name of one of its results, or `WEIGHT` and a name
-WEIGHT, READ = -1, "read"
+WEIGHT = -1
+READ = "read"
 
 
 @dataclass
@@ -124,7 +125,8 @@ class _Feed:
     """The gradients for some outputs, unscaled."""
 
     def __init__(self, used: list[tuple[torch.Tensor, torch.Tensor | None]], recorded_scale: float) -> None:
-        self._recorded_scale, self._fed = recorded_scale, list[torch.Tensor]()
+        self._recorded_scale = recorded_scale
+        self._fed = list[torch.Tensor]()
         self._wanted = [(output.shape, output.dtype, output.device, gradient) for output, gradient in used]
         for position, (output, gradient) in enumerate(used):
             if gradient is not None:
@@ -142,7 +144,8 @@ class _Feed:
 
 def _value(outputs: list[torch.Tensor], spoils_loss: str) -> torch.Tensor:
     """The sum of the scalar outputs, which usually is the model's own loss, or else of the outputs' means."""
-    means, has_scalar = [], any(output.numel() == 1 for output in outputs)
+    means = []
+    has_scalar = any(output.numel() == 1 for output in outputs)
     for output in filter(torch.numel, outputs):
         values = (output.detach().abs() if output.is_complex() else output.detach()).float()
         if spoils_loss != "anything":
@@ -171,7 +174,9 @@ class _Player:
     job: Job
 
     def __call__(self, model: Models, calls: list[RecordedCall]) -> torch.Tensor:
-        recording, modules, results = self.recording, plain_modules(root_of(model)), list[dict[str, torch.Tensor]]()
+        recording = self.recording
+        modules = plain_modules(root_of(model))
+        results = list[dict[str, torch.Tensor]]()
         as_recorded = not RngState.now(self.job.device).moved_since(recording.rng)
         links = [link for call in calls for link in call.links.values()] + [recording.loss or (0, "")]
         uses_attributes = {at for at, name in links if name.startswith("@")}
@@ -208,13 +213,15 @@ class _Player:
             return _value([output for output, _ in used], self.recording.spoils_loss).requires_grad_()
         used = [(output, gradient) for output, gradient in used if output.requires_grad]
         ends = [output for output, _ in used]
-        value, feed = _value(ends, self.recording.spoils_loss), _Feed(used, self.recording.scaler.scale)
+        value = _value(ends, self.recording.spoils_loss)
+        feed = _Feed(used, self.recording.scaler.scale)
         loss: torch.Tensor = _StandIn.apply(value, feed, *ends)  # type: ignore[no-untyped-call]
         return loss
 
     @contextlib.contextmanager
     def _precision(self, call: RecordedCall) -> Iterator[None]:
-        recipe, changed = self.job.recipe, self.job.recipe != self.recording.recipe
+        recipe = self.job.recipe
+        changed = self.job.recipe != self.recording.recipe
         dtype = recipe.dtype if recipe.autocast else None
         override = only_to(dtype, other_threads=not self.job.isolation) if changed else {}
         dtype = dtype if changed else call.autocast_dtype or dtype
@@ -228,7 +235,8 @@ class _Player:
             yield
 
     def _module(self, call: RecordedCall, modules: dict[str, nn.Module], args: Any, kwargs: Any) -> dict[str, Any]:
-        module, dtype = modules[call.module or ""], self.job.recipe.model_dtype
+        module = modules[call.module or ""]
+        dtype = self.job.recipe.model_dtype
         _set_attributes(modules, call.attributes)
         args, kwargs = Copier(packages_of(modules.values()))(
             (args, kwargs)
@@ -246,7 +254,8 @@ class _Player:
         return self.recording.recipe.autocast and any(at >= last for at, _ in call.links.values())
 
     def _function(self, call: RecordedCall, args: Any, kwargs: Any) -> dict[str, Any]:
-        name, recipe = call.function or "", self.job.recipe
+        name = call.function or ""
+        recipe = self.job.recipe
         if name == READ:
             if _reads_the_same(*args):
                 raised = Raised(self.recording.raised or "")
@@ -271,9 +280,12 @@ def function_results(name: str, args: Any, result: Any) -> Iterator[tuple[str, t
 
 # %% ../../nbs/capture/01_playback.ipynb #recorded-job
 def _input_name(calls: list[RecordedCall], path: str) -> str:
-    if not (found := re.fullmatch(r"batch\[(\d+)\]\.(args|kwargs|attributes)\[(.*?)\](.*)", path)):
+    found = re.fullmatch(r"batch\[(\d+)\]\.(args|kwargs|attributes)\[(.*?)\](.*)", path)
+    if not found:
         return path
-    call, key, rest = calls[int(found[1])], found[3].strip("'"), found[4]
+    call = calls[int(found[1])]
+    key = found[3].strip("'")
+    rest = found[4]
     if found[2] == "attributes":
         return f"the attribute {rest} of {module_label(key)}"
     callee = module_label(call.module) if call.function is None else bare(call.function).strip("_")

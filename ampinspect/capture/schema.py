@@ -125,7 +125,8 @@ def _fields_of(kind: Any) -> dict[str, Any]:
 
 
 def _fits(value: Any, kind: Any) -> bool:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if typing.is_typeddict(kind):
         return isinstance(value, Mapping) and not _bad_fields(value, kind)
     if origin in (types.UnionType, typing.Union):

@@ -92,7 +92,8 @@ def read_distributed(folder: Path) -> Any:
             with reading(path):
                 data = files[path][place["offset"] :][: place["length"]]
                 pieces[entry["fqn"]][tuple(entry.get("offset") or ())] = load_saved(data, path, allowance)
-        paths, entries = index.get("planner_data") or {}, {}
+        paths = index.get("planner_data") or {}
+        entries = {}
         for name, about in index["state_dict_metadata"].items():
             value = _joined(about["size"], pieces[name], allowance) if "size" in about else pieces[name][()]
             entries[tuple(paths.get(name, [name]))] = value
@@ -121,7 +122,8 @@ def _companion(read: Callable[[Path], Any], *paths: Path) -> Any:
 
 def _shards(index: Path) -> dict[str, Any]:
     with reading(index):
-        homes, weights = _json(index)["weight_map"], {}
+        homes = _json(index)["weight_map"]
+        weights = {}
         for path in dict.fromkeys(_file_in(index.parent, name) for name in homes.values()):
             weights.update(load_tensor_file(path))
     if missing := [name for name in homes if name not in weights]:
@@ -191,7 +193,8 @@ def _folder(folder: Path) -> Any:
         return _deepspeed(states)
     if any(folder.glob("*.distcp")):
         raise FileError(f"{folder} lacks its hidden file .metadata: the save did not finish, or a copy left it out.")
-    if len(inside := checkpoints_in(folder)) == 1:
+    inside = checkpoints_in(folder)
+    if len(inside) == 1:
         return gather(inside[0])
     if inside:
         names = some_of([path.name for path in inside])

@@ -103,7 +103,8 @@ def scaler_in(saved: Mapping[Any, Any]) -> dict[str, float] | None:
         settings = {key: at(state, key) for key in ("growth_factor", "backoff_factor", "growth_interval")}
         settings |= {"_growth_tracker": at(state, "_growth_tracker")}
         for key in ("scale", "loss_scale", "cur_scale"):
-            if (scale := _number(at(state, key))) is not None:
+            scale = _number(at(state, key))
+            if scale is not None:
                 known = {name: number for name, value in settings.items() if (number := _number(value))}
                 return known | {"scale": float(scale)}
         return None
@@ -122,7 +123,8 @@ def optimizers_in(saved: Mapping[Any, Any]) -> list[dict[str, Any]]:
     """The state dict of each optimizer, without any wrapper around it."""
 
     def read(state: Any) -> dict[str, Any] | None:
-        groups, per_weight = at(state, "param_groups"), at(state, "state")
+        groups = at(state, "param_groups")
+        per_weight = at(state, "state")
         if not isinstance(groups, list):
             return None
         return {"param_groups": groups, "state": dict(per_weight) if isinstance(per_weight, Mapping) else {}}
@@ -185,7 +187,8 @@ def located(saved: Mapping[Any, Any], models: Sequence[str] = ()) -> tuple[Mappi
     if weights := weights_in(saved):
         return saved, weights
     parts = [value for name, value in saved.items() if "_extra_state" not in str(name) and isinstance(value, Mapping)]
-    if (weights := _state_dict(saved)) and ("_modules" in saved or not any(map(_state_dict, parts))):
+    weights = _state_dict(saved)
+    if weights and ("_modules" in saved or not any(map(_state_dict, parts))):
         # A plain state dict, whose entry named `step` would be a buffer; or one with a few notes added to it.
         notes = {name: value for name, value in weights.items() if isinstance(value, int | float | str)}
         return notes, {name: value for name, value in weights.items() if name not in notes or "_extra_state" in name}
@@ -271,7 +274,8 @@ def open_checkpoint(source: object, model: nn.Module | None = None) -> Checkpoin
         raise UsageError(f"A checkpoint must be a state dict, a dict that holds one, or a path, not a {kind}.")
     path = Path(source).expanduser()
     with reading(path):
-        if not isinstance(saved := gather(path), Mapping):
+        saved = gather(path)
+        if not isinstance(saved, Mapping):
             raise FileError(f"{path} holds a {type(saved).__name__}, not a state dict or a dict around one.")
         return _checkpoint_in(saved, str(path), models)
 

@@ -37,7 +37,8 @@ def _moments_of(optimizer: Optimizer) -> set[str]:
 
 
 def _check_kind(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-    settings, moments = set(optimizer.defaults) - _IMPLEMENTATION - _ADDED_OVER_TIME, _moments_of(optimizer)
+    settings = set(optimizer.defaults) - _IMPLEMENTATION - _ADDED_OVER_TIME
+    moments = _moments_of(optimizer)
     lacking = {name for group in saved["param_groups"] for name in settings - set(group)}
     lacking |= {name for state in saved["state"].values() if state for name in moments - set(state)}
     if lacking:
@@ -87,7 +88,8 @@ def _checked(weight: torch.Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
 def fitted_state(optimizer: Optimizer, saved: Mapping[str, Any], named: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """A copy of `saved` that this optimizer can load. `named` has the weights under the checkpoint's names."""
     _check_kind(optimizer, saved)
-    if len(groups := saved["param_groups"]) != len(optimizer.param_groups):
+    groups = saved["param_groups"]
+    if len(groups) != len(optimizer.param_groups):
         sizes = some_of([str(len(group["params"])) for group in groups])
         raise ValueError(
             f"it has {count(len(groups), 'parameter group')} (of {sizes} weights), and this optimizer has "
@@ -96,7 +98,8 @@ def fitted_state(optimizer: Optimizer, saved: Mapping[str, Any], named: Mapping[
     fitted: dict[str, Any] = optimizer.state_dict() | {"state": {}}
     states = {str(key): state for key, state in saved["state"].items()}
     for own, packed, group in zip(optimizer.param_groups, fitted["param_groups"], groups, strict=True):
-        paired, numbers = _paired(own["params"], list(group["params"]), states, named), packed["params"]
+        paired = _paired(own["params"], list(group["params"]), states, named)
+        numbers = packed["params"]
         for number, weight in zip(numbers, own["params"], strict=True):
             if paired.get(weight):
                 fitted["state"][number] = _checked(weight, paired[weight])
@@ -170,7 +173,8 @@ _ABSENT = "none was found in the checkpoint"
 
 def _restore(job: Job, checkpoint: Checkpoint, match: Match, keep_scale: bool) -> Restored:
     load_weights(job, match)
-    restored, left_out = ["weights"], {}
+    restored = ["weights"]
+    left_out = {}
     if match.outside:
         left_out["weights beside the model"] = some_of(match.outside)
     parts: list[tuple[str, Any, Callable[[Job, Any, Match], None], str]] = [
@@ -198,7 +202,8 @@ def _restore(job: Job, checkpoint: Checkpoint, match: Match, keep_scale: bool) -
 
 def restore_checkpoint(job: Job, checkpoint: Checkpoint, keep_scale: bool = False) -> Restored:
     """Load the weights and whatever else fits. If the weights do not, it raises and the job is unchanged."""
-    match, undo = match_weights(job.model, checkpoint), TrainingState(job)
+    match = match_weights(job.model, checkpoint)
+    undo = TrainingState(job)
     try:
         return _restore(job, checkpoint, match, keep_scale)
     except BaseException:

@@ -347,7 +347,8 @@ class _Reader(io.RawIOBase):
     """A file over memory. Unlike `BytesIO`, it copies only what is read."""
 
     def __init__(self, data: memoryview) -> None:
-        self._data, self._at = data, 0
+        self._data = data
+        self._at = 0
 
     def read(self, size: int = -1) -> bytes:
         piece = bytes(self._data[self._at :][: size if size >= 0 else None])
@@ -400,7 +401,9 @@ def _from_old_format(data: memoryview, allowance: Allowance) -> Any:
     references: list[Any] = []
     unpickle(file, allowance, references.append, tensors=False)
     described = {key: (dtype, size) for key, dtype, size in map(_described, references)}
-    keys, at, storages = unpickle(file, allowance), file.tell(), {}
+    keys = unpickle(file, allowance)
+    at = file.tell()
+    storages = {}
     for key in keys:
         storages[key] = _flat(data[at + 8 :], *described[key])  # each starts with its length
         at += 8 + described[key][1]

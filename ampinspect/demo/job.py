@@ -10,7 +10,9 @@ from torch import nn
 # %% ../../nbs/demo/00_job.ipynb #model
 TEXT = "the scale went up, the scale came down, the loss was fine and then was nan; "
 LETTERS = sorted(set(TEXT))
-WIDTH, CONTEXT, EXPERTS = 32, 4, 4
+WIDTH = 32
+CONTEXT = 4
+EXPERTS = 4
 STEPS = 150
 
 
@@ -27,7 +29,8 @@ class Router(nn.Module):
 class MixtureOfExperts(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.router = nn.LayerNorm(WIDTH), Router()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.router = Router()
         self.experts = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(EXPERTS))
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -41,7 +44,9 @@ class LanguageModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(len(LETTERS), WIDTH // CONTEXT)
-        self.moe, self.norm, self.head = MixtureOfExperts(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, len(LETTERS))
+        self.moe = MixtureOfExperts()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, len(LETTERS))
 
     def forward(self, letters: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         hidden, shares = self.moe(self.embed(letters).flatten(1))

@@ -45,7 +45,8 @@ def run_demo(out: Path) -> None:
     with loaded_job(source) as module:
         seed_everything(0)
         with Inspector(**build_job(module)) as inspector:
-            session, results = inspector._session, Results(source.parent)
+            session = inspector._session
+            results = Results(source.parent)
             diagnosis = inspector.run(module.STEPS)
             if diagnosis is None:
                 raise Error(f"The demo's model did not overflow in {module.STEPS} steps. Please report this.")
@@ -58,7 +59,8 @@ def run_demo(out: Path) -> None:
             report = results.add(REPORT_NAME, report_page(measured_view(session, any_size=True), writer="demo"))
 
             inspector.keep_fp32(*fix.modules)
-            replayed, trained = inspector.replay(), _train_on(inspector, module.STEPS)
+            replayed = inspector.replay()
+            trained = _train_on(inspector, module.STEPS)
             _show("4. Patch it live and train on: inspector.keep_fp32(...)", replayed, trained)
             config = add_patch(results, session.job, session.patch)[0].path
             results.publish()

@@ -87,7 +87,8 @@ def advice(failure: Failure) -> str:
 # %% ../../nbs/diagnose/03_advice.ipynb #precision-advice
 def left_its_domain(failure: Failure) -> str:
     """ "below 0" or "beyond ±1" if the op's input was outside its domain, and not just on the boundary. Else ""."""
-    kernel, extents = failure.origin.node.kernel, [extent for _, extent in failure.origin.inputs[:1]]
+    kernel = failure.origin.node.kernel
+    extents = [extent for _, extent in failure.origin.inputs[:1]]
     if kernel in Ops.NEEDS_AT_LEAST_ZERO and any(extent.low < 0 for extent in extents):
         return "below 0"
     return "beyond ±1" if kernel in Ops.NEEDS_WITHIN_ONE and any(extent.max_abs > 1 for extent in extents) else ""
@@ -164,7 +165,8 @@ def _zero_parameter(failure: Failure) -> str | None:
 
 
 def _domain_advice(failure: Failure) -> str:
-    op, kernel = failure.place.op, failure.origin.node.kernel or ""
+    op = failure.place.op
+    kernel = failure.origin.node.kernel or ""
     if failure.origin.is_literal and failure.place.phase == "optimizer":
         return "The update is given a Python number that is NaN. Look at the learning rate, and at its schedule."
     if failure.origin.is_literal:

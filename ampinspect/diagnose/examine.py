@@ -37,7 +37,8 @@ from .judging import judge
 # %% ../../nbs/diagnose/01_examine.ipynb #traced-damage
 def trace_failure(replay: Replay, outcome: Outcome, in_fp32: bool = False) -> tuple[Failure | None, Tracer]:
     """Replay the step op by op, as far as it takes to reach the outcome's symptom. `None` if nothing breaks."""
-    tracer, symptom = Tracer(replay.job.model), outcome.symptom
+    tracer = Tracer(replay.job.model)
+    symptom = outcome.symptom
     options: dict[str, Any] = dict(probe=tracer, forward_only=symptom is Symptom.LOSS, update=symptom is Symptom.STATE)
     again = replay.reference(**options).outcome if in_fp32 else replay.run(scale=outcome.best_scale, **options)
     if again and again.raised and tracer.ending:
@@ -93,7 +94,9 @@ def rearranged(batch: Any, samples: Sequence[int]) -> Any:
 
 
 # %% ../../nbs/diagnose/01_examine.ipynb #guilty-samples
-_MOST_CANDIDATES, _FEW, _MOST_SINGLES = 3, 4, 32
+_MOST_CANDIDATES = 3
+_FEW = 4
+_MOST_SINGLES = 32
 
 
 def _candidates(origin: Origin, size: int) -> list[tuple[int, ...]]:
@@ -138,7 +141,8 @@ def _one_by_one(replay: Replay, size: int, failed: Outcome) -> tuple[int, ...]:
 
 def guilty_samples(replay: Replay, origin: Origin, failed: Outcome) -> tuple[int, ...]:
     """The triggering samples' indices in the last batch. Empty if the batch is not involved, or if unknown."""
-    size, node = _size_of_last(replay), origin.node
+    size = _size_of_last(replay)
+    node = origin.node
     if not size or not node.from_batch or node.place.phase == "optimizer":
         return ()
     if node.source:
@@ -186,7 +190,8 @@ def _with_magnitude(failure: Failure) -> Failure:
 
 def _measured_in_fp32(failure: Failure, wide: Tracer) -> Failure:
     """An op that could not be run again has overflowed if its result in the fp32 run does not fit."""
-    node, place = failure.origin.node, failure.origin.node.place
+    node = failure.origin.node
+    place = failure.origin.node.place
     alike = [
         one
         for one in [*wide.nodes, *wide.of_custom_kernels]
@@ -204,7 +209,8 @@ def _measured_in_fp32(failure: Failure, wide: Tracer) -> Failure:
 
 def _with_truer_magnitude(failure: Failure, wide: Tracer) -> Failure:
     """Our fp64 rerun had inputs that were already rounded, so the fp32 run's figure is the truer one."""
-    node, size = failure.origin.node, failure.magnitude
+    node = failure.origin.node
+    size = failure.magnitude
     if not size or node.source or node.scaled:
         return failure
     peaks = [one.peak for one in wide.nodes if (one.place, one.kernel) == (node.place, node.kernel)]
@@ -353,7 +359,8 @@ def examine(replay: Replay, outcome: Outcome) -> tuple[Outcome, Failure | None]:
 
     An exception that the outcome holds is raised again, unless it is a failure.
     """
-    job, error = replay.job, outcome.error
+    job = replay.job
+    error = outcome.error
     can_rewind = not (replay.before.light and outcome.updated)
     if error and not can_rewind:
         raise error

@@ -26,7 +26,8 @@ from ..trace.tracer import Tracer
 
 # %% ../../nbs/diagnose/06_judging.ipynb #judge
 def _lower_scales(replay: Replay) -> list[float]:
-    scale, floor = replay.before.scaler.scale, replay.before.scaler.lowest_usable
+    scale = replay.before.scaler.scale
+    floor = replay.before.scaler.lowest_usable
     if not replay.recipe.scales_loss or scale <= floor:
         return []
     midway = 2.0 ** round(math.log2(scale) / 2)

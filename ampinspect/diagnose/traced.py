@@ -54,7 +54,8 @@ _OUTSIDE = (
 
 
 def _for_overflow(failure: Failure) -> str:
-    node, place = failure.origin.node, failure.place
+    node = failure.origin.node
+    place = failure.place
     if node.dtype in FP8_DTYPES:
         return advice(failure)
     if failure.refused_constant:
@@ -109,7 +110,8 @@ def _finding(failure: Failure, harm: Harm, place: Place) -> str:
 
 def describe_harm(harm: Harm) -> Diagnosis:
     """The `Diagnosis` for what the live trace has seen."""
-    origin, outcome = harm.origin, Outcome(math.nan, raised=harm.raised)
+    origin = harm.origin
+    outcome = Outcome(math.nan, raised=harm.raised)
     failure = Failure(harm.born, outcome, origin, sink=harm.sink, magnitude=origin.magnitude)
     place = origin.node.place
     if place.module is None and (place.phase == "optimizer" or harm.sink is origin.node):

@@ -23,7 +23,8 @@ from .failure import Failure, Unexplained
 # %% ../../nbs/diagnose/04_wording.ipynb #finding-text
 def _finding(failure: Failure) -> str:
     """What went wrong and where, without a full stop."""
-    where, given = failure.place.owner, failure.given and failure.given.name
+    where = failure.place.owner
+    given = failure.given and failure.given.name
     if failure.place.phase == "optimizer":
         where = f"the optimizer's update of {where if failure.place.module is not None else 'a parameter'}"
     if failure.cause is None and failure.unexplained:
@@ -82,7 +83,8 @@ def _evidence(failure: Failure) -> list[str]:
     """The sentences that back the finding."""
 
     if failure.unexplained is Unexplained.NOT_REPEATED and failure.place.module is not None:
-        kind, where = "gradient" if failure.place.phase == "backward" else "activation", failure.place.module
+        kind = "gradient" if failure.place.phase == "backward" else "activation"
+        where = failure.place.module
         return [f"The first non-finite {kind} was seen at {module_label(where)}, which may be downstream of the cause."]
     if failure.unexplained is Unexplained.WRITTEN_EARLIER:
         return ["An update or other code wrote it. A replay covers only forward and backward."]
@@ -114,7 +116,9 @@ def _subject(node: Node) -> str:
 
 
 def _overflow(failure: Failure) -> str:
-    node, name, size = failure.origin.node, failure.format.name, failure.magnitude
+    node = failure.origin.node
+    name = failure.format.name
+    size = failure.magnitude
     if failure.refused_constant:
         return f"The constant{f' {number(size)}' if size else ''} does not fit in {name}."
     if size is None:
@@ -129,7 +133,9 @@ def _overflow(failure: Failure) -> str:
 
 
 def _undefined(failure: Failure) -> str:
-    origin, node, rounded = failure.origin, failure.origin.node, failure.rounded_by
+    origin = failure.origin
+    node = failure.origin.node
+    rounded = failure.rounded_by
     if origin.empty_input:
         return f"{_subject(node)} has no finite result, because its input is empty."
     if origin.empty_row:
@@ -146,7 +152,8 @@ def _undefined(failure: Failure) -> str:
 
 def mechanism(failure: Failure) -> str:
     """How the origin's op came to its result."""
-    origin, subject = failure.origin, _subject(failure.origin.node)
+    origin = failure.origin
+    subject = _subject(failure.origin.node)
     if failure.cause == "rounding":
         rounds = f" {subject} is the last op before it that rounds its result to {failure.format.name}."
         return f"No value is NaN or inf, but half precision causes an exception.{'' if failure.sink else rounds}"
@@ -193,7 +200,8 @@ def no_reference(error: Raised | None) -> str:
 
 
 def _samples(failure: Failure) -> str:
-    samples, size = failure.samples, failure.batch_size
+    samples = failure.samples
+    size = failure.batch_size
     which = "" if failure.batch_number is None else f"It happens in batch {failure.batch_number + 1} of the step."
     if not samples or size == 1:
         return which
@@ -236,7 +244,8 @@ def _loss_scale(failure: Failure) -> str:
 
 # %% ../../nbs/diagnose/04_wording.ipynb #describe-function
 def _neighbourhood(failure: Failure) -> tuple[GraphOp, ...]:
-    origin, sink = failure.origin.node, failure.sink
+    origin = failure.origin.node
+    sink = failure.sink
     after = sink.trail()[1:3] if sink and sink.origin is failure.origin else []
     before = sorted(itertools.islice(origin.ancestors(2), 4), key=lambda node: (not node.source, node.index))
     nodes = [*before, origin, *after] if sink else []
@@ -254,7 +263,8 @@ def _neighbourhood(failure: Failure) -> tuple[GraphOp, ...]:
     )
 
 
-_RECENT_STEPS, _TELLING_RISE = 50, 100
+_RECENT_STEPS = 50
+_TELLING_RISE = 100
 _IF_DIVERGING = "If the run was diverging, first lower the learning rate or clip the gradients."
 
 
@@ -267,7 +277,9 @@ def _rise(step: int, records: Sequence[StepRecord]) -> str:
 
 def describe(failure: Failure, history: Sequence[StepRecord] = ()) -> Diagnosis:
     """The `Diagnosis` for a failure. `history` holds the records of the steps before it."""
-    place, rise, text = failure.place, _rise(failure.step, history), advice(failure)
+    place = failure.place
+    rise = _rise(failure.step, history)
+    text = advice(failure)
     unsure = failure.input_computed or (failure.maybe_rounded and failure.cause == "invalid_op")
     unrestored = failure.unrestored if failure.unexplained is Unexplained.NOT_REPEATED else ()
     return Diagnosis(

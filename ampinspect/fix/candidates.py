@@ -39,7 +39,9 @@ def _covers(names: Collection[str], layers: Iterable[str]) -> bool:
 
 
 # %% ../../nbs/fix/00_candidates.ipynb #candidates-for
-_UPSTREAM_DEPTH, _MOST_UPSTREAM, _LARGE = 8, 4, 0.5
+_UPSTREAM_DEPTH = 8
+_MOST_UPSTREAM = 4
+_LARGE = 0.5
 
 
 def _feeding(guilty: list[Node]) -> Iterator[Place]:

@@ -37,7 +37,8 @@ def fp16_counterpart(recipe: Recipe) -> Recipe:
 
 
 # %% ../../nbs/fix/02_compare.ipynb #comparison-class
-TIMES_THE_NOISE, _NOISE_RUNS = 3, 2
+TIMES_THE_NOISE = 3
+_NOISE_RUNS = 2
 
 
 class Comparison(dict[str, list[StepRecord]]):
@@ -53,7 +54,8 @@ class Comparison(dict[str, list[StepRecord]]):
         self.noise: float | None = None
 
     def _verdict(self, label: str) -> str:
-        run, gap = self[label], self.gaps.get(label, 0)
+        run = self[label]
+        gap = self.gaps.get(label, 0)
         if label in self.errors or (run and run[-1].failed):
             return "could not run" if label in self.errors else f"fails at step {run[-1].step:,}"
         return "healthy" if self.noise is None or abs(gap) <= self.noise else "higher loss" if gap > 0 else "lower loss"
@@ -97,7 +99,8 @@ def _add_gaps(runs: Comparison, trials: Trials, steps: int, tick: Tick) -> None:
     def later_losses(run: list[StepRecord]) -> NDArray[np.float64] | None:
         return np.array([one.loss for one in run[steps // 2 :]]) if len(run) == steps and not run[-1].failed else None
 
-    if (exact := later_losses(runs[FP32.name])) is None or not trials.first.job.source.has_real_loss:
+    exact = later_losses(runs[FP32.name])
+    if exact is None or not trials.first.job.source.has_real_loss:
         return
     squares = []
     for seed in range(_NOISE_RUNS):
@@ -105,7 +108,8 @@ def _add_gaps(runs: Comparison, trials: Trials, steps: int, tick: Tick) -> None:
         for replay, outcome in trials.run(Patch(), steps, FP32, prepare=partial(_nudge, seed)):
             run.append(outcome.record(replay.step))
             tick("noise")
-        if (nudged := later_losses(run)) is None:
+        nudged = later_losses(run)
+        if nudged is None:
             return
         squares.append(np.mean((nudged - exact) ** 2))
     resolution = torch.finfo(torch.bfloat16).eps * abs(exact).mean()  # the loss itself may be a bf16 number
@@ -117,7 +121,9 @@ def _add_gaps(runs: Comparison, trials: Trials, steps: int, tick: Tick) -> None:
 # %% ../../nbs/fix/02_compare.ipynb #compare-function
 def compare(trials: Trials, steps: int, patch: Patch, tick: Tick) -> Comparison:
     """Run the trials in each precision, and with the patch in fp16 and in the job's own. Call it inside `preserved`."""
-    bf16, fp16 = bf16_counterpart(own := trials.first.recipe), fp16_counterpart(own)
+    own = trials.first.recipe
+    bf16 = bf16_counterpart(own)
+    fp16 = fp16_counterpart(own)
     plans = [(recipe.name, recipe, Patch()) for recipe in (FP32, bf16, fp16)]
     plans += [(f"{recipe.name}, patched", recipe, patch) for recipe in [*[bf16] * (own == bf16), fp16] if patch]
     runs = Comparison()

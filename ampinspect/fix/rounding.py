@@ -198,7 +198,8 @@ def cure(trials: Trials, found: Audit, tick: Tick) -> Fix:
     patch = given = patch_of(job)
     for _ in range(_MOST_AUDITS):
         added = _cure_buffers(job, patch, found)
-        against_rounding, improvement = Patch(), ""
+        against_rounding = Patch()
+        improvement = ""
         if any(one.kind == "rounding" for one in found.findings):
             against_rounding, improvement = _cure_rounding(trials, patch, found, tick)
             added |= against_rounding

@@ -56,13 +56,16 @@ class Fix(Readable):
     _patch: Patch = field(default_factory=Patch, compare=False)
 
     def __str__(self) -> str:
-        if not (members := self._members()):
+        members = self._members()
+        if not members:
             return "\n  ".join(["No modules to keep in fp32.", *self.advice.splitlines()])
-        listed, edit = (f"{name}: {reason}" for name, reason in members), edit_text(self._patch.lines)
+        listed = (f"{name}: {reason}" for name, reason in members)
+        edit = edit_text(self._patch.lines)
         return "\n  ".join([self._headline(), *listed, *edit.splitlines(), *self._evidence()])
 
     def _repr_html_(self) -> str:
-        if not (members := self._members()):
+        members = self._members()
+        if not members:
             return super()._repr_html_()
         listed = "".join(f"<li><code>{escape(name)}</code>: {escape(reason)}</li>" for name, reason in members)
         evidence = "".join(f"<div>{prose_html(line)}</div>" for line in self._evidence())
@@ -76,7 +79,8 @@ class Fix(Readable):
         return f"Keep {members_text(len(self.modules), len(self.lines))} in fp32:"
 
     def _evidence(self) -> list[str]:
-        seeds = f", and on the first of them with {count(n, 'other seed')}" if (n := self.verified_seeds) else ""
+        n = self.verified_seeds
+        seeds = f", and on the first of them with {count(n, 'other seed')}" if n else ""
         beside = "" if self.fp32_loss is None else f", against {self.fp32_loss:.4g} in fp32"
         loss = "" if self.loss is None else f" There the loss starts at {self.loss:.4g}{beside}."
         return [
@@ -116,7 +120,8 @@ def _too_large(search: Search) -> str:
 
 
 def _why_incurable(search: Search, replay: Replay, outcome: Outcome) -> str:
-    if (failure := explain(replay, outcome)) is None:
+    failure = explain(replay, outcome)
+    if failure is None:
         return "The failure does not repeat in a replay, so no patch can be verified."
     if search.too_large:
         return f"{_too_large(search)} So it is not known whether a patch cures {failure.place}. {_MORE_MEMORY}"
@@ -152,7 +157,8 @@ def measure(replay: Replay, place: Place | None) -> tuple[float, float, float | 
         if made[0].place.phase == "forward" and not outputs[0].is_nested:
             work[outputs[0].element_size() > 2] += flops(call, outputs[0])
 
-    outcome = replay.run(probe=(tracer := Tracer(replay.job.model, listen)), forward_only=True)
+    tracer = Tracer(replay.job.model, listen)
+    outcome = replay.run(probe=tracer, forward_only=True)
     peak = max((node.peak for node in tracer.nodes if node.place == place), default=None)
     return outcome.loss, work[True] / max(1, sum(work.values())), peak
 
@@ -185,7 +191,8 @@ def fix_of(
     first: Replay, patch: Patch, steps: int, notes: Iterable[str], place: Place | None = None
 ) -> tuple[Fix, float | None]:
     """A patch that has held for `steps` steps from `first`, with what it costs. Also the peak of the op at `place`."""
-    use_patch(job := first.job, patch)
+    job = first.job
+    use_patch(job, patch)
     loss, matmul_share, peak = measure(first, place)
     inside = CallStacks(first).modules_in(patch) if patch.lines else patch.modules
     exact, why_not = first.reference(forward_only=True) if job.source.has_real_loss else Reference(None)
@@ -213,7 +220,9 @@ def _with_notes(fix: Fix, notes: Iterable[str]) -> Fix:
 
 
 def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, caveat: str) -> Fix:
-    first, patch, origin = search.trials.first, search.patch, search.first_guilty[-1]
+    first = search.trials.first
+    patch = search.patch
+    origin = search.first_guilty[-1]
     end = Replay(TrainingState(first.job), first.batches, first.step + steps)  # the last trial has just ended here
     elsewhere = not patch.lines and origin.place.module != "" and patch.covering(origin.place.module or "") is None
     notes = [
@@ -251,11 +260,14 @@ def suggest_fix(trials: Trials, steps: int, tick: Tick, start: Replay | None = N
 
     `start` is where the run began, and `note` goes into the advice if there is a patch.
     """
-    first, asked = trials.first, steps
+    first = trials.first
+    asked = steps
     search = Search(trials, tick, given=patch_of(first.job))
     seeds = [seed for seed in _OTHER_SEEDS * _draws_random_numbers(first) if _plays_with(trials, search.given, seed)]
-    short, caveat = [Trial(1, seed, update=False) for seed in (None, *seeds)], ""
-    if not (stop := search.settle(short)):
+    short = [Trial(1, seed, update=False) for seed in (None, *seeds)]
+    caveat = ""
+    stop = search.settle(short)
+    if not stop:
         if search.prune():
             stop = search.settle(short)
         members = len(search.added)
@@ -264,8 +276,10 @@ def suggest_fix(trials: Trials, steps: int, tick: Tick, start: Replay | None = N
             search.prune()
             stop = search.settle([*short, Trial(steps)])
     if stop:
-        failed_at, why = stop[0].step, _why_incurable(search, *stop[:2])
-        steps, caveat = failed_at - first.step, f"Step {failed_at:,} then fails in a way that no patch cures. {why}"
+        failed_at = stop[0].step
+        why = _why_incurable(search, *stop[:2])
+        steps = failed_at - first.step
+        caveat = f"Step {failed_at:,} then fails in a way that no patch cures. {why}"
         if not (search.added and steps) or search.settle([Trial(steps)]):
             works, bf16 = _try_bf16(trials, asked)
             return Fix((), 0, f"{why}\n{bf16}".strip(), bf16_works=works)

@@ -76,7 +76,8 @@ _MOST_LINES = 3
 
 
 def _rounding(step: ProbedStep, measured: GradientError, culprit: Culprit) -> Finding:
-    site, shown = culprit.sites[0], step.mode.sites[culprit.sites[0]]
+    site = culprit.sites[0]
+    shown = step.mode.sites[culprit.sites[0]]
     ops = some_of(list(dict.fromkeys("a cast" if one.op == "to_copy" else str(one.op) for one in culprit.sites)), 4)
     what = f"The cast of {site.op}, which this line reads," if site.phase == "input" else f"Rounding here ({ops})"
     message = (
@@ -91,11 +92,14 @@ def _rounding(step: ProbedStep, measured: GradientError, culprit: Culprit) -> Fi
 
 
 def _rounding_findings(step: ProbedStep, measured: GradientError) -> list[Finding]:
-    sites, error, found = list(step.mode.sites), measured.error, list[Finding]()
+    sites = list(step.mode.sites)
+    error = measured.error
+    found = list[Finding]()
     while len(found) < _MOST_LINES and (culprit := find_culprit(step, sites, error)) and culprit.error > measured.limit:
         found.append(_rounding(step, measured, culprit))
         sites = [site for site in sites if line_of(site) != line_of(culprit.sites[0])]
-        if not replace(measured, error=(error := error_from(step, sites))).is_harmful:
+        error = error_from(step, sites)
+        if not replace(measured, error=error).is_harmful:
             break
     message = (
         f"Rounding puts the gradient of step {measured.step:,} off by {percent(measured.error)}, and the noise floor "
@@ -189,9 +193,16 @@ def audit(
 
     With `probe=False`, only the updates are checked, and not the gradients.
     """
-    job, first = trials.first.job, trials.first.step
-    planned, tally, writes = {0, steps // 2, steps - 1} if probe else set(), UpdateTally(kept=64), WriteProbe(job)
-    probes, findings, always_round, notes, done = list[GradientError](), list[Finding](), set[str](), list[str](), 0
+    job = trials.first.job
+    first = trials.first.step
+    planned = {0, steps // 2, steps - 1} if probe else set()
+    tally = UpdateTally(kept=64)
+    writes = WriteProbe(job)
+    probes = list[GradientError]()
+    findings = list[Finding]()
+    always_round = set[str]()
+    notes = list[str]()
+    done = 0
     for ahead, (replay, outcome) in enumerate(trials.run(patch, steps, recipe, probe=writes)):
         tick(f"loss {outcome.loss:.4g}")
         pass_on_unless_numeric(replay, outcome)
@@ -202,7 +213,8 @@ def audit(
         done += 1
         if ahead in planned:
             with preserved(job, similar=replay.before):
-                if (step := probed_step(replay, outcome, tick)).has_gradient:
+                step = probed_step(replay, outcome, tick)
+                if step.has_gradient:
                     probes.append(step.measure(_next_batches(trials, ahead)))
                     always_round |= step.mode.always_round
                 if not findings and _show_harm(probes, len(planned)):
@@ -227,9 +239,11 @@ class ModuleRounding(NamedTuple):
 
 def rounding_by_module(replay: Replay) -> list[ModuleRounding]:
     """One row per module, in the order that they returned. Call it inside `preserved`."""
-    errors, owned = output_errors(replay), defaultdict[str, list[Write]](list)
+    errors = output_errors(replay)
+    owned = defaultdict[str, list[Write]](list)
     if may_lose_updates(replay.job):
-        replay.run(update=True, probe=(probe := WriteProbe(replay.job)))
+        probe = WriteProbe(replay.job)
+        replay.run(update=True, probe=probe)
         for write in probe.meter.read():
             owned[write.place.module or ""].append(write)
     shares = {name: surviving_share(writes) for name, writes in owned.items()}

@@ -71,15 +71,18 @@ class _Fits(NamedTuple):
 
 def _fit(clocks: Floats, bits: Floats) -> _Fits:
     known = np.isfinite(bits)
-    weights, count = known.astype(float), known.sum(0)
+    weights = known.astype(float)
+    count = known.sum(0)
     mean = np.where(known, bits, 0).sum(0) / count
-    values, centre = np.where(known, bits - mean, 0), clocks @ weights / count
+    values = np.where(known, bits - mean, 0)
+    centre = clocks @ weights / count
     spread = clocks**2 @ weights - count * centre**2
     slope = clocks @ values / spread
     squares = np.maximum((values**2).sum(0) - slope**2 * spread, 0)
     noise = np.sqrt(squares / (count - 2) + (0.15 / (count - 2) ** 2) ** 2 + 1e-6)
 
-    best, columns = noise.argmin(0), np.arange(bits.shape[1])
+    best = noise.argmin(0)
+    columns = np.arange(bits.shape[1])
     residuals = (values - slope[best, columns] * (clocks[best].T - centre[best, columns])) * weights
     echo = np.clip((residuals[1:] * residuals[:-1]).sum(0) / (count * noise[best, columns] ** 2), 0, 0.95)
     share = (1 - echo) / (1 + echo)
@@ -88,7 +91,10 @@ def _fit(clocks: Floats, bits: Floats) -> _Fits:
 
 
 # %% ../../nbs/health/01_forecast.ipynb #outlook
-FEW_BITS, _LEAST_POINTS, _ERRORS, _REACH = 6.0, 3, 5.0, 4.0
+FEW_BITS = 6.0
+_LEAST_POINTS = 3
+_ERRORS = 5.0
+_REACH = 4.0
 
 
 class _Outlook(NamedTuple):
@@ -105,8 +111,10 @@ class _Outlook(NamedTuple):
 
 def _has_stalled(clocks: Floats, bits: Floats, lost: Floats, best: NDArray[np.intp]) -> NDArray[np.bool_]:
     half = min(len(bits) // 2, len(bits) - _LEAST_POINTS)
-    later, chosen = _fit(clocks[:, half:], bits[half:]), (best, np.arange(len(best)))
-    since, error = later.lost[chosen], later.lost_error[chosen]
+    later = _fit(clocks[:, half:], bits[half:])
+    chosen = (best, np.arange(len(best)))
+    since = later.lost[chosen]
+    error = later.lost_error[chosen]
     stalled: NDArray[np.bool_] = ~(since > 0.4 * lost) | (since + 2 * error < 0.7 * lost)
     return stalled
 
@@ -117,7 +125,9 @@ def _outlook(steps: Floats, bits: Floats, few_bits: float) -> _Outlook:
     fits = _fit(clocks, bits)
     best = fits.noise.argmin(0)
     chosen = (best, np.arange(len(best)))
-    left, lost, noise = fits.left[chosen], fits.lost[chosen], fits.noise[chosen]
+    left = fits.left[chosen]
+    lost = fits.lost[chosen]
+    noise = fits.noise[chosen]
 
     def time_to(margin: Floats, lost: Floats) -> Floats:
         return np.where(lost > 0, _times((fits.left - margin) / lost), np.inf)
@@ -139,7 +149,8 @@ def _outlook(steps: Floats, bits: Floats, few_bits: float) -> _Outlook:
 
 
 # %% ../../nbs/health/01_forecast.ipynb #stretches
-_SHORTEST_LIVE_STRETCH, _SHORTEST_STRETCH = 16, 4
+_SHORTEST_LIVE_STRETCH = 16
+_SHORTEST_STRETCH = 4
 
 
 def _stretches(steps: Floats) -> list[int]:
@@ -148,7 +159,8 @@ def _stretches(steps: Floats) -> list[int]:
     while len(steps) - start > _SHORTEST_LIVE_STRETCH and steps[start + 1] > (steps[start] + steps[-1]) / 2:
         start += 1
     # Short stretches of a long history would be so many more chances for noise to look like a trend.
-    starts, shortest = [start], min(max(len(steps) // 4, _SHORTEST_STRETCH), _SHORTEST_LIVE_STRETCH)
+    starts = [start]
+    shortest = min(max(len(steps) // 4, _SHORTEST_STRETCH), _SHORTEST_LIVE_STRETCH)
     while (length := (len(steps) - starts[-1] + 1) // 2) >= shortest:
         starts.append(len(steps) - length)
     return starts
@@ -156,7 +168,8 @@ def _stretches(steps: Floats) -> list[int]:
 
 def _latest_outlook(steps: Floats, bits: Floats, few_bits: float) -> _Outlook:
     table = np.full((len(_Outlook._fields), bits.shape[1]), np.nan)
-    for start in (starts := _stretches(steps)):
+    starts = _stretches(steps)
+    for start in starts:
         with np.errstate(all="ignore"):  # a module with too few points gets NaN, and so no forecast
             outlook = _outlook(steps[start:], bits[start:], few_bits)
         new_low = outlook.left < np.fmin.reduce(bits[starts[0] : start], initial=np.inf)

@@ -34,7 +34,9 @@ class Collector(Probe):
     """The gradients of a step, and with `outputs` some entries of what each module returned."""
 
     def __init__(self, job: Job, unrounded: Unrounded | None = None, outputs: bool = False) -> None:
-        self._job, self._mode, self._updates = job, unrounded, 0
+        self._job = job
+        self._mode = unrounded
+        self._updates = 0
         self._names = {module: name for name, module in job.model.named_modules()} if outputs else {}
         self.gradients: Tensors = {}
         self.outputs: Tensors = {}
@@ -56,13 +58,15 @@ class Collector(Probe):
             yield
 
     def saw_gradients(self, gradients: list[torch.Tensor]) -> None:
-        used, self._updates = set(gradients), self._updates + 1
+        used = set(gradients)
+        self._updates = self._updates + 1
         for weight in self._job.parameters():
             if weight.grad in used and (values := self._read(weight.grad)) is not None:
                 self.gradients[self._updates, id(weight)] = values
 
     def _saw_output(self, module: nn.Module, _: object, output: object) -> None:
-        if (name := self._names.get(module)) is not None and name not in self.outputs and not inside_transform():
+        name = self._names.get(module)
+        if name is not None and name not in self.outputs and not inside_transform():
             with untraced():
                 floats = [tensor for tensor in tensors_in(output) if is_dense(tensor) and tensor.is_floating_point()]
                 if floats and (values := self._read(floats[0])) is not None:
@@ -79,11 +83,16 @@ def _distance(one: Tensors, other: Tensors) -> float:
     """The norm of their difference. An entry that one of them lacks counts as zero."""
     differences = ((one.get(key, 0) - other.get(key, 0)) for key in dict.fromkeys([*one, *other]))
     norms = read_together([torch.linalg.vector_norm(difference) for difference in differences])
-    return math.inf if math.isnan(total := math.hypot(*norms)) else total
+    total = math.hypot(*norms)
+    return math.inf if math.isnan(total) else total
 
 
 # %% ../../nbs/health/03_gradient_error.ipynb #error-class
-LEAST_ERROR, LARGE_ERROR, TIMES_THE_FLOOR, SHARE_OF_BATCH_NOISE, NUDGES = 0.05, 0.3, 5, 0.3, 3
+LEAST_ERROR = 0.05
+LARGE_ERROR = 0.3
+TIMES_THE_FLOOR = 5
+SHARE_OF_BATCH_NOISE = 0.3
+NUDGES = 3
 
 
 @dataclass(frozen=True)
@@ -109,7 +118,9 @@ class ProbedStep:
     """A step and its unrounded gradient. Use it inside `preserved`."""
 
     def __init__(self, replay: Replay, scale: float = 1.0, tick: Tick = lambda _: None) -> None:
-        self.replay, self._scale, self._tick = replay, scale, tick
+        self.replay = replay
+        self._scale = scale
+        self._tick = tick
         self.mode = Unrounded(replay.job.model)
         self._exact = self._gradients(self.mode)
         self._size = _distance(self._exact, {})
@@ -127,7 +138,8 @@ class ProbedStep:
         found = GradientError(self.replay.step, self.error(), floor=0.0)
         for seed in range(NUDGES):
             nudged = self.error(Unrounded(self.replay.job.model, nudge=seed))
-            if not (found := replace(found, floor=max(found.floor, nudged))).is_harmful:
+            found = replace(found, floor=max(found.floor, nudged))
+            if not found.is_harmful:
                 return found
         if other_batches is None or found.error > LARGE_ERROR:
             return found
@@ -136,7 +148,8 @@ class ProbedStep:
 
     def _gradients(self, unrounded: Unrounded | None = None, batches: Sequence[Any] | None = None) -> Tensors:
         replay = self.replay if batches is None else replace(self.replay, batches=batches)
-        replay.run(probe=(collector := Collector(replay.job, unrounded)), scale=self._scale)
+        collector = Collector(replay.job, unrounded)
+        replay.run(probe=collector, scale=self._scale)
         self._tick(f"probing step {replay.step}")
         return collector.gradients
 
@@ -168,9 +181,11 @@ def error_from(step: ProbedStep, sites: Iterable[Place]) -> float:
 
 def find_culprit(step: ProbedStep, sites: Iterable[Place], error: float) -> Culprit | None:
     """The line among these sites that contributes most to their `error`."""
-    lines, is_measured = _by(line_of, sites), False
+    lines = _by(line_of, sites)
+    is_measured = False
     while len(lines) > 1:
-        early, late = lines[: len(lines) // 2], lines[len(lines) // 2 :]
+        early = lines[: len(lines) // 2]
+        late = lines[len(lines) // 2 :]
         part = error_from(step, itertools.chain(*early))
         is_measured = part >= 0.7 * error
         lines, error = (early, part) if is_measured else (late, math.sqrt(error**2 - part**2))
@@ -181,7 +196,8 @@ def find_culprit(step: ProbedStep, sites: Iterable[Place], error: float) -> Culp
     while len(modules) > 1:
         halves = modules[: len(modules) // 2], modules[len(modules) // 2 :]
         tried = ((half, error_from(step, itertools.chain(*half))) for half in halves)
-        if not (enough := next((pair for pair in tried if pair[1] >= 0.9 * error), None)):
+        enough = next((pair for pair in tried if pair[1] >= 0.9 * error), None)
+        if not enough:
             break
         modules, error = enough
     return Culprit([*itertools.chain(*modules)], error, tuple(group[0].module for group in everyone))

@@ -97,8 +97,10 @@ class LostGradients:
     """Judges each module's zero gradients by those of the fp32 run, `exact`."""
 
     def __init__(self, stats: StepStats, exact: StepStats, scale: float) -> None:
-        self._half, self._exact = stats.histograms["gradient"], exact.histograms["gradient"]
-        self._peaks, self._scale = stats.peaks["gradient"], scale
+        self._half = stats.histograms["gradient"]
+        self._exact = exact.histograms["gradient"]
+        self._peaks = stats.peaks["gradient"]
+        self._scale = scale
         self._typical = sum(self._exact.values(), EMPTY).quantile(0.5)
         sizes = (peak.max_abs for peak in exact.peaks["gradient"].values())
         self._largest = max(filter(math.isfinite, sizes), default=0.0)
@@ -111,7 +113,8 @@ class LostGradients:
     def share(self, module: str) -> float | None:
         """The share of the module's gradient entries that were lost."""
         exact = self._exact.get(module, EMPTY)
-        if (zeroed := share_lost(self._half.get(module, EMPTY), exact)) is None:
+        zeroed = share_lost(self._half.get(module, EMPTY), exact)
+        if zeroed is None:
             return None
         return min(zeroed, self.below_range(module) + exact.share_between(_RESIDUE * self._typical, math.inf))
 
@@ -140,7 +143,8 @@ def _peaks(tracer: Tracer) -> dict[str, dict[object, Peak]]:
             and (node.kernel not in Ops.COPIES or node.dtype in FP8_DTYPES)
             and node.place.module is not None
         ):
-            own, peak = peaks.setdefault(node.place.module, {}), Peak(node.peak, node.dtype)
+            own = peaks.setdefault(node.place.module, {})
+            peak = Peak(node.peak, node.dtype)
             if not (node.masked and node.peak > FP16.max):
                 own[node.place] = tightest([own.get(node.place), peak]) or peak
     return peaks
@@ -152,21 +156,27 @@ class _Traced(NamedTuple):
 
 
 def _rows(run: _Traced, exact: _Traced | None, zeros: LostGradients | None) -> list[HeadroomRow]:
-    peaks, damaged, stats = _peaks(run.tracer), _damaged_modules(*run), run.stats
+    peaks = _peaks(run.tracer)
+    damaged = _damaged_modules(*run)
+    stats = run.stats
     true = _peaks(exact.tracer) if exact else {}
     for unknown in true.keys() & _damaged_modules(*exact) if exact else ():
         del true[unknown]
     in_fp8 = [node for node in run.tracer.nodes if node.dtype in FP8_DTYPES and node.place.phase == "backward"]
-    rows, fp8_gradients = [], defaultdict(list)
+    rows = []
+    fp8_gradients = defaultdict(list)
     for node in in_fp8:
         fp8_gradients[node.place.module].append(Peak(node.peak, node.dtype))
     for module in dict.fromkeys([*peaks, *stats.peaks["weight"]]):
-        own, borrowed = peaks.get(module, {}), module in damaged and module in true
+        own = peaks.get(module, {})
+        borrowed = module in damaged and module in true
         if borrowed:
             own = {key: Peak(true[module][key].max_abs, peak.dtype) for key, peak in own.items() if key in true[module]}
         elif module in damaged:
             own = {key: peak if peak.bits < 0 else Peak(math.nan, peak.dtype) for key, peak in own.items()}
-        gradient, weight, lost = stats.peaks["gradient"].get(module), stats.peaks["weight"].get(module), None
+        gradient = stats.peaks["gradient"].get(module)
+        weight = stats.peaks["weight"].get(module)
+        lost = None
         if zeros and gradient and math.isfinite(gradient.max_abs):
             lost = zeros.share(module)
         gradient = tightest([gradient, *fp8_gradients[module]])
@@ -189,7 +199,8 @@ class ScaleWindow(Readable):
     high: float
 
     def __str__(self) -> str:
-        low, high = scale_text(self.low), scale_text(self.high)
+        low = scale_text(self.low)
+        high = scale_text(self.high)
         if self.low > self.high:
             return f"No loss scale fits this step: gradients overflow above {high}, and half vanish below {low}."
         return f"Loss scales from {low} to {high} fit this step: above, gradients overflow; below, half of them vanish."
@@ -247,16 +258,20 @@ class Survey:
 
 def survey(replay: Replay, scale: float | None = None) -> Survey:
     """Replay a step, at its own loss scale or at another, and measure it. Call it inside `preserved`."""
-    tracer, recipe = Tracer(replay.job.model), replay.recipe
+    tracer = Tracer(replay.job.model)
+    recipe = replay.recipe
     # Clipping, or an optimizer's own code, may square a norm in fp16 and go on with a factor of zero.
     custom = any(not type(one).__module__.startswith("torch.") for one in replay.job.optimizers)
     update = recipe == RECIPES["fp16-true"] and (custom or replay.job.clip_norm is not None)
     outcome = replay.run(probe=tracer, scale=scale, histograms=True, update=update, catches=ANY_ERROR)
     if outcome.raised and (raising := replay.ending_in(outcome)).catches != replay.catches:
-        pass_on_unless_numeric(replay := raising, outcome)
+        replay = raising
+        pass_on_unless_numeric(replay, outcome)
     outcome = replace(outcome, error=None)
-    stats, scale = outcome.stats, outcome.scale
-    run, wide = _Traced(stats, tracer), Tracer(replay.job.model)
+    stats = outcome.stats
+    scale = outcome.scale
+    run = _Traced(stats, tracer)
+    wide = Tracer(replay.job.model)
     probe = wide if _damaged_modules(*run) else None
     reference = Reference(outcome) if recipe == FP32 else replay.reference(histograms=True, probe=probe)
     exact = _Traced(reference.outcome.stats, tracer if recipe == FP32 else wide) if reference.outcome else None
@@ -275,7 +290,8 @@ def survey(replay: Replay, scale: float | None = None) -> Survey:
 # %% ../../nbs/health/00_headroom.ipynb #glance-function
 def glance(step: int, outcome: Outcome) -> Survey:
     """The rows that a step's own statistics give."""
-    gradients, weights = outcome.stats.peaks["gradient"], outcome.stats.peaks["weight"]
+    gradients = outcome.stats.peaks["gradient"]
+    weights = outcome.stats.peaks["weight"]
     rows = [
         HeadroomRow(
             *(module, peak.max_abs, peak.bits, FORMATS[peak.dtype.to_real()].name),

@@ -27,8 +27,12 @@ def surviving_share(writes: Iterable[Write]) -> float:
 
 
 # %% ../../nbs/health/05_lost_updates.ipynb #tally-class
-MOST_SURVIVING, MOST_SURVIVING_OF_AN_AVERAGE, LEAST_DRIFT, HORIZON = 0.5, 0.75, 0.1, 10_000
-_LEAST_WRITES, _EVERY = 3, 256
+MOST_SURVIVING = 0.5
+MOST_SURVIVING_OF_AN_AVERAGE = 0.75
+LEAST_DRIFT = 0.1
+HORIZON = 10_000
+_LEAST_WRITES = 3
+_EVERY = 256
 
 
 class LostUpdate(NamedTuple):
@@ -39,7 +43,8 @@ class LostUpdate(NamedTuple):
     modules: tuple[str | None, ...]
 
     def __str__(self) -> str:
-        write, name = self.write, FORMATS[self.write.dtype].name
+        write = self.write
+        name = FORMATS[self.write.dtype].name
         size, step = (f"{_rms(values):.2g}" for values in (write.before, write.asked))
         master = f'Let the optimizer update fp32 weights, as the precision "{name}-master" does.'
         cure = master if write.by_optimizer else "Hold it in fp32."
@@ -54,8 +59,10 @@ def _rms(values: NDArray[np.float64]) -> float:
 
 
 def _does_harm(writes: Sequence[Write], share: float) -> bool:
-    lost, latest = np.mean([write.asked - write.made for write in writes], axis=0), writes[-1]
-    size, is_average = _rms(latest.before), latest.forgetting > 0.1 / HORIZON and not latest.by_optimizer
+    lost = np.mean([write.asked - write.made for write in writes], axis=0)
+    latest = writes[-1]
+    size = _rms(latest.before)
+    is_average = latest.forgetting > 0.1 / HORIZON and not latest.by_optimizer
     can_move = latest.full_step > size * torch.finfo(latest.dtype).eps / 2
     drifts = _rms(lost) / max(latest.forgetting, 1 / HORIZON) > LEAST_DRIFT * size > 0
     return drifts and not can_move and share < (MOST_SURVIVING_OF_AN_AVERAGE if is_average else MOST_SURVIVING)
@@ -68,7 +75,10 @@ class UpdateTally:
         self.writes: dict[str, deque[Write]] = defaultdict(partial(deque, maxlen=kept))
         self.skipped_optimizer = False  # whether some of its writes were left out, for their learning rate
         self._began_well: set[str] = set()
-        self._steps, self._rate, self._peak_rate, self._is_steady = 0, math.inf, 0.0, True
+        self._steps = 0
+        self._rate = math.inf
+        self._peak_rate = 0.0
+        self._is_steady = True
 
     @property
     def is_due(self) -> bool:
@@ -78,7 +88,8 @@ class UpdateTally:
         """Call it after every step, with the writes if they were measured."""
         rate = sum(lr for one in optimizers for group in one.param_groups if isinstance(lr := group.get("lr"), float))
         self._steps, self._peak_rate = self._steps + 1, max(self._peak_rate, rate)
-        is_steady, self._rate = self._peak_rate / 2 <= rate <= self._rate, rate
+        is_steady = self._peak_rate / 2 <= rate <= self._rate
+        self._rate = rate
         for write in writes:
             own = self.writes[write.name]
             if own and len(own[-1].before) != len(write.before):

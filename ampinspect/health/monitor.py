@@ -32,7 +32,9 @@ WarningKind = Literal[  # warnings are listed in this order, the gravest first
     "gradient_underflow",
     "unrestored_state",
 ]
-LOW_HEADROOM_BITS, MOST_GRADIENTS_LOST, MOST_PER_KIND = 1.0, 0.5, 3
+LOW_HEADROOM_BITS = 1.0
+MOST_GRADIENTS_LOST = 0.5
+MOST_PER_KIND = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,13 +71,15 @@ def _warning(kind: WarningKind, step: int, message: str, modules: Iterable[str |
 
 # %% ../../nbs/health/02_monitor.ipynb #warning-kinds
 def _swallowed(survey: Survey) -> list[tuple[Node, str]]:
-    findings, healthy = {}, math.isfinite(survey.outcome.loss) and not survey.outcome.spoiled
+    findings = {}
+    healthy = math.isfinite(survey.outcome.loss) and not survey.outcome.spoiled
     swallowers = [node for node in survey.nodes if healthy and node.swallowed and node.place.phase != "backward"]
     in_gradients = {
         node.origin for node in survey.nodes if node.place.derivative and not survey.outcome.gradients_finite
     }
     for node in sorted(swallowers, key=lambda node: node.kernel in Ops.TESTS):
-        if (origin := node.swallowed) and origin not in findings and origin not in in_gradients:
+        origin = node.swallowed
+        if origin and origin not in findings and origin not in in_gradients:
             size = f" (true value {number(origin.magnitude)})" if origin.magnitude else ""
             what = f"the cast of {origin.node.source.name}" if origin.node.source else origin.node.place
             how = "finds the bad values, and the code goes on" if node.kernel in Ops.TESTS else "swallows the infinity"
@@ -121,7 +125,9 @@ def _underflow(survey: Survey) -> list[NumericWarning]:
     starved = [row for row in rows if (row.grad_underflow or 0) > MOST_GRADIENTS_LOST]
     if not starved:
         return []
-    window, scale, cure = survey.window, survey.outcome.scale, f"They would fit in bf16. {BF16_TRADE}"
+    window = survey.window
+    scale = survey.outcome.scale
+    cure = f"They would fit in bf16. {BF16_TRADE}"
     fate = "are lost to underflow"
     if not survey.underflows:
         fate = "are zero here and not in fp32"
@@ -130,7 +136,8 @@ def _underflow(survey: Survey) -> list[NumericWarning]:
         cure = f"The loss scale is {scale_text(scale)}, and could be {scale_text(window.high)}."
     elif scale < LOWEST_USABLE_SCALE:
         cure = f"The loss scale is only {scale_text(scale)}: start from a higher one, with init_scale."
-    share, modules = percent(starved[0].grad_underflow), [row.module for row in starved]
+    share = percent(starved[0].grad_underflow)
+    modules = [row.module for row in starved]
     message = f"{share} of the gradient entries of {module_label(modules[0])} {fate}. {cure}"
     return [_warning("gradient_underflow", survey.step, message, modules)]
 
@@ -143,7 +150,8 @@ def warnings_of(survey: Survey) -> list[NumericWarning]:
 
 
 # %% ../../nbs/health/02_monitor.ipynb #monitor-class
-SURVEY_EVERY, COLLAPSE = 1000, 256
+SURVEY_EVERY = 1000
+COLLAPSE = 256
 
 
 def _shrinking(forecast: Forecast, history: History) -> NumericWarning:
@@ -161,7 +169,8 @@ class Monitor:
     """The history of a run, and its warnings."""
 
     def __init__(self, modules: Iterable[str]) -> None:
-        self.history, self._best_scale = History(modules), 0.0
+        self.history = History(modules)
+        self._best_scale = 0.0
         self._forecast: list[NumericWarning] | None = []
         self._found: dict[tuple[str, str | None], NumericWarning] = {}
         self._surveyed: set[tuple[str, bool]] = set()
@@ -172,7 +181,8 @@ class Monitor:
         """Note a step, with what the hooks saw if they were on."""
         self.history.add(record, stats)
         self._forecast = None if stats else self._forecast
-        scale, best = record.scale, self._best_scale
+        scale = record.scale
+        best = self._best_scale
         if not record.skipped:
             self._best_scale = max(best, scale)
         elif not record.failed and (scale < 1 or scale * COLLAPSE <= best):
@@ -216,7 +226,10 @@ class Monitor:
 
     def forget_warnings(self) -> None:
         """The precision or the patch has changed, so the numbers behind them have too."""
-        self._found, self._surveyed, self._norm_limit, self.updates = {}, set(), FP16.max**0.5, UpdateTally()
+        self._found = {}
+        self._surveyed = set()
+        self._norm_limit = FP16.max**0.5
+        self.updates = UpdateTally()
 
     @property
     def warnings(self) -> list[NumericWarning]:

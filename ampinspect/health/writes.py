@@ -311,7 +311,8 @@ class WriteMeter(ObservingMode):
 
     def read(self) -> list[Write]:
         """The writes so far, with one transfer."""
-        ended, self._ended = self._ended, []
+        ended = self._ended
+        self._ended = []
         if not ended:
             return []
         table = torch.cat([rows.to(ended[0][1].device) for _, rows in ended], dim=1).cpu().numpy()

@@ -43,7 +43,8 @@ class WatchCallback(Callback):
             pl_module.log_dict(metrics, on_step=True, on_epoch=False, batch_size=1, rank_zero_only=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if (config := config_of(pl_module)).patch:
+        config = config_of(pl_module)
+        if config.patch:
             checkpoint[FORMAT] = config.to_json()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

@@ -52,7 +52,8 @@ class WatchCallback(TrainerCallback):
                 entry.update(self.watcher.metrics())
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        config, folder = config_of(parts["model"]), _checkpoint_of(args, state)
+        config = config_of(parts["model"])
+        folder = _checkpoint_of(args, state)
         if config.patch and args.should_save and folder.is_dir():
             write_atomically(folder / CONFIG_NAME, config.to_json())
 

@@ -9,13 +9,16 @@ import re
 from .entries import NUMBER, Entry, Format
 
 # %% ../../nbs/logs/02_formats.ipynb #notice-formats
-_SCALE, _OLD, _STEP = rf"(?P<scale>{NUMBER})", rf"(?P<old_scale>{NUMBER})", r"(?P<step>\d{1,15})"
+_SCALE = rf"(?P<scale>{NUMBER})"
+_OLD = rf"(?P<old_scale>{NUMBER})"
+_STEP = r"(?P<step>\d{1,15})"
 _FAIRSEQ_OVERFLOW = rf"overflow detected, (?:ignoring gradient, )?setting (?:loss )?scale (?:to:? ){{1,2}}{_SCALE}"
 _APEX_OVERFLOW = rf"(?:loss scaler (?P<scaler>\d{{1,2}})|skipping step,) reducing loss scale to {_SCALE}"
 
 
 def _from_log2(entry: Entry, line: str) -> None:
-    entry.scale = 2 ** min(float(found[1]), 999) if (found := re.search(r"scale to (-?\d+\.?\d*)", line)) else None
+    found = re.search(r"scale to (-?\d+\.?\d*)", line)
+    entry.scale = 2 ** min(float(found[1]), 999) if found else None
 
 
 NOTICES = [
@@ -106,7 +109,8 @@ def _fairseq(entry: Entry, line: str) -> None:
         entry.loss, entry.validation = None, entry.loss if entry.validation is None else entry.validation
     elif "| loss" in line or '"train_loss' in line or "| train loss" in line:
         entry.role = "summary"
-    if (scale := entry.scale) and math.frexp(scale)[0] != 0.5:
+    scale = entry.scale
+    if scale and math.frexp(scale)[0] != 0.5:
         power = 2.0 ** round(math.log2(scale))
         rounded = scale in (round(power, 3), round(power, 4)) or math.isclose(scale, power, rel_tol=1e-5)
         entry.scale = power if rounded else scale
@@ -125,7 +129,8 @@ def _mmengine(entry: Entry, line: str) -> None:
 
 def _hugging_face(entry: Entry, line: str) -> None:
     if "train_runtime" in line:  # the last record, whose loss is the mean of the whole run
-        entry.role, entry.loss = "clock", None
+        entry.role = "clock"
+        entry.loss = None
 
 
 _FAIRSEQ = (

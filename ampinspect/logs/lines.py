@@ -28,7 +28,9 @@ class Chunks:
     """The text of a binary file, a piece at a time. Afterwards, `damaged` says whether an archive was truncated."""
 
     def __init__(self, file: io.BufferedReader, name: str, limit: int) -> None:
-        self._file, self._name, self._limit = file, name, limit
+        self._file = file
+        self._name = name
+        self._limit = limit
         self.damaged = False
 
     def _lines(self) -> Iterator[str]:
@@ -133,11 +135,14 @@ _RECORD = re.compile(r'\{[^{}]*+\}|"global_step"\s{0,9}:\s{0,9}"?(\d{1,15})(?=\D
 
 
 def _json_lines(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    rest, saved_at = "", None
+    rest = ""
+    saved_at = None
     for chunk in chunks:
-        text, end = rest + chunk, 0
+        text = rest + chunk
+        end = 0
         for match in _RECORD.finditer(text):
-            end, saved_at = match.end(), match[1] or saved_at
+            end = match.end()
+            saved_at = match[1] or saved_at
             if not match[1]:
                 yield unicodedata.normalize("NFKC", " ".join(match[0].split())), False
         rest = text[end:][-CHUNK:]

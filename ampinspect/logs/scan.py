@@ -26,7 +26,9 @@ class _Bars:
     """Follows the training bar. Bars with a label or a smaller total belong to loading and evaluation."""
 
     def __init__(self) -> None:
-        self._total, self._is_trainers, self._in_step = 0, False, True
+        self._total = 0
+        self._is_trainers = False
+        self._in_step = True
         self._waiting: Entry | None = None
         self._given, self._stood_still = 0, False  # the step of the last record, and whether the bar is still at it
 
@@ -39,25 +41,31 @@ class _Bars:
             self._in_step = False
             yield from self.flush()
         if needs_step:
-            self._waiting, self._stood_still = entry, False
+            self._waiting = entry
+            self._stood_still = False
         else:
             yield entry
 
     def read(self, line: str) -> Iterator[Entry]:
         if _LABEL.search(line) or not (match := _BAR.search(line)):
             return
-        step, total = int(match[1]), int(match[2])
+        step = int(match[1])
+        total = int(match[2])
         self._stood_still = step == self._given and total == self._total
         if self._waiting and step not in (0, self._given) and (total == self._total or not self._is_trainers):
-            self._total, self._is_trainers, self._given = total, True, step
+            self._total = total
+            self._is_trainers = True
+            self._given = step
             self._waiting.step = step if self._in_step else None
             yield from self.flush()
         if total == self._total or (total > self._total and not self._is_trainers):
-            self._total, self._in_step = total, True
+            self._total = total
+            self._in_step = True
             yield Entry(HUGGING_FACE if self._is_trainers else _ANY_BAR, "clock", step)
 
     def flush(self) -> Iterator[Entry]:
-        waiting, self._waiting = self._waiting, None
+        waiting = self._waiting
+        self._waiting = None
         return filter(None, [waiting])
 
 
@@ -75,7 +83,8 @@ def _is_whole_scale(text: str, before: float | None) -> bool:
 
 def _without_stump(entry: Entry, line: str, step: int, scale: float | None) -> Entry | None:
     """An entry of the last line, without a final number that may be truncated."""
-    if not (ending := _ENDING.search(line[-100:])):
+    ending = _ENDING.search(line[-100:])
+    if not ending:
         return entry
     value = float(ending[1])
     if value == entry.scale and not _is_whole_scale(ending[1], entry.old_scale or scale):
@@ -121,13 +130,17 @@ _BARE_NAN = re.compile(r"(?:[^a-z]|\d[a-z])*\bnan\b(?![/\\.-](?!nan|inf)[a-z]|@)
 
 
 def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
-    bars, step, scale, header = _Bars(), 0, None, ""
+    bars = _Bars()
+    step = 0
+    scale = None
+    header = ""
     traceback = _Traceback()
     earlier: deque[str] = deque(maxlen=24)
     tables: list[Table] = []  # those that the last headers have proposed, then `last_table`
     last_table: list[Table] = []  # the one that gave the last row
     for original, cut in split_lines(chunks):
-        line, entries = original.lower(), line_entries(original, earlier)
+        line = original.lower()
+        entries = line_entries(original, earlier)
         for table in tables:
             if not entries and (entries := table.row(line, cut)):
                 tables = last_table = [table]
@@ -136,12 +149,15 @@ def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
         elif not entries and "%|" in line:
             yield from bars.read(line)
         elif not entries and line != header and (proposed := tables_under(line)):
-            header, tables = line, (proposed + tables)[:8] + last_table
+            header = line
+            tables = (proposed + tables)[:8] + last_table
         if cut and entries:
             entries[-1:] = filter(None, [_without_stump(entries[-1], line, step, scale)])
         entries = traceback.read(original, entries, earlier[-1] if earlier else "")
         for entry in entries:
-            step, scale, rank = entry.step or step, entry.scale or scale, _RANK.search(line, 0, 160)
+            step = entry.step or step
+            scale = entry.scale or scale
+            rank = _RANK.search(line, 0, 160)
             entry.rank = rank and rank[rank.lastindex or 0]
             yield from bars.after(entry)
         earlier.append(line[:1000])
@@ -154,10 +170,14 @@ _BLOCKS = Format("key-value lines", trust=Trust.COUNTED)
 
 
 def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
-    step, epoch, seen = None, None, set[str]()
+    step = None
+    epoch = None
+    seen = set[str]()
     for entry in entries:
         if entry.role == "heading":
-            step, epoch, seen = entry.step, epoch if entry.epoch is None else entry.epoch, set()
+            step = entry.step
+            epoch = epoch if entry.epoch is None else entry.epoch
+            seen = set()
             continue
         if entry.role in ("progress", "blank") and entry.format in LINES.values():
             if entry.step is not None or not seen.isdisjoint(entry.loss_names):
@@ -165,14 +185,16 @@ def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
             seen.update(entry.loss_names if step is not None else ())
             entry.epoch = epoch if entry.epoch is None else entry.epoch
             if entry.format.trust == Trust.UNCOUNTED and (step is not None or epoch is not None):
-                entry.format, entry.step = _BLOCKS, step
+                entry.format = _BLOCKS
+                entry.step = step
         yield entry
 
 
 def scan(chunks: Iterable[str]) -> Iterator[Entry]:
     """The entries of a log, in order."""
     first: Entry | None = None
-    head = list(itertools.islice(entries := _under_headings(_entries(chunks)), 500))
+    entries = _under_headings(_entries(chunks))
+    head = list(itertools.islice(entries, 500))
     counts = [e for e in head if e.role == "progress" and e.step is not None and e.format in LINES.values()]
     still = [e.epoch for e in counts if e.step == counts[0].step]  # as Keras' 469/469, which ends every epoch
     stands_still = len(set(still)) > 1 and 2 * len(still) > len(counts)
@@ -182,7 +204,8 @@ def scan(chunks: Iterable[str]) -> Iterator[Entry]:
         if first and is_part and first.step == entry.step and entry.epoch in (first.epoch, None):
             names = (*entry.loss_names, *first.loss_names) if entry.nan_loss else (*first.loss_names, *entry.loss_names)
             for field in ("loss", "grad_norm", "validation", "scale"):
-                if (value := getattr(entry, field)) is not None:
+                value = getattr(entry, field)
+                if value is not None:
                     first.put(field, value)
             first.loss_names, first.values = tuple(dict.fromkeys(names)), first.values | entry.values
             first.filled = {*first.filled, *entry.filled}

@@ -18,7 +18,8 @@ from ..errors import FileError, some_of
 from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of, missing_loss
 
 # %% ../../nbs/logs/04_tables.ipynb #layout-function
-_TABLE, _UNNAMED_TABLE = Format("metrics table", trust=Trust.COUNTED), Format("metrics table", trust=Trust.UNNAMED)
+_TABLE = Format("metrics table", trust=Trust.COUNTED)
+_UNNAMED_TABLE = Format("metrics table", trust=Trust.UNNAMED)
 _TRAINERS_TABLE = Format("Hugging Face Trainer", trust=Trust.COUNTED, zero_is_nan=True)
 TABLES = (_TABLE, _UNNAMED_TABLE, _TRAINERS_TABLE)
 _LONGEST_NAME = 100
@@ -28,7 +29,8 @@ _LONGEST_NAME = 100
 def _layout(header: tuple[str, ...]) -> tuple[Format, list[Column]]:
     # Weights & Biases puts the run's name and a dash before each column's.
     names = [re.sub(r"[^\w/.]+", "_", name.lower().rpartition(" - ")[2]).strip("_") for name in header]
-    (columns, unnamed), keys = columns_of(names), {name.removeprefix("train/") for name in names}
+    (columns, unnamed) = columns_of(names)
+    keys = {name.removeprefix("train/") for name in names}
     is_trainers = "training_loss" in keys or {"loss", "learning_rate", "epoch"} <= keys
     format = _UNNAMED_TABLE if unnamed else _TRAINERS_TABLE if is_trainers else _TABLE
     return format, [(field, place, header[place]) for field, place, _ in columns]
@@ -62,7 +64,9 @@ class Table:
     """Reads the rows under a header."""
 
     def __init__(self, names: Sequence[str], separator: str) -> None:
-        self._separator, self._width, self._decimal = separator, len(names), "." if separator == "," else ""
+        self._separator = separator
+        self._width = len(names)
+        self._decimal = "." if separator == "," else ""
         self._names = tuple(name[-_LONGEST_NAME:] for name in names)
         self._format, columns = _layout(self._names)
         self._columns = sorted(columns, key=lambda c: c[0] in (*_COUNTS, "other"))  # losses first, for the decimal mark
@@ -72,7 +76,8 @@ class Table:
         self.is_plausible = any(c[0] not in ("step", "epoch", "other") for c in columns) and is_keyed
 
     def _number(self, cell: str, field: str, name: str) -> float | None:
-        text, marks = "".join(cell.split()), re.findall(r"[.,](?=\d)", cell) if field != "other" else []
+        text = "".join(cell.split())
+        marks = re.findall(r"[.,](?=\d)", cell) if field != "other" else []
         if marks and (not _GROUPED.fullmatch(text) or (len(marks) == 1 and field not in _COUNTS)):
             self._decimal = marks[-1]
         elif marks and not self._decimal:
@@ -96,7 +101,8 @@ class Table:
         entry = Entry(self._format, "progress")
         for field, place, name in self._columns:
             with contextlib.suppress(*[FileError] * (cut and line.endswith(cells[place]))):
-                if (value := self._number(cells[place], field, name)) is not None:
+                value = self._number(cells[place], field, name)
+                if value is not None:
                     entry.put("step" if counter == field == "epoch" and value.is_integer() else field, value, name)
         entry.filled = [name for name, cell in zip(self._names, cells, strict=False) if cell not in _EMPTY]
         if not cut:
@@ -142,7 +148,8 @@ class EventFiles:
     def __init__(self, paths: Sequence[Path]) -> None:
         folders = {path.parent for path in paths}
         inner = {folder for folder in folders if folder.parent in folders or _SUBSET.fullmatch(folder.name)}
-        if len(runs := {folder.parent if folder in inner else folder for folder in folders}) > 1:
+        runs = {folder.parent if folder in inner else folder for folder in folders}
+        if len(runs) > 1:
             raise FileError(f"Found {len(runs)} TensorBoard runs: {some_of(sorted(map(str, runs)))}. Give one of them.")
         self._prefixes = {path: f"{path.parent.name}/" * (path.parent in inner and len(folders) > 1) for path in paths}
         self.damaged = False
@@ -171,13 +178,15 @@ class EventFiles:
         self.damaged |= unread > 0  # the loader stops silently at a bad record
 
     def __iter__(self) -> Iterator[Entry]:
-        highest, counting = -1, set[str]()
+        highest = -1
+        counting = set[str]()
         for step, scalars in itertools.groupby(heapq.merge(*map(self._scalars, self._prefixes)), lambda s: s[1]):
             values: dict[str, float] = {}
             for _, _, tag, value in scalars:  # of several ranks' values, a NaN is kept
                 values[tag] = value if math.isfinite(values.get(tag, 0)) else values[tag]
             if step > highest or not counting.isdisjoint(values):  # other tags may count epochs
-                highest, counting = step, set(values)
+                highest = step
+                counting = set(values)
             format, columns = _layout(tuple(values))
             entry = Entry(format, "progress", step if step == highest >= 0 else None)
             for field, _, tag in columns:

@@ -287,7 +287,8 @@ class Tally:
             self.scales.printed(entry)
 
     def _record(self, entry: Entry) -> None:
-        clock, scales = self.clock, self.scales
+        clock = self.clock
+        scales = self.scales
         clock.records += 1
         steps = clock.set(entry)
         at = Mark(entry.step, entry.epoch, clock.records, clock.entries)
@@ -311,7 +312,8 @@ class Tally:
 # %% ../../nbs/logs/08_tally.ipynb #questions-functions
 def has_records(tally: Tally) -> bool:
     """Whether there is training progress. One stray `loss: 1.0` is not, but one record that says more is."""
-    records, losses = tally.clock.records, tally.losses
+    records = tally.clock.records
+    losses = tally.losses
     if not records:
         return False
     says_more = tally.trust == Trust.UNCOUNTED and losses.count and losses.last_norm is not None

@@ -81,7 +81,8 @@ def _has_dead_gradients(tally: Tally) -> bool:
     path = tally.scales.path
     if losses.bad_norms < _BAD_NORMS or losses.bad_norms_since is None or (path.scale or 0) > 1:
         return False
-    start, end = losses.bad_norms_since.step, tally.clock.step
+    start = losses.bad_norms_since.step
+    end = tally.clock.step
     return max(losses.bad_norms, 0 if start is None or end is None else end - start) >= _STUCK // 2
 
 

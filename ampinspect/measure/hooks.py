@@ -49,13 +49,15 @@ class _PeaksByKind(dict[Kind, dict[str, Peak]]):
     """Works out a kind's peaks when they are first asked for. An ordinary step asks only for the activations."""
 
     def __init__(self, seen: list[_Seen], readings: Readings) -> None:
-        self._seen, self._readings = seen, readings
+        self._seen = seen
+        self._readings = readings
 
     def __missing__(self, wanted: Kind) -> dict[str, Peak]:
         peaks = self[wanted] = {}
         for kind, module, dtype, at in self._seen:
             if kind == wanted:
-                low, high = self._readings.lows[at], self._readings.highs[at]
+                low = self._readings.lows[at]
+                high = self._readings.highs[at]
                 peak = Peak(max(high, 0.0) if low == -math.inf else max(abs(low), abs(high)), dtype)  # -inf is a mask
                 peaks[module] = (tightest([peaks[module], peak]) or peak) if module in peaks else peak
         return peaks

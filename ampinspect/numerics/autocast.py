@@ -147,7 +147,8 @@ def _refuse_bce(*args: Any, **kwargs: Any) -> None:
 @functools.cache
 def autocast_kernels() -> dict[str, Kernel]:
     """The kernels that make the `AutocastCPU` dispatch key behave as `AutocastCUDA` does."""
-    on_cpu, on_cuda = ops_with_kernel("AutocastCPU"), ops_with_kernel("AutocastCUDA")
+    on_cpu = ops_with_kernel("AutocastCPU")
+    on_cuda = ops_with_kernel("AutocastCUDA")
     kernels: dict[str, Kernel] = dict.fromkeys(on_cpu - on_cuda, torch.library.fallthrough_kernel)
     for listed, choose, covered in (
         (_NARROWED, _half, on_cuda - on_cpu),

@@ -46,7 +46,8 @@ class LossScaler:
         return now._after_overflow() if overflow else now._after_clean_step()
 
     def _after_overflow(self) -> "LossScaler":
-        since_growth, since_backoff = self.overflows_since_growth + 1, self.overflows_since_backoff + 1
+        since_growth = self.overflows_since_growth + 1
+        since_backoff = self.overflows_since_backoff + 1
         now = replace(self, clean_steps=0, overflows_since_growth=since_growth, overflows_since_backoff=since_backoff)
         if since_growth < self.hysteresis or since_backoff / self.steps_at_scale < self.tolerance:
             return now

@@ -29,7 +29,8 @@ from .runtime import apply_patch
 from .statements import first_line
 
 # %% ../../nbs/patch/04_config.ipynb #config
-FORMAT, VERSION = "ampinspect-precision", 1
+FORMAT = "ampinspect-precision"
+VERSION = 1
 MAX_BYTES = 16 * 2**20
 CONFIG_NAME = "precision.json"
 
@@ -113,7 +114,8 @@ def read_config(path: StrPath) -> PrecisionConfig:
 
 def apply_config(model: nn.Module, config: PrecisionConfig, source: object) -> None:
     """Add a config's modules to those that the model keeps. `source` names it in an error."""
-    rules, names = config.patch.reasons.items(), plain_names(model)
+    rules = config.patch.reasons.items()
+    names = plain_names(model)
     try:
         found = {names[name]: why for selector, why in rules for name in select_modules(model, [selector], plain=True)}
         apply_patch(model, found)
@@ -142,7 +144,8 @@ def apply(model: Model, path: StrPath) -> Model:
 @functools.cache
 def _definitions(module: str) -> dict[str, tuple[ast.stmt, str]]:
     """Each top-level name of a module, with the statement that binds it and the text of that statement."""
-    source, found = inspect.getsource(import_module(module)), dict[str, tuple[ast.stmt, str]]()
+    source = inspect.getsource(import_module(module))
+    found = dict[str, tuple[ast.stmt, str]]()
     for node in ast.parse(source).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
@@ -156,7 +159,9 @@ def _definitions(module: str) -> dict[str, tuple[ast.stmt, str]]:
 
 def source_of(function: Callable[..., Any]) -> tuple[list[str], list[str]]:
     """The source that a function needs: the imports of other packages, and our definitions in dependency order."""
-    imports, code, seen = set[str](), list[str](), set[tuple[str, str]]()
+    imports = set[str]()
+    code = list[str]()
+    seen = set[tuple[str, str]]()
 
     def include(module: str, name: str) -> None:
         if (module, name) in seen or name not in _definitions(module):
@@ -224,7 +229,9 @@ def _kept_by(content: bytes) -> int | None:
 
 def export_config(config: PrecisionConfig, path: StrPath, strict: bool = False) -> Path:
     """Write a `.json` or a `.py` file. `strict` refuses an empty patch, and overwrites only earlier exports."""
-    if (suffix := (path := Path(path).expanduser()).suffix.lower()) not in (".json", ".py"):
+    path = Path(path).expanduser()
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".py"):
         raise UsageError(
             f"Cannot export to {path}: use a name ending in .json for a config, in .py for a snippet, "
             "or in .diff for the edit of the kept lines."
@@ -232,9 +239,8 @@ def export_config(config: PrecisionConfig, path: StrPath, strict: bool = False) 
     if strict and not config.patch:
         raise UsageError("No module is kept in fp32, so there is nothing to export. Tick one, or press Find fix.")
     with replacing(path) as file:
-        file.write(
-            new := (config.to_json() if suffix == ".json" else snippet_of(config)).encode(errors="backslashreplace")
-        )
+        new = (config.to_json() if suffix == ".json" else snippet_of(config)).encode(errors="backslashreplace")
+        file.write(new)
         old = path.read_bytes() if path.is_file() else b""
         kept = _kept_by(old) if old else 0
         if kept and not config.patch:

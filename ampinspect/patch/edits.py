@@ -20,7 +20,8 @@ from ..errors import UsageError, log
 from .statements import Statement, first_line, is_cell, is_installed
 
 # %% ../../nbs/patch/05_edits.ipynb #edited-function
-_IMPORT, _WITH = b"import ampinspect", b"with ampinspect.fp32():"
+_IMPORT = b"import ampinspect"
+_WITH = b"with ampinspect.fp32():"
 
 
 def _import_position(tree: ast.Module) -> int | None:
@@ -41,8 +42,10 @@ def _indent(line: bytes) -> bytes:
 def edited(data: bytes, statements: Collection[Statement]) -> bytes:
     """The source with these statements in `fp32` blocks. Adjacent statements share one block."""
     mark = codecs.BOM_UTF8 * data.startswith(codecs.BOM_UTF8)
-    old, tree = data.removeprefix(mark).splitlines(keepends=True), ast.parse(next(iter(statements)).source)
-    new, newline = list(old), old[0][len(old[0].rstrip(b"\r\n")) :]
+    old = data.removeprefix(mark).splitlines(keepends=True)
+    tree = ast.parse(next(iter(statements)).source)
+    new = list(old)
+    newline = old[0][len(old[0].rstrip(b"\r\n")) :]
     strings = (node for node in ast.walk(tree) if isinstance(node, ast.Constant | ast.JoinedStr))
     inside_strings = {row for node in strings for row in range(node.lineno, node.end_lineno or 0)}
     bodies = {first_line(node): node.body[0].lineno for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
@@ -55,7 +58,8 @@ def edited(data: bytes, statements: Collection[Statement]) -> bytes:
                 new[row] = _indent(old[row]) + step + old[row].lstrip(b" \t")
         if (one.first - 1, indent) not in ends:
             new[one.first - 1] = indent + _WITH + newline + new[one.first - 1]
-    if (position := _import_position(tree)) is not None:
+    position = _import_position(tree)
+    if position is not None:
         new.insert(position, _IMPORT + newline)
     return mark + b"".join(new)
 
@@ -118,7 +122,8 @@ def diff_of(statements: Collection[Statement]) -> bytes:
     """The edit for `git apply`. No tool can apply one to a cell, so edited cells come first, as comments."""
     files = {file: own for file, own in _by_file(statements).items() if not is_cell(file)}
     contents = {file: _current_bytes(own[0]) for file, own in files.items()}
-    if (folder := Path(os.path.commonpath([Path.cwd(), *files]))) != Path.cwd():
+    folder = Path(os.path.commonpath([Path.cwd(), *files]))
+    if folder != Path.cwd():
         log.warning("An edited file is outside the current folder, so apply the edit in %s.", folder)
     cells = "".join(f"An edited notebook cell:\n{cell}" for cell in edited_cells(statements))
     diffs = (_diff(contents[file], own, Path(file).relative_to(folder).as_posix()) for file, own in files.items())

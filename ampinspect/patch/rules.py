@@ -116,13 +116,16 @@ def own_forward(module: nn.Module) -> Any:
 
 
 def _release(module: nn.Module, entirely: bool) -> None:
-    attributes, buffers = vars(module), own_buffers(module)
+    attributes = vars(module)
+    buffers = own_buffers(module)
     if "_fp32_patch" not in attributes:
         return
     patch = attributes["_fp32_patch"]
     attributes.pop("_apply", None)
     buffers.update({name: buffers[name].to(dtype) for name, dtype in patch.buffer_dtypes.items()})
-    patch.in_fp32, patch.buffer_dtypes, patch.retired = False, {}, entirely
+    patch.in_fp32 = False
+    patch.buffer_dtypes = {}
+    patch.retired = entirely
     if entirely:
         if patch is attributes.get("forward"):
             attributes.update(forward=own_forward(module)) if own_forward(module) else attributes.pop("forward")
@@ -136,7 +139,8 @@ def select_modules(model: nn.Module, patterns: Iterable[object], plain: bool = F
 
     Where a name fits two modules, it means the one in `named_modules()`. With `plain`, it is a plain name.
     """
-    everywhere, chosen = dict(model.named_modules(remove_duplicate=False)), set[nn.Module]()
+    everywhere = dict(model.named_modules(remove_duplicate=False))
+    chosen = set[nn.Module]()
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise UsageError(f"Give each module as a name or a glob, in a string. Got a {type(pattern).__name__}.")
@@ -154,9 +158,11 @@ def select_modules(model: nn.Module, patterns: Iterable[object], plain: bool = F
 
 def select(model: nn.Module, patterns: Iterable[object], known: Collection[Statement] = ()) -> list[Selector]:
     """Modules, and statements given as `"path:line"`. The `known` ones are found even if their file has changed."""
-    names, statements = list[object](), list[Selector]()
+    names = list[object]()
+    statements = list[Selector]()
     for pattern in patterns:
-        if (line := split_line(pattern)) is None or find_module(model, str(pattern)) is not None:
+        line = split_line(pattern)
+        if line is None or find_module(model, str(pattern)) is not None:
             names.append(pattern)
         else:
             file = file_named(line[0], also=[one.file for one in known])

@@ -117,7 +117,8 @@ def _call_widened(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     wide_kwargs = {key: cast_floats(value, torch.float32, copies) for key, value in kwargs.items()}
     result = forward(*cast_floats(args, torch.float32, copies), **wide_kwargs)
     for original, widened, given in copies:  # copy the module's writes back to the original containers
-        old, now = parts_of(original), parts_of(widened)
+        old = parts_of(original)
+        now = parts_of(widened)
         untouched = [key for key in now if key in given and now[key] is given[key]]
         if not len(untouched) == len(now) == len(given):
             set_parts(original, now | {key: old[key] for key in untouched})

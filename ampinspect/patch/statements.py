@@ -80,7 +80,8 @@ _COMPUTING = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr, as
 
 
 def _can_be_wrapped(node: ast.stmt, lines: list[bytes]) -> bool:
-    before, after = lines[node.lineno - 1][: node.col_offset], lines[(node.end_lineno or 0) - 1][node.end_col_offset :]
+    before = lines[node.lineno - 1][: node.col_offset]
+    after = lines[(node.end_lineno or 0) - 1][node.end_col_offset :]
     suspends = any(isinstance(part, ast.Yield | ast.YieldFrom | ast.Await) for part in ast.walk(node))
     return not (suspends or before.strip() or after.partition(b"#")[0].strip(b" \t;"))
 
@@ -92,7 +93,8 @@ def _statements(file: str, source: str) -> dict[int, Statement]:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return {}
-    found, lines = dict[int, Statement](), source.encode().split(b"\n")
+    found = dict[int, Statement]()
+    lines = source.encode().split(b"\n")
     waiting: list[tuple[ast.AST, int]] = [(tree, 0)]
     while waiting:
         node, function = waiting.pop()
@@ -136,11 +138,15 @@ def file_named(path: str, also: Iterable[str] = ()) -> str:
 
 def statement_named(path: str, line: int) -> Statement:
     """The statement that a user means, or an error that says why it cannot run in fp32."""
-    if not (source := _source(file := file_named(path))):
+    file = file_named(path)
+    source = _source(file)
+    if not source:
         raise UsageError(f"Cannot read {path} as Python source of at most {MAX_SOURCE_BYTES // 2**20} MiB.")
-    if line > (length := source.count("\n")) or line < 1:
+    length = source.count("\n")
+    if line > length or line < 1:
         raise UsageError(f"{path} has {count(length, 'line')}, so there is no line {line}.")
-    if not (statement := statement_at(file, line)):
+    statement = statement_at(file, line)
+    if not statement:
         raise UsageError(
             f"{location_of(file, line)} cannot be kept in fp32. Choose an assignment, a return or a call inside a "
             "def, with no yield and no other statement on its line. Or write `with ampinspect.fp32():` there yourself."

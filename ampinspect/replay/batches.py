@@ -168,7 +168,8 @@ class _Loader:
 
 
 # %% ../../nbs/replay/02_batches.ipynb #batches-class
-MAX_REMEMBERED_BYTES, MAX_REMEMBERED_BATCHES = 256 * 2**20, 10_000
+MAX_REMEMBERED_BYTES = 256 * 2**20
+MAX_REMEMBERED_BATCHES = 10_000
 
 
 class Batches:

@@ -34,7 +34,8 @@ def replace_values(module: nn.Module, name: str, values: torch.Tensor) -> None:
     if parameter is None:
         own_buffers(module)[name] = values
         return
-    gradient, parameter.grad = parameter.grad, None
+    gradient = parameter.grad
+    parameter.grad = None
     parameter.data = values
     if gradient is not None:
         parameter.grad = gradient.to(values.device, values.dtype)
@@ -75,7 +76,8 @@ def original_of(module: nn.Module, name: str) -> torch.Tensor | None:
 def uncast_model(model: nn.Module) -> None:
     """Undo `cast_model`, keeping whatever was written since."""
     for module in model.modules() if len(_ORIGINALS) else ():
-        if (originals := _ORIGINALS.get(module)) is None:
+        originals = _ORIGINALS.get(module)
+        if originals is None:
             continue
         current = dict(own_tensors(module))
         for name, (original, dtype) in list(originals.items()):

@@ -43,7 +43,8 @@ def _sample_state(optimizer: Optimizer, group: Mapping[str, Any], like: torch.Te
 
 def following_keys(optimizer: Optimizer, group: int, weight: torch.Tensor) -> frozenset[str]:
     """The names of the state that this optimizer keeps in the dtype of such a weight."""
-    if (known := _FOLLOWING.get(optimizer)) is None:
+    known = _FOLLOWING.get(optimizer)
+    if known is None:
         known = _FOLLOWING[optimizer] = {}
     if (group, weight.ndim) not in known:
         known[group, weight.ndim] = None
@@ -52,7 +53,8 @@ def following_keys(optimizer: Optimizer, group: int, weight: torch.Tensor) -> fr
             state = _sample_state(optimizer, optimizer.param_groups[group], weight)
             in_fp16 = (key for key, value in state.items() if getattr(value, "dtype", None) == torch.float16)
             known[group, weight.ndim] = frozenset(in_fp16) if state else None
-    if (tried := known[group, weight.ndim]) is not None:
+    tried = known[group, weight.ndim]
+    if tried is not None:
         return tried
     return frozenset(key for key, matched in (_MATCHED_AT_FIRST.get(optimizer) or {}).items() if matched)
 

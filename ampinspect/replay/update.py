@@ -72,13 +72,16 @@ class Update:
 
     def __init__(self, job: Job, optimizer: Optimizer | None, scale: float, unscaled: set[torch.Tensor]) -> None:
         trained = parameters_of(optimizer) if optimizer else job.trained()
-        self.optimizer, self.parameters = optimizer, [weight for weight in trained if weight.grad is not None]
+        self.optimizer = optimizer
+        self.parameters = [weight for weight in trained if weight.grad is not None]
         self._gradients = gradients_of(self.parameters)
         if scale != 1:
             scale_each(gradients_of(weight for weight in self.parameters if weight not in unscaled), 1 / scale)
         unscaled.update(self.parameters)  # two optimizers may share a weight
         self._position = job.meter.add(gradient_norm(self._gradients)) or 0
-        self.norm, self.finite, self.applied = math.nan, True, False
+        self.norm = math.nan
+        self.finite = True
+        self.applied = False
 
     def read(self, readings: Readings) -> None:
         """Set `norm` and `finite` from the meter's readings. Until then the gradients are assumed finite."""
@@ -134,7 +137,10 @@ class Updates:
     """The backward passes and updates of one step. `done` has the updates so far."""
 
     def __init__(self, job: Job, scale: float, probe: Probe, measure: Callable[[list[torch.Tensor]], None]) -> None:
-        self._job, self.scale, self._probe, self._measure = job, scale, probe, measure
+        self._job = job
+        self.scale = scale
+        self._probe = probe
+        self._measure = measure
         self._set_aside: dict[Optimizer, list[torch.Tensor | None]] = {}
         self._named: list[tuple[Optimizer | None, int]] = []  # for each loss, with the number of its batch
         self.done: list[Update] = []
@@ -145,7 +151,8 @@ class Updates:
 
     def backward(self, loss: Loss, seed: torch.Tensor, batch: int) -> None:
         """Backpropagate a loss of the batch with this number, and step its optimizer if that is due."""
-        optimizer, size = loss.optimizer, self._job.accumulate
+        optimizer = loss.optimizer
+        size = self._job.accumulate
         if optimizer and size > 1 and (optimizer, batch) in self._named:
             raise UsageError("With accumulate, loss_fn may yield each optimizer only once for a batch.")
         self._named.append((optimizer, batch))
@@ -166,7 +173,8 @@ class Updates:
 
     def waiting(self) -> list[Optimizer | None]:
         """The optimizers that step at the end. `None` stands for the whole model in a job without any."""
-        named, waiting = {optimizer for optimizer, _ in self._named}, list(self._set_aside)
+        named = {optimizer for optimizer, _ in self._named}
+        waiting = list(self._set_aside)
         for optimizer in waiting:
             self._take_up(optimizer)
         unnamed: list[Optimizer | None] = [one for one in self._job.optimizers if one not in named and None in named]
@@ -176,7 +184,8 @@ class Updates:
 
     def update(self, optimizers: Sequence[Optimizer | None], apply: bool = True, wait: bool = True) -> list[Update]:
         """Unscale, clip and step. Without `wait`, the gradients are not checked, and the caller must read them."""
-        job, probe = self._job, self._probe
+        job = self._job
+        probe = self._probe
         parameters = parameters_of(*filter(None, optimizers)) if job.optimizers else job.trained()
         probe.saw_gradients(gradients_of(parameters))
         self._measure(parameters)

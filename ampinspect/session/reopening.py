@@ -50,10 +50,13 @@ def _check_fit(modules: dict[str, nn.Module], capture: Capture) -> None:
 # %% ../../nbs/session/03_reopening.ipynb #load
 def _move(job: Job, modules: dict[str, nn.Module], capture: Capture) -> None:
     """Put each tensor where it was. One that the capture lacks, or has under another name, goes with the one before."""
-    place, device, moved = device_map(capture.device, job.device), job.device, set[torch.Tensor]()
+    place = device_map(capture.device, job.device)
+    device = job.device
+    moved = set[torch.Tensor]()
     for owner, module in modules.items():
         for name, tensor in own_tensors(module):
-            if (values := capture.state.get(f"{owner}.{name}".lstrip("."))) is not None:
+            values = capture.state.get(f"{owner}.{name}".lstrip("."))
+            if values is not None:
                 device = place(capture.devices.get(values))
             if tensor not in moved:
                 moved.add(tensor)
@@ -62,7 +65,8 @@ def _move(job: Job, modules: dict[str, nn.Module], capture: Capture) -> None:
 
 def _load(job: Job, modules: dict[str, nn.Module], capture: Capture) -> None:
     """Under autocast each tensor also gets the dtype that it had, as a half teacher needs."""
-    place, as_recorded = device_map(capture.device, job.device), job.recipe.autocast and not job.source.casts_tensors
+    place = device_map(capture.device, job.device)
+    as_recorded = job.recipe.autocast and not job.source.casts_tensors
     for path, values in capture.state.items():
         owner, _, name = path.rpartition(".")
         present = getattr(modules[owner], name)
@@ -90,19 +94,22 @@ def _model_input(call: RecordedCall) -> Any:
 # %% ../../nbs/session/03_reopening.ipynb #reopen-function
 def _replayed(session: Session, capture: Capture) -> Diagnosis:
     """The replay's diagnosis or, where it cannot give one, the watcher's with the reason."""
-    stored, recorded = capture.diagnosis, session.job.source.has_fixed_code
+    stored = capture.diagnosis
+    recorded = session.job.source.has_fixed_code
     try:
         found = session.run_until_failure(1)
     except Exception as error:
         if not (recorded and stored.cause):
             raise
-        found, why = None, f"The replay here raised {error_text(error)}."
+        found = None
+        why = f"The replay here raised {error_text(error)}."
     else:
         why = "The replay here did not fail" + ", perhaps because this device draws other random numbers" * bool(
             stored.cause
         )
     if recorded and capture.recording.partial:
-        found, why = None, "The capture does not hold the code in which the value was born"
+        found = None
+        why = "The capture does not hold the code in which the value was born"
     if found is None:
         evidence = (*stored._evidence, f"This is the watcher's diagnosis. {why.rstrip('.')}.")
         return replace(
@@ -116,9 +123,13 @@ def reopen(
     capture: Capture, model: nn.Module, loss_fn: LossFn | None, device: torch.device, isolation: Isolation | None = None
 ) -> Session:
     """A session on the captured step. A `loss_fn` gets the input of the first trained call as its batch."""
-    recording, stored = placed(capture, device), capture.diagnosis
-    job, batch, rng = recorded_job(model, recording, device), recording.calls, recording.rng
-    job.rank, job.isolation = stored.rank, isolation
+    recording = placed(capture, device)
+    stored = capture.diagnosis
+    job = recorded_job(model, recording, device)
+    batch = recording.calls
+    rng = recording.rng
+    job.rank = stored.rank
+    job.isolation = isolation
     job.source_changed = loss_fn is None and place_of(stored).excerpt() != stored._excerpt
     calls = sorted((call for call in recording.calls if call.module is not None), key=lambda call: not call.grad)
     if loss_fn is not None:
@@ -129,11 +140,13 @@ def reopen(
         is_trained_on = not recording.evaluation
         job.loss_fn = loss_fn
         job.source = LossFunction(moves_tensors=False, is_trained_on=is_trained_on, runs_backward=is_trained_on)
-        batch, rng = _model_input(calls[0]), calls[0].rng or rng
+        batch = _model_input(calls[0])
+        rng = calls[0].rng or rng
     check_job(job)
     if lazy_modules(model):
         raise UsageError("The model has lazy modules with no weights yet. Run one batch through it first.")
-    _check_fit(modules := plain_modules(model), capture)
+    modules = plain_modules(model)
+    _check_fit(modules, capture)
     loan = None if isolation else Loan(model, device)  # an isolated model is already our own copy
     with loan.borrowed() if loan else contextlib.nullcontext():
         if device.type == "cpu" or not is_spread(model):  # a `device_map` has hooks that rely on its devices
@@ -144,7 +157,8 @@ def reopen(
         rng.restore()
         run = Run(job, Batches([batch], job), stored.step)
         if len(capture.history.modules) == len(run.history.modules):
-            run.history.records, run.history.headroom = list(capture.history.records), list(capture.history.headroom)
+            run.history.records = list(capture.history.records)
+            run.history.headroom = list(capture.history.headroom)
         session = Session(run, one_step_only=True, loan=loan)
         session.no_fix = stored.advice if loss_fn is None and recording.partial else None
         run.diagnosis = _replayed(session, capture)

@@ -48,7 +48,8 @@ def _sources(checkpoints: object) -> list[Any]:
         return found
     if isinstance(checkpoints, Mapping | Checkpoint) or not isinstance(checkpoints, Iterable):
         raise UsageError(f"sweep takes a folder, a glob or a list of checkpoints, not a {type(checkpoints).__name__}.")
-    if not (listed := list(checkpoints)):
+    listed = list(checkpoints)
+    if not listed:
         raise UsageError("There are no checkpoints to sweep: the list is empty.")
     for source in listed:
         if isinstance(source, str | os.PathLike) and not Path(source).expanduser().exists():
@@ -96,7 +97,9 @@ def _names(sources: list[Any]) -> list[str]:
 def find_series(checkpoints: object, model: nn.Module | None = None) -> Series:
     """Look up the step of each checkpoint. None of them stays in memory."""
     sources = [Path(one) if isinstance(one, str | os.PathLike) else one for one in _sources(checkpoints)]
-    entries, skipped, from_names = [], {}, False
+    entries = []
+    skipped = {}
+    from_names = False
     for source, name in zip(sources, _names(sources), strict=True):
         try:
             step = open_checkpoint(source, model).step
@@ -143,7 +146,8 @@ class SweepResult:
     @property
     def last_healthy(self) -> Path | None:
         """The last checkpoint before the first failure. If the very first one fails, the last that does not."""
-        return row.checkpoint if (row := last_healthy_row(self.rows)) else None
+        row = last_healthy_row(self.rows)
+        return row.checkpoint if row else None
 
     @property
     def first_failing(self) -> Path | None:
@@ -186,8 +190,10 @@ def _label(row: SweepRow) -> str:
 
 def findings(result: SweepResult) -> list[str]:
     """The verdict, then the evidence and the next move, a sentence or two to a line."""
-    rows, forecast = result.rows, result.forecast
-    good, bad = last_healthy_row(rows), next((row for row in rows if not row.healthy), None)
+    rows = result.rows
+    forecast = result.forecast
+    good = last_healthy_row(rows)
+    bad = next((row for row in rows if not row.healthy), None)
     if bad is None:
         lines = [f"No checkpoint fails. The last is {_label(rows[-1])}."]
         advice = "If the run died later, give an Inspector the last checkpoint and run() it."
@@ -217,9 +223,11 @@ def findings(result: SweepResult) -> list[str]:
 def _measure(entry: Entry, before: TrainingState, steps: list[list[Any]], tick: Tick) -> tuple[SweepRow, Replay | None]:
     """A checkpoint's row, and its step that failed."""
     bits: dict[str, float] = {}
-    losses, failed = [], None
+    losses = []
+    failed = None
     for batches in steps:
-        found = survey(replay := Replay(before, batches, entry.step or 0))
+        replay = Replay(before, batches, entry.step or 0)
+        found = survey(replay)
         losses.append(found.outcome.loss)
         for row in found.rows:
             if not math.isnan(row.bits):
@@ -242,11 +250,16 @@ def _forecast(rows: list[SweepRow]) -> Forecast | None:
 
 def sweep(trials: Trials, series: Series, batch_count: int, tick: Tick) -> SweepResult:
     """Measure each checkpoint on the first batches of these trials."""
-    first, job, steps = trials.first, trials.first.job, [list(trials.first.batches)]
+    first = trials.first
+    job = trials.first.job
+    steps = [list(trials.first.batches)]
     with contextlib.suppress(OutOfBatches):
         while len(steps) * job.accumulate < batch_count:
             steps.append(list(trials.batches_of(len(steps))))
-    rows, skipped, state, diagnosis = [], dict(series.skipped), None, None
+    rows = []
+    skipped = dict(series.skipped)
+    state = None
+    diagnosis = None
     for entry in series.entries:
         first.before.restore()
         use_recipe(job, first.recipe)
@@ -263,7 +276,8 @@ def sweep(trials: Trials, series: Series, batch_count: int, tick: Tick) -> Sweep
     if not rows:
         name, reason = next(iter(skipped.items()))
         raise FileError(f"None of the checkpoints can be used. {name}: {reason}")
-    tried = "one batch" if (used := len(steps) * job.accumulate) == 1 else f"the same {used} batches"
+    used = len(steps) * job.accumulate
+    tried = "one batch" if used == 1 else f"the same {used} batches"
     notes = [f"Each ran {tried} in {first.recipe.name}. Another batch may fail sooner."]
     notes += ["Steps are the numbers in the files' names."] * series.steps_from_names
     return SweepResult(rows, _forecast(rows), diagnosis, skipped, tuple(notes))

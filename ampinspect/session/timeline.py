@@ -106,6 +106,7 @@ class Timeline:
         self.failures = self.failures | dropped
 
     def _bounded(self, failures: list[PastFailure]) -> dict[int, PastFailure]:
-        first, later = failures[0], failures[1:][1 - MOST_FAILURES :]
+        first = failures[0]
+        later = failures[1:][1 - MOST_FAILURES :]
         with_state = {one.step for one in [first, *later[1 - self._most_states :]]}
         return {one.step: one if one.step in with_state else replace(one, replay=None) for one in [first, *later]}

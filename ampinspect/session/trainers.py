@@ -46,7 +46,8 @@ def name_in_pair(path: str) -> str:
 
 @contextlib.contextmanager
 def _attributes(owner: object, **values: Any) -> Iterator[None]:
-    table, absent = vars(owner), object()
+    table = vars(owner)
+    absent = object()
     before = {name: table.get(name, absent) for name in values}
 
     def undo() -> None:
@@ -75,7 +76,8 @@ def _trainers_loss(trainer: Any, size: int, model: nn.Module, pair: tuple[Any, A
     if not losses:
         raise UsageError(f"{type(trainer).__name__}.training_step did not call accelerator.backward. Pass loss_fn=.")
     # Accelerate would now divide by its own count, and we will by ours.
-    loss, factor = sum(losses[1:], losses[0]), size / trainer.accelerator.gradient_accumulation_steps
+    loss = sum(losses[1:], losses[0])
+    factor = size / trainer.accelerator.gradient_accumulation_steps
     return loss if factor == 1 else loss * factor
 
 
@@ -103,7 +105,8 @@ def from_trainer(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError("An inspector steps one process. Build the Trainer without DeepSpeed or FSDP, or use watch.")
     if trainer.train_dataset is None and "batches" not in given:
         raise UsageError("The trainer has no train_dataset. Give it one, or pass batches=.")
-    args, model = trainer.args, given.get("model", trainer.model)
+    args = trainer.args
+    model = given.get("model", trainer.model)
     size = whole_number("accumulate", given.get("accumulate", args.gradient_accumulation_steps), 1)
     batches = given["batches"] if "batches" in given else trainer.get_train_dataloader()
     steps = args.max_steps
@@ -127,10 +130,12 @@ def from_trainer(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 def _configured(found: Any) -> tuple[list[Optimizer], list[Any]]:
     """The optimizers, and the schedulers that step with them."""
     if isinstance(found, list | tuple) and len(found) == 2 and isinstance(found[0], list | tuple):
-        optimizers, schedules = list(found[0]), listed(found[1])
+        optimizers = list(found[0])
+        schedules = listed(found[1])
     else:
         entries = [one if isinstance(one, Mapping) else {"optimizer": one} for one in listed(found)]
-        optimizers, schedules = [one["optimizer"] for one in entries], [one.get("lr_scheduler") for one in entries]
+        optimizers = [one["optimizer"] for one in entries]
+        schedules = [one.get("lr_scheduler") for one in entries]
     stepwise = [one for one in schedules if isinstance(one, Mapping) and one.get("interval") == "step"]
     schedulers = [one["scheduler"] for one in stepwise if one.get("frequency", 1) == 1]
     return optimizers, [one for one in schedulers if not isinstance(one, ReduceLROnPlateau)]

@@ -79,7 +79,8 @@ _WORTH_FREEING = 64 * 2**20  # bytes
 
 
 def _step(run: Run, hold_failure: bool) -> StepRecord:
-    job, monitor = run.job, run.monitor
+    job = run.job
+    monitor = run.monitor
     is_first_try = not run.pending
     replay = _begin(run)
     versions = versions_of(job.trained()) if replay.before.light else None
@@ -102,7 +103,8 @@ def _step(run: Run, hold_failure: bool) -> StepRecord:
 def train_step(run: Run, hold_failure: bool) -> StepRecord:
     """Train on the next batches. With `hold_failure`, a real failure is rolled back and stays pending."""
     safe_point()
-    job, step = run.job, run.next_step
+    job = run.job
+    step = run.next_step
     try:
         return _step(run, hold_failure)
     except Exception as error:

@@ -172,7 +172,8 @@ def current_setting(view: View, failure: PastFailure) -> str:
 
 
 def _open_failure(view: View) -> str:
-    if not (failures := view.open_failures):
+    failures = view.open_failures
+    if not failures:
         return ""
     if failing := [one for one in failures if one.latest_try == view.setting]:
         return f"step {failing[-1].step:,} failed"
@@ -180,7 +181,9 @@ def _open_failure(view: View) -> str:
 
 
 def _finding(view: View, record: StepRecord) -> str:
-    step, loss, harm = f"{record.step:,}", f"loss {record.loss:.4g}", not view.stale and _rounding_harm(view)
+    step = f"{record.step:,}"
+    loss = f"loss {record.loss:.4g}"
+    harm = not view.stale and _rounding_harm(view)
     found = () if view.stale else view.warnings  # a stale view's were measured after the change
     warnings = f", with {count(len(found), 'warning')}" if found else ""
     in_replay = " in the replay" * (view.source == "replay")

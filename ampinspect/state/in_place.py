@@ -58,7 +58,8 @@ MOST_HELD = 5000  # entries; a longer container is data
 
 
 def _has_changed_numbers(saved: SavedSlots) -> bool:
-    before, now = saved.before, saved.now()
+    before = saved.before
+    now = saved.now()
     if same_slots(before, now):
         return False
     changed = saved.changed()

@@ -56,7 +56,8 @@ def _closure_of(function: FunctionType) -> dict[str, Any]:
 
 def bindings_of(function: FunctionType) -> dict[str, Any]:
     """The values of the bindings that a function uses. An attribute is named as in `settings.step`."""
-    code, scope = function.__code__, function.__globals__
+    code = function.__code__
+    scope = function.__globals__
     bindings = {name: scope[name] for name in names_in(code, "_GLOBAL|_NAME") if name in scope}
     bindings |= _closure_of(function)
     owners = {name: value for name, value in bindings.items() if is_users_module(value)}

@@ -110,11 +110,13 @@ _STORED: weakref.WeakValueDictionary[tuple[int, int], Stored] = weakref.WeakValu
 
 
 def _pieces(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    parts, size = list[torch.Tensor](), 0
+    parts = list[torch.Tensor]()
+    size = 0
     for part in (part for tensor in tensors for part in torch.split(bytes_of(tensor), _PIECE)):
         if parts and (size + len(part) > _PIECE or part.device != parts[0].device):
             yield torch.cat(parts)
-            parts, size = [], 0
+            parts = []
+            size = 0
         parts.append(part)
         size += len(part)
     yield torch.cat(parts)
@@ -123,7 +125,8 @@ def _pieces(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
 def _written(tensors: list[torch.Tensor]) -> _File:
     size = sum(tensor.nbytes for tensor in tensors)
     try:
-        (file := _File(size)).handle.writelines(piece.cpu().numpy().data for piece in _pieces(tensors))
+        file = _File(size)
+        file.handle.writelines(piece.cpu().numpy().data for piece in _pieces(tensors))
         file.handle.flush()
     except OSError as error:
         cure = "Set TMPDIR to a folder with more room."
@@ -136,7 +139,8 @@ def store(tensors: list[torch.Tensor], sums: list[int]) -> list[Stored]:
     keys = [(tensor.nbytes, checksum) for tensor, checksum in zip(tensors, sums, strict=True)]
     found = {key: stored for key in keys if (stored := _STORED.get(key))}
     if new := {key: tensor for key, tensor in zip(keys, tensors, strict=True) if key not in found}:
-        file, offset = _written(list(new.values())), 0
+        file = _written(list(new.values()))
+        offset = 0
         for key in new:
             found[key] = _STORED[key] = Stored(file, offset, *key)
             offset += key[0]

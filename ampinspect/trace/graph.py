@@ -257,7 +257,8 @@ class Graph:
         self._waiting.append(event)
 
     def catch_up(self) -> None:
-        events, self._waiting = self._waiting, []
+        events = self._waiting
+        self._waiting = []
         _read_all(events, self.backlog, self.storages)
         for event in events:
             if isinstance(event, Ran):

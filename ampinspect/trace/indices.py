@@ -66,6 +66,7 @@ class IndexGuard(Probe):
         return self._mode
 
     def saw_loss(self, loss: torch.Tensor, seed: torch.Tensor) -> None:
-        moved, self._mode.moved = self._mode.moved, []
+        moved = self._mode.moved
+        self._mode.moved = []
         if any(read_together(moved)):  # before backward, which would use the unclamped indices
             raise IndexError("an index is out of range")

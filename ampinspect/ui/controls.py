@@ -67,7 +67,8 @@ def _after_a_healthy_step(view: View) -> Move:
 
 def next_move(view: View) -> Move:
     """What a user most likely wants to do now. It is never to keep or to export a set that has failed."""
-    diagnosis, fix = view.diagnosis, view.open_fix
+    diagnosis = view.diagnosis
+    fix = view.open_fix
     if view.closed:
         return Move(None)
     if fix and fix._patch and view.failed_step_with(view.patch | fix._patch) is None:

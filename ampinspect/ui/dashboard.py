@@ -267,7 +267,8 @@ class Dashboard:
         self.page.show(view, html)
 
     def _act(self, label: str, action: Callable[[], object], note: Any = None) -> None:
-        session, page = self._session, self.page
+        session = self._session
+        page = self.page
         usual_progress = session.progress
         note = note or page.message
         try:

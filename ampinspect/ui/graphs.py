@@ -34,7 +34,8 @@ from ..torch_internals import around_modules, newest_node_number, node_number
 from .colours import INK, ORANGE, RED, png_card, themed_svg
 
 # %% ../../nbs/ui/11_graphs.ipynb #op-graph
-_ORIGIN, _TIGHT = dict(color=RED, penwidth="2.5"), dict(color=ORANGE, penwidth="1.8")
+_ORIGIN = dict(color=RED, penwidth="2.5")
+_TIGHT = dict(color=ORANGE, penwidth="1.8")
 _DAMAGED = dict(color=RED, style="dashed")
 
 
@@ -55,13 +56,15 @@ def _caption(op: GraphOp) -> list[str]:
     name = op.label if len(op.label) <= 24 else f"…{op.label[-23:]}"
     size = f"up to {number(op.peak)}" if op.state == "finite" else "NaN or inf"
     if op.state == "origin":
-        name, size = f"ORIGIN: {name}", f"true size {number(op.peak)}" if op.peak > 0 else size
+        name = f"ORIGIN: {name}"
+        size = f"true size {number(op.peak)}" if op.peak > 0 else size
     return [name, f"{op.format} {list(op.shape)}", *[size] * op.format.startswith(("fp", "bf"))]
 
 
 def op_graph(ops: Sequence[GraphOp], background: str = "white") -> Any:
     """A `graphviz.Digraph` of these ops, with the origin in a heavy box and what it spoils in dashed ones."""
-    dot, looks = _new_graph(background), {"finite": {}, "origin": _ORIGIN, "damaged": _DAMAGED}
+    dot = _new_graph(background)
+    looks = {"finite": {}, "origin": _ORIGIN, "damaged": _DAMAGED}
     for position, op in enumerate(ops):
         dot.node(f"op{position}", _label(_caption(op)), **looks[op.state])
         dot.edges((f"op{earlier}", f"op{position}") for earlier in op.inputs)
@@ -87,9 +90,11 @@ Edge = tuple[str | None, str | None]
 
 
 def _autograd_nodes(loss: torch.Tensor) -> set[Any]:
-    nodes, waiting = set(), [loss.grad_fn]
+    nodes = set()
+    waiting = [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
+        node = waiting.pop()
+        if node is not None and node not in nodes:
             nodes.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return nodes
@@ -109,7 +114,8 @@ class _Wiring(Probe):
             yield
 
     def saw_loss(self, loss: torch.Tensor, seed: torch.Tensor) -> None:
-        nodes, limit = _autograd_nodes(loss), sys.getrecursionlimit()
+        nodes = _autograd_nodes(loss)
+        limit = sys.getrecursionlimit()
         try:
             sys.setrecursionlimit(limit + len(nodes))  # torchviz calls itself once for each op in a chain
             with warnings.catch_warnings(action="ignore"):  # it uses distutils, which warns
@@ -133,7 +139,8 @@ class _Wiring(Probe):
 def _module_edges(session: Session, survey: Survey) -> set[Edge]:
     def wired() -> set[Edge]:
         with session.run.trials(from_last=True) as trials:
-            trials.first.run(probe=(wiring := _Wiring(session.job.model)), forward_only=True, catches=ANY_ERROR)
+            wiring = _Wiring(session.job.model)
+            trials.first.run(probe=wiring, forward_only=True, catches=ANY_ERROR)
         return wiring.edges
 
     edges = session.work(wired)
@@ -144,7 +151,8 @@ def _module_edges(session: Session, survey: Survey) -> set[Edge]:
 
 
 # %% ../../nbs/ui/11_graphs.ipynb #boxes-function
-_MOST_BOXES, _LONGEST_LIST = 30, 8
+_MOST_BOXES = 30
+_LONGEST_LIST = 8
 
 
 def _ancestors(name: str) -> list[str]:
@@ -164,7 +172,8 @@ def _boxes(modules: Collection[str], focus: str | None) -> dict[str, str]:
         if len(set(folded(wider).values())) > _MOST_BOXES:
             break
         opened = wider
-    boxes, lists = folded(opened), defaultdict(list)
+    boxes = folded(opened)
+    lists = defaultdict(list)
     for box in dict.fromkeys(boxes.values()):
         parent, _, index = box.rpartition(".")
         if index.isdecimal() and box not in opened:
@@ -196,7 +205,8 @@ def _own_ops(module: str, survey: Survey) -> list[HeadroomRow]:
 
 
 def _box(name: str, rows: list[HeadroomRow], view: View, is_origin: bool) -> tuple[list[str], dict[str, str]]:
-    lines, look = [module_label(name) + f" ({count(len(rows), 'module')})" * (len(rows) > 1)], dict[str, str]()
+    lines = [module_label(name) + f" ({count(len(rows), 'module')})" * (len(rows) > 1)]
+    look = dict[str, str]()
     if row := min(rows, key=lambda row: (math.isnan(row.bits), row.bits), default=None):
         formats = ", ".join(sorted({one.format for one in rows}))
         size = (
@@ -214,9 +224,11 @@ def _box(name: str, rows: list[HeadroomRow], view: View, is_origin: bool) -> tup
 
 def model_graph(session: Session, view: View) -> Any:
     """A `graphviz.Digraph` of the modules in the view's step, with their formats and headroom, and the origin."""
-    if (survey := view.survey) is None or not view.can_measure:
+    survey = view.survey
+    if survey is None or not view.can_measure:
         raise UsageError("There is no step to draw. Call step() or run(steps) first, on an inspector that is open.")
-    edges, found = _module_edges(session, survey), None if view.stale else view.diagnosis
+    edges = _module_edges(session, survey)
+    found = None if view.stale else view.diagnosis
     focus = found.module if found else next((row.module for row in survey.headroom), None)
     wired = {module for edge in edges for module in edge} | {focus}
     in_order = dict.fromkeys([*(row.module for row in survey.rows), *view.history.modules])

@@ -24,7 +24,8 @@ def new_output(data: dict[str, str]) -> Any:
     """Add an output to the running cell. Its `DisplayHandle` replaces it later, wherever it is."""
     from IPython.display import DisplayHandle
 
-    (handle := DisplayHandle()).display(data, raw=True)
+    handle = DisplayHandle()
+    handle.display(data, raw=True)
     return handle
 
 
@@ -34,7 +35,8 @@ _PUT_OFF: list[Callable[[], None]] = []
 
 def after_this_cell(work: Callable[[], None]) -> bool:
     """Do the work once the running cell has sent its output. Returns false, and does nothing, without a kernel."""
-    if not (shell := kernel_shell()):
+    shell = kernel_shell()
+    if not shell:
         return False
     if finish_cell not in shell.events.callbacks["post_execute"]:
         shell.events.register("post_execute", finish_cell)

@@ -22,7 +22,8 @@ def positions(points: Sequence[Point]) -> tuple[_Floats, str]:
     """Where each point goes on the horizontal axis, and the label of that axis."""
     order = np.array([point.order for point in points], float)
     steps = np.array([point.step for point in points], float)
-    known, losses = ~np.isnan(steps), np.array([point.loss is not None for point in points], bool)
+    known = ~np.isnan(steps)
+    losses = np.array([point.loss is not None for point in points], bool)
     if known.sum() < 2 or 2 * (known & losses).sum() < losses.sum():
         return order, "line of the log, counting only those that were read"
     inside = np.interp(order, order[known], steps[known])
@@ -39,7 +40,8 @@ def _column(points: Sequence[Point], name: str) -> tuple[NDArray[np.bool_], _Flo
 
 def _line(axes: Axes, x: _Floats, y: _Floats, drawstyle: str = "default") -> None:
     restarts = np.flatnonzero(np.diff(x) < 0) + 1
-    x, y = np.insert(x, restarts, np.nan), np.insert(y, restarts, np.nan)
+    x = np.insert(x, restarts, np.nan)
+    y = np.insert(y, restarts, np.nan)
     axes.plot(x, y, color=BLUE, lw=1.2, marker="." if len(x) < 60 else "", ms=4, drawstyle=drawstyle)
 
 

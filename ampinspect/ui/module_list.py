@@ -17,7 +17,8 @@ from .module_rows import ModuleLine, header_cells, legend, module_lines, row_cel
 from .panels import headroom_title
 
 # %% ../../nbs/ui/08_module_list.ipynb #row-class
-ROWS_PER_PAGE, MOST_ROWS = 12, 48
+ROWS_PER_PAGE = 12
+MOST_ROWS = 48
 _OLD_WIDGETS = widgets.__version__.startswith("7.")
 _TOOLTIP = "description_tooltip" if _OLD_WIDGETS else "tooltip"
 
@@ -44,7 +45,9 @@ class _Row:
         on_toggle: Callable[[str, bool], None],
         on_select: Callable[[str], None],
     ) -> None:
-        self._line, self._on_toggle, label = line, on_toggle, module_label(line.name)
+        self._line = line
+        self._on_toggle = on_toggle
+        label = module_label(line.name)
         texts = {"description": escape(label) if _OLD_WIDGETS else label, _TOOLTIP: f"Keep {label} in fp32"}
         self.checkbox = widgets.Checkbox(line.kept, indent=False, **texts, **looks[0])
         self._cells = widgets.HTML(row_cells(line), **looks[1])
@@ -55,7 +58,9 @@ class _Row:
 
     def show(self, line: ModuleLine, selected: bool, enabled: bool) -> None:
         self._line = line
-        self.checkbox.value, self.checkbox.disabled, self._cells.value = line.kept, not enabled, row_cells(line)
+        self.checkbox.value = line.kept
+        self.checkbox.disabled = not enabled
+        self._cells.value = row_cells(line)
         for name, on in (("amp-origin", line.is_origin), ("amp-selected", selected)):
             (self.box.add_class if on else self.box.remove_class)(name)
 
@@ -73,10 +78,14 @@ class ModuleList:
     """The widget is `box`. `selected` is the module whose plots are shown."""
 
     def __init__(self, view: View, on_toggle: Callable[[str, bool], None], on_select: Callable[[], None]) -> None:
-        self._view, self._on_toggle, self._on_select, self._page = view, on_toggle, on_select, 0
+        self._view = view
+        self._on_toggle = on_toggle
+        self._on_select = on_select
+        self._page = 0
         self.selected: str | None = None
         self.rows: dict[str, _Row] = {}  # the one that was shown longest ago comes first
-        self._looks, self._names = _shared_looks(), list[str]()
+        self._looks = _shared_looks()
+        self._names = list[str]()
         self._frozen_at: object = None
         self.filter = widgets.Text(placeholder="Filter by name or glob", layout=dict(width="240px", min_width="90px"))
         self.order = widgets.Dropdown(
@@ -84,7 +93,9 @@ class ModuleList:
         )
         for control in (self.filter, self.order):
             control.observe(lambda _: self._turn(-self._page), "value")
-        self._title, self._legend, self._rows_box = html_widget(), html_widget(), widgets.VBox()
+        self._title = html_widget()
+        self._legend = html_widget()
+        self._rows_box = widgets.VBox()
         self._position = html_widget(margin="0 8px 0 auto", flex="none")
         self._back = button("Previous", "Previous page", lambda: self._turn(-1))
         self._on = button("Next", "Next page", lambda: self._turn(1))
@@ -108,12 +119,14 @@ class ModuleList:
             lines = [by_name[name] for name in self._names]
             lines += [line for line in self._sorted() if (line.kept or line.is_origin) and line.name not in self._names]
         else:
-            lines, self._frozen_at = self._sorted(), None
+            lines = self._sorted()
+            self._frozen_at = None
         self._names = [line.name for line in lines]
         pages = max(1, math.ceil(len(lines) / ROWS_PER_PAGE))
         self._page = min(max(self._page, 0), pages - 1)
         first = self._page * ROWS_PER_PAGE
-        self._show_rows(shown := lines[first : first + ROWS_PER_PAGE])
+        shown = lines[first : first + ROWS_PER_PAGE]
+        self._show_rows(shown)
         self._title.value = f"<h3>Headroom <small>{headroom_title(view)}</small></h3>"
         folded = 0 if self.filter.value.strip() else len(view.history.modules) - len(lines)
         self._legend.value = legend(shown, self.order.index == 0 and not is_frozen, folded)

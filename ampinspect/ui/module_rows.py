@@ -35,7 +35,8 @@ def _repeating_containers(rows: dict[str, HeadroomRow]) -> set[str]:
     repeating = set()
     for name, inner in rows.items():
         while name:
-            outer = rows.get(name := name.rpartition(".")[0])
+            name = name.rpartition(".")[0]
+            outer = rows.get(name)
             if outer and outer.weight_max_abs is None and outer.format == inner.format:
                 same = outer.max_abs == inner.max_abs or (math.isnan(outer.max_abs) and math.isnan(inner.max_abs))
                 if same and not (outer.grad_max_abs or 0) > (inner.grad_max_abs or 0):
@@ -48,11 +49,15 @@ def module_lines(view: View, tightest_first: bool = True, query: str = "") -> li
 
     With `tightest_first` and no query, containers that repeat a module are left out.
     """
-    survey, kept, diagnosis = view.survey, set(view.patch.modules), view.diagnosis
+    survey = view.survey
+    kept = set(view.patch.modules)
+    diagnosis = view.diagnosis
     rows = {row.module: row for row in (survey.headroom if tightest_first else survey.rows)} if survey else {}
     histograms = (survey.outcome.stats if survey else StepStats()).histograms
-    outputs, gradients = histograms["activation"], histograms["gradient"]
-    origin, query = diagnosis.module if diagnosis else None, query.strip().lower()
+    outputs = histograms["activation"]
+    gradients = histograms["gradient"]
+    origin = diagnosis.module if diagnosis else None
+    query = query.strip().lower()
     folded = _repeating_containers(rows) - kept - {origin} if tightest_first and not query else set()
     lines = [
         ModuleLine(name, name in kept, name == origin, rows.get(name), outputs.get(name), gradients.get(name))
@@ -63,9 +68,11 @@ def module_lines(view: View, tightest_first: bool = True, query: str = "") -> li
 
 
 # %% ../../nbs/ui/04_module_rows.ipynb #range-bars
-_LEFT, _RIGHT = -30, 22
+_LEFT = -30
+_RIGHT = 22
 _LIMITS = {"6e-8": FP16.smallest_subnormal, "6e-5": FP16.smallest_normal, "65,504": FP16.max}
-_SOLID, _DOTTED = "height:6px;background:", f"border-top:4px dotted {ORANGE}"
+_SOLID = "height:6px;background:"
+_DOTTED = f"border-top:4px dotted {ORANGE}"
 
 
 def _at(value: float) -> float:
@@ -111,7 +118,8 @@ def _bits_cell(bits: float | None) -> str:
 
 def row_cells(line: ModuleLine) -> str:
     """One module's figures."""
-    if (row := line.row) is None:
+    row = line.row
+    if row is None:
         return '<div class="amp-cells"><small>not measured</small></div>'
     value = f"<div>{number(row.max_abs)}{'*' * row.from_fp32} <small>{escape(row.format)}</small></div>"
     lost = f"<div>{escape(percent(row.grad_underflow))}</div>"
@@ -119,7 +127,8 @@ def row_cells(line: ModuleLine) -> str:
     if row.grad_max_abs is not None and not math.isfinite(row.grad_max_abs):
         grad_bits = f"<div>{'✖ ' * line.is_origin}{number(row.grad_max_abs)}</div>"
     elif line.is_origin and (row.grad_bits or 0) < 0 <= row.bits:  # it overflowed in backward
-        value, bits = f"<div>{number(row.grad_max_abs)} <small>grad</small></div>", grad_bits
+        value = f"<div>{number(row.grad_max_abs)} <small>grad</small></div>"
+        bits = grad_bits
     return f'<div class="amp-cells">{value} {bits} {_range(line, row)} {grad_bits} {lost} {weight_bits}</div>'
 
 

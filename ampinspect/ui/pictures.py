@@ -109,7 +109,8 @@ _COLUMNS = 150
 
 def outline(steps: ArrayLike, values: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The extremes of each column, and both ends. Points that are not finite become NaN, and some always stay."""
-    at, points = np.asarray(steps, float), np.asarray(values, float)
+    at = np.asarray(steps, float)
+    points = np.asarray(values, float)
     points = drawable(points)
     if len(at) <= 2 * _COLUMNS:
         return at, points

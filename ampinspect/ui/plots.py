@@ -60,7 +60,8 @@ def _scale_axes(axes: Axes, records: Sequence[StepRecord], floor: float, window:
 def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window: ScaleWindow | None) -> Plot:
     """The trajectory of a run. `floor` is `None` where there is no loss scaling."""
     with drawing():
-        figure, heights = Plot(figsize=(4.3, 3.5)), [1, 1] if floor is None else [2, 1, 1]
+        figure = Plot(figsize=(4.3, 3.5))
+        heights = [1, 1] if floor is None else [2, 1, 1]
         *scale, loss, norm = figure.subplots(len(heights), sharex=True, height_ratios=heights)
         figure.subplots_adjust(left=0.12, right=0.97, top=0.92, bottom=0.12, hspace=0.45)
         if floor is not None:
@@ -72,14 +73,17 @@ def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window
 
 
 # %% ../../nbs/ui/03_plots.ipynb #drift-figure
-_DRIFT_ROWS, _DRIFT_BITS, _MARKS_IN_A_ROW = 16, 16, 50
+_DRIFT_ROWS = 16
+_DRIFT_BITS = 16
+_MARKS_IN_A_ROW = 50
 _HEAT = LinearSegmentedColormap.from_list(  # it fades into a page of any colour, and fastest over the last few bits
     "headroom", [(0, "#b5121b"), (0.12, "#e8602ce6"), (0.28, "#f0a23c99"), (0.55, "#a9b0a04d"), (1, "#3d8bd91a")]
 ).with_extremes(bad="#777777")
 
 
 def _tightest_distinct(modules: Sequence[str], bits: NDArray[np.float64]) -> list[int]:
-    lowest, chosen = np.fmin.reduce(bits, axis=1, initial=np.inf), list[int]()
+    lowest = np.fmin.reduce(bits, axis=1, initial=np.inf)
+    chosen = list[int]()
     for row in np.lexsort(([-len(name) for name in modules], lowest)):  # among equals, the inner module first
         if lowest[row] == np.inf or len(chosen) == _DRIFT_ROWS:
             break
@@ -95,12 +99,14 @@ def _row_label(module: str, fewest_bits: float) -> str:
 
 def drift_figure(history: History, order: Sequence[str]) -> Plot:
     """The headroom of the tightest modules over the steps."""
-    steps, position = [step for step, _ in history.headroom], {name: i for i, name in enumerate(order)}
+    steps = [step for step, _ in history.headroom]
+    position = {name: i for i, name in enumerate(order)}
     bits = np.array([row for _, row in history.headroom], float).reshape(len(steps), len(history.modules)).T
     chosen = _tightest_distinct(history.modules, bits)
     chosen.sort(key=lambda i: position.get(history.modules[i], len(order)))
     with drawing():
-        figure = Plot(figsize=(5.7, height := max(1.8, 0.7 + 0.175 * len(chosen))))
+        height = max(1.8, 0.7 + 0.175 * len(chosen))
+        figure = Plot(figsize=(5.7, height))
         axes, legend = figure.subplots(1, 2, width_ratios=[24, 1])
         labels = [_row_label(history.modules[i], np.nanmin(bits[i])) for i in chosen]
         left = 0.05 + 0.0098 * max(map(len, labels), default=0)
@@ -116,7 +122,8 @@ def drift_figure(history: History, order: Sequence[str]) -> Plot:
         rows, columns = np.nonzero(~(bits[chosen] >= 0))
         spot = (edges[columns] - edges[0]) * _MARKS_IN_A_ROW // (edges[-1] - edges[0] + 1)
         _, apart = np.unique(rows * _MARKS_IN_A_ROW + spot, return_index=True)  # marks that overlap say no more
-        rows, columns = rows[apart], columns[apart]
+        rows = rows[apart]
+        columns = columns[apart]
         axes.plot(np.array(steps)[columns], rows, "X", color="white", mec="#444444", mew=0.5, ms=6, clip_on=False)
         axes.yaxis.set_visible(False)  # ticks take far longer to draw than plain text
         for row, label in enumerate(labels):
@@ -138,8 +145,10 @@ def was_scaled(view: View) -> bool:
 
 def history_figures(view: View) -> tuple[Plot, Plot]:
     """The loss scale and the drift."""
-    history, survey = view.history, view.survey
-    floor, window = view.lowest_scale if was_scaled(view) else None, survey.window if survey else None
+    history = view.history
+    survey = view.survey
+    floor = view.lowest_scale if was_scaled(view) else None
+    window = survey.window if survey else None
     order = [row.module for row in survey.rows] if survey else history.modules
     return loss_scale_figure(history.records, floor, window), drift_figure(history, order)
 
@@ -151,15 +160,19 @@ _LIMITS = {
     "65,504\nfp16's max": FP16.max,
 }
 _KINDS: dict[Kind, tuple[str, ...]] = {"activation": ("outputs", BLUE, "-"), "gradient": ("gradients", ORANGE, "--")}
-_LOWEST_EXPONENT, _HIGHEST_EXPONENT, _RAREST = -30, 22, -5.5
+_LOWEST_EXPONENT = -30
+_HIGHEST_EXPONENT = 22
+_RAREST = -5.5
 _MOST_NAMED = 30
 
 
 def _histogram_axes(axes: Axes, survey: Survey, module: str) -> None:
-    stats, edges = survey.outcome.stats, np.arange(_LOWEST_EXPONENT, _HIGHEST_EXPONENT + 1)
+    stats = survey.outcome.stats
+    edges = np.arange(_LOWEST_EXPONENT, _HIGHEST_EXPONENT + 1)
     bins = EXPONENTS.clip(edges[0], edges[-2]) - edges[0]  # the outermost bins take whatever lies beyond them
     for kind, (label, colour, style) in _KINDS.items():
-        if (histogram := stats.histograms[kind].get(module)) and histogram.counts.any():
+        histogram = stats.histograms[kind].get(module)
+        if histogram and histogram.counts.any():
             counts = np.bincount(bins, histogram.counts)
             shares = np.log10(np.maximum(counts / counts.sum(), 1e-9))
             axes.stairs(shares, edges, baseline=None, color=colour, ls=style, label=label)
@@ -169,7 +182,8 @@ def _histogram_axes(axes: Axes, survey: Survey, module: str) -> None:
         colour = RED if row.bits < 0 else BLUE
         axes.plot(at, _RAREST + 0.3, "v", color=colour, ms=6, clip_on=False, label=f"largest: {number(row.max_abs)}")
     if row and module == survey.origin and row.grad_max_abs:
-        at, label = min(math.log2(row.grad_max_abs), _HIGHEST_EXPONENT), f"in backward: {number(row.grad_max_abs)}"
+        at = min(math.log2(row.grad_max_abs), _HIGHEST_EXPONENT)
+        label = f"in backward: {number(row.grad_max_abs)}"
         axes.plot(at, _RAREST + 0.3, "X", color=RED, ms=7, clip_on=False, label=label)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(ncols=4, loc="lower right", bbox_to_anchor=(1.02, 0.95), handlelength=1.6, columnspacing=1)
@@ -183,7 +197,8 @@ def _histogram_axes(axes: Axes, survey: Survey, module: str) -> None:
 
 def module_figure(survey: Survey, history: History, module: str) -> Plot:
     """One module's exponent histogram and history."""
-    steps, column = [step for step, _ in history.headroom], history.modules.index(module)
+    steps = [step for step, _ in history.headroom]
+    column = history.modules.index(module)
     bits = np.array([row[column] for _, row in history.headroom], float)
     with drawing():
         figure = Plot(figsize=(10.2, 2.1))

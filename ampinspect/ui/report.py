@@ -26,7 +26,8 @@ from .kernel import after_this_cell, kernel_shell, new_output
 from .module_rows import ModuleLine, header_cells, legend, module_lines, row_cells
 
 # %% ../../nbs/ui/06_report.ipynb #module-table
-_ROWS_IN_VIEW, _ROWS_IN_REPORT = 8, 15
+_ROWS_IN_VIEW = 8
+_ROWS_IN_REPORT = 15
 
 
 def _table(lines: list[ModuleLine]) -> str:
@@ -118,7 +119,8 @@ class SavedView:
     """The static copies of one dashboard. `current` gives the view that the dashboard shows."""
 
     def __init__(self, current: Callable[[], View]) -> None:
-        self._current, self._css_class = current, f"amp-{uuid.uuid4().hex[:12]}"
+        self._current = current
+        self._css_class = f"amp-{uuid.uuid4().hex[:12]}"
         self._copies: deque[Any] = deque(maxlen=_MOST_COPIES)
         self._outdated: set[Any] = set()
         self._shows_failure = False

@@ -22,7 +22,8 @@ _STYLES = [(BLUE, "o"), (ORANGE, "s"), ("#9467bd", "^"), ("#17a2b8", "D"), ("#8c
 
 def _tight_lines(result: SweepResult) -> dict[str, list[float]]:
     """The bits of the modules to draw: those that the sweep names, then the tightest."""
-    rows, lowest = result.rows, dict[str, float]()
+    rows = result.rows
+    lowest = dict[str, float]()
     for row in [row for row in rows if row.healthy] or rows:
         lowest |= {module: min(bits, lowest.get(module, math.inf)) for module, bits in row.bits.items()}
     named = [found.module for found in (result.forecast, result.diagnosis) if found and found.module in lowest]
@@ -52,11 +53,13 @@ def _draw_forecast(axes: Axes, forecast: Forecast) -> None:
 
 def sweep_figure(result: SweepResult) -> Plot:
     """Each tight module's headroom at each checkpoint."""
-    rows, good = result.rows, last_healthy_row(result.rows)
+    rows = result.rows
+    good = last_healthy_row(result.rows)
     steps = [position if row.step is None else row.step for position, row in enumerate(rows)]
     with drawing():
         figure = Plot(figsize=(9.4, 3.4), layout="constrained")
-        axes, lines = figure.subplots(), _tight_lines(result)
+        axes = figure.subplots()
+        lines = _tight_lines(result)
         for order, ((module, bits), (colour, marker)) in enumerate(zip(lines.items(), _STYLES, strict=False)):
             (line,) = axes.plot(steps, bits, color=colour, marker=marker, ms=3.5, lw=1.2, zorder=9 - order)
             line.set_label(f"\u200b{short_label(module)}")  # a legend hides labels that start with an underscore

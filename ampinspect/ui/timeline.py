@@ -26,8 +26,10 @@ _TIGHTEST = 4
 
 
 def _tightest(view: View, step: int) -> str:
-    headroom, modules = view.history.headroom, view.history.modules
-    if not (position := bisect.bisect_right(headroom, step, key=lambda entry: entry[0])):
+    headroom = view.history.headroom
+    modules = view.history.modules
+    position = bisect.bisect_right(headroom, step, key=lambda entry: entry[0])
+    if not position:
         return ""
     measured, bits = headroom[position - 1]
     tightest = [int(i) for i in np.argsort(bits, kind="stable")[:_TIGHTEST] if bits[i] < math.inf]
@@ -72,7 +74,9 @@ class TimelinePanel:
     """The widget is `box`."""
 
     def __init__(self, view: View, on_replay: Callable[[int], None]) -> None:
-        self._view, self._drawing, self._is_open = view, False, False
+        self._view = view
+        self._drawing = False
+        self._is_open = False
         self._picked: int | None = None
         self.slider = widgets.IntSlider(continuous_update=False, layout=dict(flex="1 1 220px", width="auto"))
         self.failures = widgets.Dropdown(layout=dict(width="280px"))
@@ -89,7 +93,8 @@ class TimelinePanel:
         )
 
     def show(self, view: View) -> None:
-        self._view, records = view, view.history.records
+        self._view = view
+        records = view.history.records
         self.box.layout.display = None if records else "none"
         if not records or (self._picked is not None and self._picked > records[-1].step):
             self._picked = None
@@ -99,7 +104,9 @@ class TimelinePanel:
         self._drawing = True  # setting a widget calls its observer, just as a click does
         try:
             with self.slider.hold_sync(), self.slider.hold_trait_notifications():
-                self.slider.min, self.slider.max, self.slider.value = records[0].step, records[-1].step, step
+                self.slider.min = records[0].step
+                self.slider.max = records[-1].step
+                self.slider.value = step
             options = [("Go to a failure…", None), *((headline(one.diagnosis), one.step) for one in view.failures)]
             if list(self.failures.options) != options:
                 self.failures.options = options
@@ -107,10 +114,12 @@ class TimelinePanel:
         finally:
             self._drawing = False
         self.failures.layout.display = None if view.failures else "none"
-        self._replay.description, self._replay.disabled = replay_label(step), view.closed or not can_replay(view, step)
+        self._replay.description = replay_label(step)
+        self._replay.disabled = view.closed or not can_replay(view, step)
         self._panel.value = step_panel(view, step) if self._is_open else ""
 
     def _pick(self, step: int | None) -> None:
         if not self._drawing and step is not None and (records := self._view.history.records):
-            self._picked, self._is_open = None if step >= records[-1].step else step, True
+            self._picked = None if step >= records[-1].step else step
+            self._is_open = True
             self.show(self._view)

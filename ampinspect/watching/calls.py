@@ -27,7 +27,8 @@ from .snapshots import Layout, Snapshot
 from .tape import Constant, Provenance, TapedCall, Value
 
 # %% ../../nbs/watching/02_calls.ipynb #call-class
-_MOST_COPIED_INPUTS, _MOST_OUTPUTS_WITHOUT_GRAPH = 8, 8
+_MOST_COPIED_INPUTS = 8
+_MOST_OUTPUTS_WITHOUT_GRAPH = 8
 _MOST_CACHE_BYTES, _BYTES_OF_A_CALL = 2**28, 2**16  # the second is mostly random state
 
 
@@ -72,14 +73,17 @@ def is_broken(extent: Range) -> bool:
 
 def ends_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """The lowest and the highest value, still on the device."""
-    return None if (values := float_values(tensor)) is None else torch.stack(values.aminmax())
+    values = float_values(tensor)
+    return None if values is None else torch.stack(values.aminmax())
 
 
 # %% ../../nbs/watching/02_calls.ipynb #begin-function
 def begin_call(call: ModuleCall, args: Any, kwargs: Any, provenance: Provenance) -> ModuleCall:
     """Note the inputs and the state of a call that is about to be made."""
-    tensors, builds_graph = tensors_in((args, kwargs)), call.grad or call.in_function
-    copies, size = len(tensors) <= _MOST_COPIED_INPUTS, sum(t.numel() * t.element_size() for t in tensors)
+    tensors = tensors_in((args, kwargs))
+    builds_graph = call.grad or call.in_function
+    copies = len(tensors) <= _MOST_COPIED_INPUTS
+    size = sum(t.numel() * t.element_size() for t in tensors)
     copies = (copies or builds_graph) and call.layout is not None
 
     def held(tensor: torch.Tensor) -> torch.Tensor:
@@ -120,7 +124,8 @@ def _note_gradient(arrived: dict[str, torch.Tensor], name: str, shape: torch.Siz
 def finish_call(call: ModuleCall, given: Any, output: object, provenance: Provenance) -> None:
     """Note what a call returned, and what it left in its arguments, which are `given`, and in the model."""
     assert call.rng
-    outputs, call.drew_from = dict(named_tensors(output)), RngState.now(call.rng.device).moved_since(call.rng)
+    outputs = dict(named_tensors(output))
+    call.drew_from = RngState.now(call.rng.device).moved_since(call.rng)
     if call.layout is None:
         call.result_names = list(outputs)
         for tensor in outputs.values():

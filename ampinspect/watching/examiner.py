@@ -250,7 +250,8 @@ class Examiner:
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
         """Ctrl-C or a signal may end the replays. No more are started then, and what was seen is still reported."""
-        findings, folder = self._reporter.findings, self._reporter.files.folder
+        findings = self._reporter.findings
+        folder = self._reporter.files.folder
         try:
             with passing_signals(), torch.inference_mode(False), torch.enable_grad(), overflowing_to(folder):
                 yield
@@ -292,7 +293,8 @@ class Examiner:
         self, diagnosis: Diagnosis, incident: Incident, examined: Examined, deadline: float, post: bool
     ) -> Report:
         """Write the capture, announce the failure, and only then search for its fix."""
-        reporter, finder = self._reporter, self._finder
+        reporter = self._reporter
+        finder = self._finder
         is_new = reporter.findings.is_new(diagnosis)
         report = reporter.save(diagnosis, incident, examined.staged, deadline)
         reporter.announce(report, incident, post, searches=bool(finder and is_new and finder.will_answer(diagnosis)))

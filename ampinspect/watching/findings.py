@@ -90,7 +90,8 @@ class Findings:
     def add(self, report: Report) -> bool:
         """Returns whether it is news. A known failure that has since led to an exception gets that added."""
         diagnosis = report.diagnosis
-        is_new, replaced = self.is_new(diagnosis), self.replaced_by(diagnosis)
+        is_new = self.is_new(diagnosis)
+        replaced = self.replaced_by(diagnosis)
         self.reports = [one for one in self.reports if one is not replaced]
         if is_new:
             capture = report.capture or (replaced.capture if replaced else None)

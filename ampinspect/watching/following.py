@@ -85,7 +85,8 @@ def _hook_optimizers(loop: Loop) -> None:
 
 def _attach(loop: Loop, lasting: contextlib.ExitStack, turn: int) -> None:
     """What refers to the weights is undone by the loop's own stack, and the rest by the `lasting` one."""
-    backend, alive = loop.backend, weakref.ref(loop)
+    backend = loop.backend
+    alive = weakref.ref(loop)
     for root in backend.roots:
         loop.undo.callback(lodge(idle_table(root), loop))
     for module in backend.modules.values():
@@ -141,7 +142,8 @@ class Following:
 
     def follow(self, backend: Backend) -> None:
         """Watch this job from now on, in place of any earlier one."""
-        run, earlier = self.run, self.loop
+        run = self.run
+        earlier = self.loop
         if earlier:
             unseen(functools.partial(earlier.finish, None, leaving=True, is_over=False))
         self._unfollow()

@@ -65,7 +65,8 @@ class Harms:
     def catch_up(self) -> None:
         self.graph.catch_up()
         self._locator.forget()
-        reads, self._reads = self._reads, []
+        reads = self._reads
+        self._reads = []
         for node, is_value in reads:
             if is_value:
                 self.log.add(self._harm(node, "a Python number"))

@@ -58,7 +58,8 @@ class FixFinder:
             files = self._add_files(fix, examined) if fix else ""
         except Exception as error:  # whatever the user's code does in a trial, their run goes on
             log.debug("A search for a fix raised.", exc_info=True)
-            fix, why_not = None, f"The search raised {error_text(error)}."
+            fix = None
+            why_not = f"The search raised {error_text(error)}."
         if fix and self.heals and not (fix.lines or diagnosis.raised):
             self.notes.append(files)
             return fix._patch.reasons
@@ -83,7 +84,8 @@ class FixFinder:
         self.searches += 1
         if self.searches > MOST_SEARCHES:
             return None, f"It has already searched {MOST_SEARCHES} times."
-        state, recording = staged.state, staged.recording
+        state = staged.state
+        recording = staged.recording
         with playing(state, recording, diagnosis.step, GENERATORS) as replay, preserved(state.job, similar=state):
             given = patch_of(state.job)
             fix = suggest_fix(Trials(replay, lambda _: recording.calls), 1, tick=lambda _: None)
@@ -121,7 +123,8 @@ class Healer:
 
     def heal(self, report: Report, now: Step) -> bool:
         """Apply the report's patch during this step. Returns whether that has changed the model."""
-        model, step = self._recorder.backend.model, report.diagnosis.step
+        model = self._recorder.backend.model
+        step = report.diagnosis.step
         new = sorted(report.patch.keys() - config_of(model).patch.modules)
         if not new:  # our own news, or that of a rank that found the same
             return False
@@ -170,7 +173,8 @@ class Healer:
 
     def _zero_unguarded_gradients(self, scale: float) -> None:
         """Disarm an update that we cannot intercept. A loss scaler must see the overflow, and skips by itself."""
-        backend, gradients = self._recorder.backend, gradients_of(self._recorder.parameters)
+        backend = self._recorder.backend
+        gradients = gradients_of(self._recorder.parameters)
         if not (backend.optimizers or backend.scaler or scale != 1 or all_finite(gradients)):
             for gradient in gradients:
                 gradient.detach().zero_()

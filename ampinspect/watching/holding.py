@@ -209,7 +209,8 @@ def hold(
     writer: RecordingWriter, whole: Whole, history: History, seen: Diagnosis, earlier: HeldStep | None = None
 ) -> HeldStep | None:
     """Copy what the writer's pass needs. `None` if it has no recording. Raises `OutOfRoom` if it is too large."""
-    done, backend = writer.done, writer.backend
+    done = writer.done
+    backend = writer.backend
     recordings = recordings_of(writer)
     if not recordings:
         return None

@@ -68,7 +68,8 @@ def written_earlier(step: int, names: Sequence[str], rank: int) -> Failure:
 
 
 def _within_the_evidence(failure: Failure, incident: Incident) -> Failure:
-    given, weights = failure.given, incident.weights
+    given = failure.given
+    weights = incident.weights
     if failure.cause != "bad_weights" or given is None:
         return failure
     if failure.in_other_model:

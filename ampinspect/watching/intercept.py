@@ -121,7 +121,8 @@ def resume_tape() -> None:
 
 
 # %% ../../nbs/watching/07_intercept.ipynb #module-call
-_MOST_TAPED_MODULES, _MOST_TAPED_WEIGHTS = 100, 2**20
+_MOST_TAPED_MODULES = 100
+_MOST_TAPED_WEIGHTS = 2**20
 _IS_TAPED = WeakTable[bool]()
 
 
@@ -280,7 +281,8 @@ def _backward(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def _loss(roots: object, seeds: object) -> torch.Tensor | None:
     """The one number that a backward pass differentiates, if there is one."""
-    roots, seeds = op_tensors([roots]), op_tensors([seeds])
+    roots = op_tensors([roots])
+    seeds = op_tensors([seeds])
     if len(roots) != 1 or any(tensor.numel() != 1 or tensor.is_meta for tensor in (*roots, *seeds)):
         return None
     return roots[0].detach() * seeds[0].item() if seeds and seeds[0].item() != 1 else roots[0]
@@ -288,13 +290,15 @@ def _loss(roots: object, seeds: object) -> torch.Tensor | None:
 
 def _compiler_switched(compiler: Any, frame: FrameType) -> Any:
     if frame is THREAD.compiled_frame:
-        THREAD.inside, THREAD.compiled_frame = False, None
+        THREAD.inside = False
+        THREAD.compiled_frame = None
         if THREAD.taping_before_compiled:
             place_function_mode(TAPE, True)
     elif compiler is not None and not THREAD.inside and frame.f_code.co_name not in ("__enter__", "__exit__"):
         for scout in SCOUTS:
             scout.saw_compiler(compiler)
-        THREAD.inside, THREAD.compiled_frame = True, frame
+        THREAD.inside = True
+        THREAD.compiled_frame = frame
         THREAD.taping_before_compiled = place_function_mode(TAPE, False)
     return compiler
 
@@ -425,7 +429,8 @@ def _uninstall() -> None:
     never_on = _INSTALLED[0].thread is _NOBODY
     is_off = (place_function_mode(TAPE, False) or THREAD.suspended) if is_taping_thread() else never_on
     if SCOUTS:
-        _INSTALLED[0], THREAD.suspended = _INSTALLED[0]._replace(thread=_NOBODY) if is_off else _INSTALLED[0], False
+        _INSTALLED[0] = _INSTALLED[0]._replace(thread=_NOBODY) if is_off else _INSTALLED[0]
+        THREAD.suspended = False
     elif is_off or not _INSTALLED[0].thread.is_alive():
         for undo in _INSTALLED.pop().undos:
             undo()

@@ -125,7 +125,9 @@ _SKIPS_WORTH_A_LAST_LOOK = 3
 def _look_at_the_rest(
     steps: Steps, run: WatchedRun, stage: Run, error: BaseException | None, leaving: bool, is_last: bool
 ) -> None:
-    triage, responder, pending = steps.triage, steps.responder, steps.recorder.pending
+    triage = steps.triage
+    responder = steps.responder
+    pending = steps.recorder.pending
     responder.hear_news(now=True)
     ending = pending.ending(error, leaving) if stage is not Run.GOES_ON else None
     if ending:
@@ -186,7 +188,8 @@ class Loop:
         self.recorder.pending.before_assert = lambda error: unseen(partial(self.catch_up, error, True, leaving=True))
 
     def call(self, name: str, module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        steps, pending = self.steps, self.recorder.pending
+        steps = self.steps
+        pending = self.recorder.pending
         if self._guard.is_capturing() or any(one.is_meta for one in op_tensors([*args, *kwargs.values()])):
             return work()
         call = None

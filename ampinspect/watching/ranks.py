@@ -17,7 +17,8 @@ from ..backends import is_distributed
 from ..distributed_internals import process_store
 
 # %% ../../nbs/watching/23_ranks.ipynb #ranks-class
-_OFF, _FLAG = "off", 2**20
+_OFF = "off"
+_FLAG = 2**20
 ROLL_CALL, ROLL_CALL_AFTER_A_MISS, SILENCE, NEWS_EVERY = 3.0, 0.25, 10.0, 1.0  # seconds
 
 
@@ -25,14 +26,21 @@ class Ranks:
     """The watchers of one job, one on each rank. If the store is lost, each continues alone."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        self._store, self._rank, self._size, self._is_open = store, rank, size, True
-        self._patience, self._round, self._messages, self._looked = ROLL_CALL, 0, 0, 0.0
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._is_open = True
+        self._patience = ROLL_CALL
+        self._round = 0
+        self._messages = 0
+        self._looked = 0.0
         self._news = store.add("news", 0)  # what was posted until now is about an earlier run
         store.add("present", 1)
 
     def roll_call(self, *flags: bool) -> list[bool] | None:
         """For each of up to two flags, whether any rank has raised it. `None` if not all ranks have come."""
-        store, result = self._store, _OFF
+        store = self._store
+        result = _OFF
         with self._while_open():
             if not self._is_open or store.add("present", 0) < self._size:
                 return None
@@ -45,7 +53,8 @@ class Ranks:
                 time.sleep(0.002)
             result = store.compare_set(f"result/{now}", "", _OFF).decode()
             store.compare_set("round", str(now), str(now + 1))
-        self._patience, self._messages = ROLL_CALL_AFTER_A_MISS if result == _OFF else ROLL_CALL, 0
+        self._patience = ROLL_CALL_AFTER_A_MISS if result == _OFF else ROLL_CALL
+        self._messages = 0
         return None if result == _OFF else [int(result) // _FLAG ** (1 + n) % _FLAG > 0 for n in range(len(flags))]
 
     @contextlib.contextmanager
@@ -66,7 +75,8 @@ class Ranks:
 
     def share(self, message: object) -> list[Any]:
         """After a roll call: the messages of all ranks that are still alive."""
-        key, self._messages = f"message/{self._round}/{self._messages}", self._messages + 1
+        key = f"message/{self._round}/{self._messages}"
+        self._messages = self._messages + 1
         with self._while_open():
             self._store.set(f"{key}/{self._rank}", json.dumps(message))
             alive = [rank for rank in range(self._size) if self._arrives(f"{key}/{rank}", rank)]
@@ -97,7 +107,8 @@ class Ranks:
                 self._store.add("present", -1)
 
     def _arrives(self, key: str, rank: int) -> bool:
-        beat, heard = None, 0.0
+        beat = None
+        heard = 0.0
         while not self._store.check([key]):
             if beat != (beat := self._store.add(f"beat/{rank}", 0)):
                 heard = time.monotonic()

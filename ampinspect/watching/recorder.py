@@ -75,7 +75,8 @@ class ScaleReader:
     """Tells a loss scale from an ordinary factor."""
 
     def __init__(self, known: bool) -> None:
-        self._known, self._ordinary = known, set[float]()
+        self._known = known
+        self._ordinary = set[float]()
         self.doubtful: float | None = None  # the latest factor, until an update shows whether it is a scale
 
     def scale(self, factor: float, last_call: Entry | None, in_fp16: bool) -> float:
@@ -87,7 +88,8 @@ class ScaleReader:
 
     def settle(self, scaled_norm: float, norm_at_update: float) -> float | None:
         """The scale, if the gradients' norm at the update shows it. Clipping may hide it."""
-        factor, self.doubtful = self.doubtful or 1.0, None
+        factor = self.doubtful or 1.0
+        self.doubtful = None
         if not 0 < scaled_norm < math.inf:
             return None
         self._known = math.isclose(norm_at_update * factor, scaled_norm, rel_tol=1e-3)

@@ -63,7 +63,8 @@ def _attributes(call: ModuleCall, first_values: Mapping[str, Mapping[str, Any]],
     """The attributes to set before a call. Tensors are set only for a module's first call, then left to the replay."""
     found = {}
     for owner, values in call.before.attributes.items():
-        first, own = first_values.get(owner, {}), {k: v for k, v in values.items() if k not in MODULE_SETTINGS}
+        first = first_values.get(owner, {})
+        own = {k: v for k, v in values.items() if k not in MODULE_SETTINGS}
         scalars = {k: v for k, v in own.items() if isinstance(v, SCALARS)}
         changed = {k: v for k, v in scalars.items() if owner in seen or k == "training" or first.get(k, first) != v}
         tensors = {k: v for k, v in own.items() if owner not in seen and is_numeric(v) and tensors_in(v)}
@@ -90,7 +91,8 @@ class RecordingWriter:
 
     def of_tape(self) -> Recording:
         """Every call that led to the end of the pass."""
-        done, (loss, factor) = self.done, self._unscaled_loss()
+        done = self.done
+        (loss, factor) = self._unscaled_loss()
         entries = [
             entry for entry in (leading_to(loss.entry) if loss else done.entries) if isinstance(entry, TapedCall)
         ]
@@ -104,12 +106,14 @@ class RecordingWriter:
 
     def of_calls(self) -> Recording:
         """The calls into the model alone, up to the first whose output was NaN: later ones only passed that on."""
-        done, chosen = self.done, list[ModuleCall]()
+        done = self.done
+        chosen = list[ModuleCall]()
         for call in done.calls[-1:] if done.outcome.raised else done.calls:
             chosen.append(call)
             if not done.outcome.loss_finite and call.gave_nan(done.arrived.get(call, ())):
                 break
-        for recorded, call in zip(calls := self._calls(chosen, {}), chosen, strict=True):
+        calls = self._calls(chosen, {})
+        for recorded, call in zip(calls, chosen, strict=True):
             gradients = done.arrived.get(call) or dict.fromkeys(call.ends)
             usable = {name: g if g is not None and range_of(g).finite else None for name, g in gradients.items()}
             recorded.gradients = cast_floats(usable, torch.float32)
@@ -125,7 +129,8 @@ class RecordingWriter:
 
     def _unscaled_loss(self) -> tuple[Value | None, float]:
         """A replay brings its own loss scale, so the scaler's multiplication is left out or divided out."""
-        value, scale = self.done.loss, self.done.outcome.scale
+        value = self.done.loss
+        scale = self.done.outcome.scale
         while value and scale != 1 and isinstance(call := value.entry, FunctionCall):
             taped = [one for one in call.args if isinstance(one, Value) and one.requires_grad]
             if len(taped) != 1 or not isinstance(taped[0].entry, TapedCall):
@@ -141,17 +146,23 @@ class RecordingWriter:
         return [self._call(entry, positions, seen) for entry in entries]
 
     def _call(self, entry: TapedCall, positions: Mapping[Entry, int], seen: set[str]) -> RecordedCall:
-        (code, line, _), autocast = entry.frame, _autocast_around(entry)
+        (code, line, _) = entry.frame
+        autocast = _autocast_around(entry)
         call = RecordedCall(None, entry.args, entry.kwargs, entry.rng, bool(autocast), autocast_dtype=autocast)
-        call.grad, call.file, call.line = entry.grad or entry.in_function, code and code.co_filename, line
+        call.grad = entry.grad or entry.in_function
+        call.file = code and code.co_filename
+        call.line = line
         if isinstance(entry, ModuleCall):
             if entry.args is None:
                 raise MemoryError("the call's inputs were too large to keep")
-            values, call.module, call.widens_outputs = entry.inputs, entry.name, entry.widens_outputs
+            values = entry.inputs
+            call.module = entry.name
+            call.widens_outputs = entry.widens_outputs
             call.attributes = _attributes(entry, self.first_values, seen)
             call.narrows_inputs = bool(entry.layout and entry.layout.call_dtype in HALF_DTYPES)
         else:
-            values, call.function = dict[int, Value](), getattr(entry, "function", None)
+            values = dict[int, Value]()
+            call.function = getattr(entry, "function", None)
 
             def stand_in(value: Value) -> torch.Tensor:
                 is_data = isinstance(value.entry, Constant) and id(value.entry.tensor) not in self._weights

@@ -87,7 +87,8 @@ class Examined(NamedTuple):
 
 
 def _played(staged: Staged) -> Examined:
-    held, recording = staged.held, staged.recording
+    held = staged.held
+    recording = staged.recording
     with playing(staged.state, recording, staged.capture.diagnosis.step, held.generators) as replay:
         outcome = replay.run(forward_only=held.kind not in (PassKind.TRAINING, PassKind.RAISED))
         if not outcome.symptom or bool(outcome.raised) != bool(recording.raised):
@@ -98,10 +99,13 @@ def _played(staged: Staged) -> Examined:
 
 # %% ../../nbs/watching/19_replaying.ipynb #judged
 def _judged(examined: Examined) -> Examined:
-    failure, staged = examined.failure, examined.staged
+    failure = examined.failure
+    staged = examined.staged
     if not (failure and staged):
         return examined
-    held, recording, place = staged.held, staged.recording, failure.place
+    held = staged.held
+    recording = staged.recording
+    place = failure.place
     if recording.spoils_loss == "anything" and failure.cause != "overflow":
         return Examined()
     if held.kind is PassKind.METRIC and not failure.fp32_fixes:

@@ -109,7 +109,8 @@ class WatchedRun:
             raise failure
 
     def _publish(self) -> None:
-        settings, results = self.settings, self.results
+        settings = self.settings
+        results = self.results
         first = next(iter(self.findings.failures), None)
         is_wanted = settings.launched or settings.max_captures > 0
         # With the diagnosis, a later fix of this rank's joins the other rank's files.
@@ -130,7 +131,9 @@ class WatchedRun:
 
 # %% ../../nbs/watching/29_run.ipynb #summary-functions
 def _verdict(run: WatchedRun) -> str:
-    journal, trace, waiting = run.journal, run.trace, run.examiner.waiting
+    journal = run.journal
+    trace = run.trace
+    waiting = run.examiner.waiting
     if run.unsupported:
         return f"This job is not watched. {run.unsupported}"
     if trace and trace.blind_spot:

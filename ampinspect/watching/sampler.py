@@ -19,15 +19,20 @@ from ..numerics.formats import FP16, Peak
 from ..torch_internals import has_compiled_anything
 
 # %% ../../nbs/watching/10_sampler.ipynb #sampler-class
-EVERY, EVERY_WHEN_TIGHT, TIGHT_BITS = 50, 5, 4.0
-_LOOKS_BEFORE_OVERFLOW, _NOISE_BITS = 4, 0.5
+EVERY = 50
+EVERY_WHEN_TIGHT = 5
+TIGHT_BITS = 4.0
+_LOOKS_BEFORE_OVERFLOW = 4
+_NOISE_BITS = 0.5
 
 
 class Sampler:
     """Decides when to look at the modules, and looks."""
 
     def __init__(self, modules: dict[str, nn.Module], first_step: int) -> None:
-        self._modules, self._meter, self._first_step = modules, Meter(), first_step
+        self._modules = modules
+        self._meter = Meter()
+        self._first_step = first_step
         self._next_look = first_step + 1  # by then anything that is going to be compiled has been
         self._observer: Observer | None = None
         self._previous: tuple[int, dict[str, float]] = first_step, {}  # the last look's step, and its bits
@@ -40,7 +45,8 @@ class Sampler:
         """Make a call with every module measured or, where hooks must stay out, with just its outputs."""
         observer = self._observer = self._observer or Observer(self._modules, self._meter)
         if any(map(hides_calls, module.modules())):
-            for tensor in tensors_in(output := call()):
+            output = call()
+            for tensor in tensors_in(output):
                 observer.measure("activation", name, tensor)
             return output
         with observer.attached(), contextlib.nullcontext() if has_compiled_anything() else measuring_ops(observer):
@@ -48,7 +54,8 @@ class Sampler:
 
     def end_step(self, step: int) -> StepStats | None:
         """What was seen in this step, if we looked."""
-        observer, self._observer = self._observer, None
+        observer = self._observer
+        self._observer = None
         if observer is None:
             return None
         stats = _without_masks(observer.stats(self._meter.read()))

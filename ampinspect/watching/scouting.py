@@ -26,7 +26,9 @@ from ..torch_internals import own_children
 from .intercept import is_loop_code
 
 # %% ../../nbs/watching/08_scouting.ipynb #variables
-_DEPTH, _MOST_ENTRIES, _MOST_OBJECTS = 4, 500, 50_000
+_DEPTH = 4
+_MOST_ENTRIES = 500
+_MOST_OBJECTS = 50_000
 _OPAQUE = (*SCALARS, type, FunctionType, torch.Tensor, torch.utils.data.Dataset)
 
 
@@ -43,7 +45,8 @@ def _variables(frame: FrameType) -> dict[str, Any]:
 
 
 def _parts(thing: object) -> dict[Any, Any]:
-    if issubclass(kind := type(thing), dict):
+    kind = type(thing)
+    if issubclass(kind, dict):
         return dict(itertools.islice(dict.items(thing), _MOST_ENTRIES))  # type: ignore[arg-type]
     if issubclass(kind, list | tuple):
         return dict(enumerate(itertools.islice((list if issubclass(kind, list) else tuple).__iter__(thing), 20)))  # type: ignore[arg-type]
@@ -155,13 +158,15 @@ class Scout:
     def saw_step(self, optimizer: Optimizer, *_: object) -> None:
         """A hook for every optimizer."""
         if not (torch.compiler.is_compiling() or stepping()) and optimizer not in self._stepped:
-            self._stepped[optimizer], self._is_stale = next(self._numbers), True
+            self._stepped[optimizer] = next(self._numbers)
+            self._is_stale = True
             if not self._ids and is_loop_code():  # the loop may call `forward` itself, so that we see no call
                 self._look(nn.Identity(), is_late=True)
 
     def __call__(self, module: nn.Module) -> None:
         """The loop is about to call this module."""
-        if (is_ours := self._known.get(module)) is None:
+        is_ours = self._known.get(module)
+        if is_ours is None:
             self._known[module] = False
             self._is_stale |= not self._ids and next(module.parameters(), None) is not None  # such as a frozen encoder
         if torch.is_grad_enabled() and not is_ours and module not in self._called:
@@ -177,7 +182,8 @@ class Scout:
         """Whether this is an optimizer whose weights another has taken over, as in a second stage of training."""
         if not issubclass(type(thing), Optimizer) or "param_groups" not in vars(thing := torch_optimizer(thing)):
             return False
-        own, number = set(parameters_of(thing)), self._stepped.get(thing, -1)
+        own = set(parameters_of(thing))
+        number = self._stepped.get(thing, -1)
         later = [one for one, other_number in self._stepped.items() if other_number > number]
         return any(own <= (other := set(parameters_of(one))) or other <= own for one in later)
 

@@ -100,7 +100,8 @@ class Layout:
     def left_behind(self, before: Snapshot) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors with a graph that a call has put in attributes, such as an auxiliary loss."""
         for name in self._own_code:
-            now, then = vars(self.modules[name]), before.attributes[name]
+            now = vars(self.modules[name])
+            then = before.attributes[name]
             if name in self._lent:
                 now = {key: value for key, value in now.items() if key not in self._lent[name]}
             differs = itertools.chain(map(operator.is_not, now.values(), then.values()), itertools.repeat(True))

@@ -102,7 +102,8 @@ class Steps:
             self.clock.end_step()
 
     def _saw_skipped_by_the_loop(self) -> None:
-        now, records = self.clock.now, self._run.journal.history.records
+        now = self.clock.now
+        records = self._run.journal.history.records
         if now.outcomes:
             now.failed = True
             return
@@ -155,7 +156,8 @@ class Updates:
 
     def before(self, optimizer: Any, guarded: bool, has_closure: bool) -> None:
         """An optimizer is about to step. Unless a scaler has `guarded` it, it takes the gradients as they are."""
-        steps, now = self._steps, self._steps.clock.now
+        steps = self._steps
+        now = self._steps.clock.now
         steps.weights.look_first()
         steps.healer.updating = None if guarded else optimizer
         steps.healer.withhold_gradients(now.number)
@@ -169,13 +171,15 @@ class Updates:
 
     def after(self, optimizer: Optimizer) -> None:
         """End the step of an optimizer that takes a closure, and check whether the update wrote NaN or inf."""
-        steps, trace = self._steps, self._run.trace
+        steps = self._steps
+        trace = self._run.trace
         steps.healer.updating = None
         steps.healer.return_gradients()
         self.compiled.saw_hook(optimizer)
         steps.gauges.writes.in_update(False)
         self._end_step(optimizer)
-        now, records = steps.clock.now, self._run.journal.history.records
+        now = steps.clock.now
+        records = self._run.journal.history.records
         norm = now.norm if now.outcomes or not records else records[-1].grad_norm
         is_at_risk = steps.was_sampled or norm > HUGE_NORM or updates_half_weights(optimizer)
         if not is_at_risk or steps.weights.is_over or (trace and trace.is_on):  # the trace checks each update itself

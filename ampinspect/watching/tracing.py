@@ -357,7 +357,8 @@ class LiveTrace:
 
 
 # %% ../../nbs/watching/22_tracing.ipynb #window-class
-_MOST_STEPS, _MOST_CALLS = 3, 200
+_MOST_STEPS = 3
+_MOST_CALLS = 200
 
 
 class TraceWindow:

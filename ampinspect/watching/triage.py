@@ -53,7 +53,8 @@ class Case(NamedTuple):
 
 # %% ../../nbs/watching/30_triage.ipynb #hold-case
 def _scaler_for(case: Case, recorder: Recorder) -> LossScaler:
-    theirs, scale = recorder.backend.scaler, case.done.outcome.scale
+    theirs = recorder.backend.scaler
+    scale = case.done.outcome.scale
     scaler = with_torch_state(LossScaler(), theirs.state_dict() if theirs else {})
     has_no_lower_scale = case.sign is Sign.FAILED and case.done.outcome.symptom is Symptom.GRADIENTS
     return replace(scaler, scale=scale, floor=scale if has_no_lower_scale else 0.0)
@@ -123,7 +124,8 @@ class Triage:
 
     def has_not_recovered(self, step: int) -> bool:
         """Whether there has been a failure, which may be another rank's, and no healthy step since."""
-        failures, records = self._run.findings.failures, self._run.journal.history.records
+        failures = self._run.findings.failures
+        records = self._run.journal.history.records
         return bool(failures) and (failures[-1].step >= step - 1 or not records or records[-1].failed)
 
     def unless_lost(self, case: Case) -> Case:
@@ -131,7 +133,8 @@ class Triage:
         return case._replace(action=Action.RECORD) if is_lost else case
 
     def incident_of(self, case: Case) -> Incident:
-        done, run = case.done, self._run
+        done = case.done
+        run = self._run
         is_overflow = done.outcome.symptom is Symptom.GRADIENTS
         return Incident(
             kind=done.kind,
@@ -258,7 +261,8 @@ class Responder:
 
     def _hold(self, case: Case, is_wanted: bool, together: Ranks | None) -> None:
         """Copy the step if this rank's `is_wanted`, keep it for its replay, and say what was seen."""
-        examiner, reporter = self._run.examiner, self._run.reporter
+        examiner = self._run.examiner
+        reporter = self._run.reporter
         incident = self._triage.incident_of(case)
         incident.is_shared = together is not None
         whole = _whole_weights(incident, self._backend, is_wanted, together)

@@ -97,7 +97,8 @@ class UpdateCheck:
     def facts(self) -> WeightFacts:
         if self._first_ranges is None:
             return WeightFacts()
-        weights, before = self._backend.named_weights(), self._first_ranges
+        weights = self._backend.named_weights()
+        before = self._first_ranges
         now = dict(zip(weights, ranges_of(weights.values()), strict=True))
         spoiled = tuple(name for name in now if name in before and is_spoiled(weights[name], now[name], before[name]))
         finite = {name: extent.max_abs for name, extent in now.items() if extent.finite and name in before}
@@ -129,13 +130,15 @@ class WriteSampler:
     """Gives the monitor the writes of the steps that it asks for."""
 
     def __init__(self, backend: Backend, monitor: Monitor) -> None:
-        self._backend, self._monitor = backend, monitor
+        self._backend = backend
+        self._monitor = monitor
         self._meter: WriteMeter | None = None
         self._steps = 0
 
     def end_step(self, step: int) -> None:
         """The step's gradients are complete, and its update is about to be made, or has just been."""
-        meter, self._steps = self.close(), self._steps + 1
+        meter = self.close()
+        self._steps = self._steps + 1
         self._monitor.add_writes(step, self._backend.optimizers, meter.read() if meter else ())
         if self._monitor.updates.is_due:
             self._meter = WriteMeter(self._backend.modules, self._backend.optimizers)
@@ -152,7 +155,8 @@ class WriteSampler:
     def observed(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         """Make a call of the model."""
         self.in_update(False)
-        if not (meter := self._meter) or not meter.has_work or not is_taping_thread():
+        meter = self._meter
+        if not meter or not meter.has_work or not is_taping_thread():
             return call()
         if has_compiled_anything() or any(map(hides_calls, module.modules())):
             return call()
@@ -161,7 +165,8 @@ class WriteSampler:
 
     def close(self) -> WriteMeter | None:
         self.in_update(False)
-        meter, self._meter = self._meter, None
+        meter = self._meter
+        self._meter = None
         if meter:
             meter.stop()
         return meter

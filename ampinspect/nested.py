@@ -93,7 +93,9 @@ def walk(roots: Sequence[tuple[str, object]], inside: Callable[[Any], dict[Any, 
 
 def data_in(thing: object) -> dict[Any, Any]:
     """The parts of a batch or an output."""
-    return dict(thing.items()) if isinstance(thing, Mapping) else {} if callable(thing) else parts_of(thing)
+    if isinstance(thing, Mapping):
+        return dict(thing.items())
+    return {} if callable(thing) else parts_of(thing)
 
 
 def named_tensors(thing: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -123,7 +125,8 @@ class Contents:
         self._containers = containers * self._can_tell
         filled = list(filter(len, self._containers))
         self._views = filled + [dict.values(one) for one in filled if isinstance(one, dict)]
-        self._lengths, self._items = list(map(len, self._containers)), list(itertools.chain(*self._views))
+        self._lengths = list(map(len, self._containers))
+        self._items = list(itertools.chain(*self._views))
 
     def are_unchanged(self) -> bool:
         same_lengths = self._can_tell and self._lengths == list(map(len, self._containers))

@@ -29,7 +29,9 @@ def percent(share: float | None) -> str:
     """Format a fraction as a percentage, with one decimal below 10%."""
     if share is None:
         return "-"
-    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
 
 
 def scale_text(scale: float) -> str:

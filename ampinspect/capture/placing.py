@@ -44,9 +44,9 @@ def _as_move(call: RecordedCall) -> RecordedCall:
         return call
 
     def as_device(value: Any) -> Any:
-        return (
-            torch.device("cuda", value) if type(value) is int else torch.device(value) if type(value) is str else value
-        )
+        if type(value) is int:
+            return torch.device("cuda", value)
+        return torch.device(value) if type(value) is str else value
 
     args = (call.args[0], *map(as_device, call.args[1:2]), *call.args[2:])
     return replace(call, args=args, kwargs={k: as_device(v) if k == "device" else v for k, v in call.kwargs.items()})

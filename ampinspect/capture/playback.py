@@ -166,6 +166,13 @@ def _reads_the_same(tensor: torch.Tensor, recorded: object) -> bool:
     return math.isfinite(value) and (bool(value) if isinstance(recorded, bool) else int(value)) == recorded
 
 
+def function_results(name: str, args: Any, result: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors that a call of an allowed function made or wrote to, by name."""
+    parts = result if isinstance(result, tuple | list) else [args[0] if writes(name) else result]
+    return ((str(position), part) for position, part in enumerate(parts) if isinstance(part, torch.Tensor))
+
+
+# %% ../../nbs/capture/01_playback.ipynb #player
 @dataclass(frozen=True)
 class _Player:
     """Makes a recording's calls, in a job's precision."""
@@ -238,9 +245,8 @@ class _Player:
         module = modules[call.module or ""]
         dtype = self.job.recipe.model_dtype
         _set_attributes(modules, call.attributes)
-        args, kwargs = Copier(packages_of(modules.values()))(
-            (args, kwargs)
-        )  # an empty cache has no tensor to copy it for
+        copier = Copier(packages_of(modules.values()))
+        args, kwargs = copier((args, kwargs))  # an empty cache has no tensor to copy it for
         if call.narrows_inputs or (dtype in HALF_DTYPES and self.recording.recipe.model_dtype not in HALF_DTYPES):
             args, kwargs = fresh_copy((args, kwargs), dtype=dtype)
         outputs = dict(named_tensors(module(*args, **kwargs)))
@@ -262,7 +268,9 @@ class _Player:
                 raise type(raised.class_name, (Exception,), {})(raised.message)
             return {}
         if name in _CASTS_TO and not self._is_by_hand(call):
-            name, args, kwargs = "Tensor.to", (args[0], _CASTS_TO[name]), {}
+            args = (args[0], _CASTS_TO[name])
+            kwargs = {}
+            name = "Tensor.to"
 
         def adapted(value: Any) -> Any:
             is_half = isinstance(value, torch.dtype) and value in HALF_DTYPES and name != "Tensor.view"
@@ -270,12 +278,6 @@ class _Player:
 
         result = ALLOWED[name](*map(adapted, args), **{key: adapted(value) for key, value in kwargs.items()})
         return dict(function_results(name, args, result))
-
-
-def function_results(name: str, args: Any, result: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that a call of an allowed function made or wrote to, by name."""
-    parts = result if isinstance(result, tuple | list) else [args[0] if writes(name) else result]
-    return ((str(position), part) for position, part in enumerate(parts) if isinstance(part, torch.Tensor))
 
 
 # %% ../../nbs/capture/01_playback.ipynb #recorded-job

@@ -185,7 +185,8 @@ def _hugging_face(folder: Path, weights: Path) -> dict[str, Any]:
 
 def _folder(folder: Path) -> Any:
     if (folder / ".metadata").exists():
-        saved, rest = read_distributed(folder), _companion(load_tensor_file, folder / "meta.pt")  # Lightning's
+        saved = read_distributed(folder)
+        rest = _companion(load_tensor_file, folder / "meta.pt")  # Lightning's
         return {**rest, **saved} if isinstance(rest, Mapping) else saved
     if weights := _weights_in(folder):
         return _hugging_face(folder, weights)

@@ -127,7 +127,12 @@ def _overflow(failure: Failure) -> str:
         limit = number(failure.format.max)
         return f"The true gradient is {number(size)} before loss scaling, and {name} ends at {limit}."
     times = size / failure.format.max
-    excess = "just over" if times < 1.1 else f"{times:.1f} times" if times < 100 else f"{number(times)} times"
+    if times < 1.1:
+        excess = "just over"
+    elif times < 100:
+        excess = f"{times:.1f} times"
+    else:
+        excess = f"{number(times)} times"
     inside = f", inside the derivative ({node.kernel})" if node.place.derivative else ""
     return f"The true value is {number(size)}{inside}: {excess} the largest {name} number."
 

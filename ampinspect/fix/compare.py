@@ -58,7 +58,9 @@ class Comparison(dict[str, list[StepRecord]]):
         gap = self.gaps.get(label, 0)
         if label in self.errors or (run and run[-1].failed):
             return "could not run" if label in self.errors else f"fails at step {run[-1].step:,}"
-        return "healthy" if self.noise is None or abs(gap) <= self.noise else "higher loss" if gap > 0 else "lower loss"
+        if self.noise is None or abs(gap) <= self.noise:
+            return "healthy"
+        return "higher loss" if gap > 0 else "lower loss"
 
     def _table(self) -> tuple[list[str], list[list[str]]]:
         longest = max(self.values(), key=len)

@@ -134,9 +134,10 @@ class Audit(Readable):
         return f"<div><b>{escape(self._headline())}</b>{findings}{evidence}</div>"
 
     def _headline(self) -> str:
-        result = (
-            count(len(self.findings), "finding") if self.findings else "no finding" if self.complete else "no verdict"
-        )
+        if self.findings:
+            result = count(len(self.findings), "finding")
+        else:
+            result = "no finding" if self.complete else "no verdict"
         return f"Audit of {count(self.steps, 'step')} in {self.precision}, from step {self.first_step:,}: {result}."
 
     def _evidence(self) -> list[str]:

@@ -86,8 +86,10 @@ class UpdateTally:
 
     def end_step(self, optimizers: Iterable[Optimizer], writes: Iterable[Write] = ()) -> None:
         """Call it after every step, with the writes if they were measured."""
-        rate = sum(lr for one in optimizers for group in one.param_groups if isinstance(lr := group.get("lr"), float))
-        self._steps, self._peak_rate = self._steps + 1, max(self._peak_rate, rate)
+        rates = [group.get("lr") for one in optimizers for group in one.param_groups]
+        rate = sum(lr for lr in rates if isinstance(lr, float))
+        self._steps += 1
+        self._peak_rate = max(self._peak_rate, rate)
         is_steady = self._peak_rate / 2 <= rate <= self._rate
         self._rate = rate
         for write in writes:

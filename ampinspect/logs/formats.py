@@ -104,9 +104,13 @@ ERRORS = [
 
 # %% ../../nbs/logs/02_formats.ipynb #trainer-functions
 def _fairseq(entry: Entry, line: str) -> None:
-    entry.epoch, entry.step = None, entry.step if "num_updates" in line else None  # its other count is of batches
+    entry.epoch = None
+    if "num_updates" not in line:
+        entry.step = None  # its other count is of batches
     if entry.grad_norm is None and re.search(r"(?<!train)_num_updates", line):  # a subset may have any name
-        entry.loss, entry.validation = None, entry.loss if entry.validation is None else entry.validation
+        if entry.validation is None:
+            entry.validation = entry.loss
+        entry.loss = None
     elif "| loss" in line or '"train_loss' in line or "| train loss" in line:
         entry.role = "summary"
     scale = entry.scale

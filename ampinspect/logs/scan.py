@@ -30,7 +30,8 @@ class _Bars:
         self._is_trainers = False
         self._in_step = True
         self._waiting: Entry | None = None
-        self._given, self._stood_still = 0, False  # the step of the last record, and whether the bar is still at it
+        self._given = 0  # the step of the last record
+        self._stood_still = False  # whether the bar is still at it
 
     def after(self, entry: Entry) -> Iterator[Entry]:
         needs_step = entry.format is HUGGING_FACE and entry.role == "progress" and entry.step is None
@@ -207,7 +208,8 @@ def scan(chunks: Iterable[str]) -> Iterator[Entry]:
                 value = getattr(entry, field)
                 if value is not None:
                     first.put(field, value)
-            first.loss_names, first.values = tuple(dict.fromkeys(names)), first.values | entry.values
+            first.loss_names = tuple(dict.fromkeys(names))
+            first.values = first.values | entry.values
             first.filled = {*first.filled, *entry.filled}
             first.missing = first.missing if entry.missing else ""
             continue

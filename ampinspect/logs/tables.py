@@ -32,7 +32,9 @@ def _layout(header: tuple[str, ...]) -> tuple[Format, list[Column]]:
     (columns, unnamed) = columns_of(names)
     keys = {name.removeprefix("train/") for name in names}
     is_trainers = "training_loss" in keys or {"loss", "learning_rate", "epoch"} <= keys
-    format = _UNNAMED_TABLE if unnamed else _TRAINERS_TABLE if is_trainers else _TABLE
+    format = _TRAINERS_TABLE if is_trainers else _TABLE
+    if unnamed:
+        format = _UNNAMED_TABLE
     return format, [(field, place, header[place]) for field, place, _ in columns]
 
 

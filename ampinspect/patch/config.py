@@ -149,7 +149,8 @@ def _definitions(module: str) -> dict[str, tuple[ast.stmt, str]]:
     for node in ast.parse(source).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
-                vars(single := copy.copy(node))["names"] = [alias]
+                single = copy.copy(node)
+                single.names = [alias]
                 found[alias.asname or alias.name] = single, ast.unparse(single)
         elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
             name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name

@@ -112,7 +112,9 @@ def runs_in_fp32(module: nn.Module) -> bool:
 def own_forward(module: nn.Module) -> Any:
     """The instance-level `forward` apart from the patch, or `None` if the module uses that of its class."""
     patch = vars(module).get("_fp32_patch")
-    return vars(module).get("forward") if patch is None else patch.__wrapped__ if patch.chained else None
+    if patch is None:
+        return vars(module).get("forward")
+    return patch.__wrapped__ if patch.chained else None
 
 
 def _release(module: nn.Module, entirely: bool) -> None:

@@ -48,7 +48,9 @@ class PastFailure:
 
 
 # %% ../../nbs/session/06_timeline.ipynb #timeline-class
-MOST_FAILURES, MOST_STATES, _ROOM_FOR_STATES = 50, 8, 2 * 2**30  # the last is in bytes
+MOST_FAILURES = 50
+MOST_STATES = 8
+_ROOM_FOR_STATES = 2 * 2**30  # bytes
 EVALUATION = -1  # in place of a step's number
 
 

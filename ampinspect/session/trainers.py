@@ -117,7 +117,8 @@ def from_trainer(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     if args.gradient_checkpointing and not getattr(model, "is_gradient_checkpointing", True):
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=args.gradient_checkpointing_kwargs)
     found = dict(model=model, accumulate=size, clip_norm=args.max_grad_norm or None, device=args.device)
-    found["precision"] = _precision_of(model, "fp16" if args.fp16 else "bf16" if args.bf16 else None)
+    half = next((name for name in ("fp16", "bf16") if getattr(args, name)), None)
+    found["precision"] = _precision_of(model, half)
     if given.get("optimizer", True) is not None:
         found["optimizer"], found["lr_scheduler"] = _optimizer_and_schedule(trainer, steps, given.get("optimizer"))
     if "loss_fn" in given:

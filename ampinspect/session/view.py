@@ -108,7 +108,8 @@ def _status_line(session: Session) -> str:
 
 def view_of(session: Session) -> View:
     """The session as it is now, with whatever has been measured."""
-    run, repeats = session.run, session.one_step_only  # a capture's later steps are all the same one
+    run = session.run
+    repeats = session.one_step_only  # a capture's later steps are all the same one
     notes = [_status_line(session), *[str(session.restored)] * bool(session.restored)]
     if repeats and run.record and run.record.step != run.first_step and not run.evaluation:
         notes.append(f"Step {run.record.step:,} here only repeats the captured step {run.first_step:,}, on its batch.")

@@ -51,7 +51,9 @@ def checksums(tensors: list[torch.Tensor]) -> list[int]:
 
 
 # %% ../../nbs/state/08_storing.ipynb #stored-class
-_PIECE, _MOST_IN_MEMORY, _SPARE_DISK = 16 * 2**20, 8 * 2**20, 256 * 2**20  # bytes
+_PIECE = 16 * 2**20  # bytes, as are the next two
+_MOST_IN_MEMORY = 8 * 2**20
+_SPARE_DISK = 256 * 2**20
 
 
 _SECOND_FOLDER = contextvars.ContextVar[Path | None]("second_folder", default=None)

@@ -9,7 +9,10 @@ from html import escape
 
 # %% ../../nbs/ui/01_colours.ipynb #colours
 INK = "#222223"
-BLUE, ORANGE, RED, GREEN = "#3d8bd9", "#d98200", "#e0492f", "#1a9e77"
+BLUE = "#3d8bd9"
+ORANGE = "#d98200"
+RED = "#e0492f"
+GREEN = "#1a9e77"
 
 
 def themed_svg(svg: str, description: str) -> str:

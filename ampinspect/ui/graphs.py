@@ -215,7 +215,12 @@ def _box(name: str, rows: list[HeadroomRow], view: View, is_origin: bool) -> tup
             else f"up to {number(row.max_abs)}, bits left: {bits_text(row.bits)}"
         )
         lines.append(f"{formats}{' (kept)' * (view.patch.covering(name) is not None)}, {size}")
-        look = _DAMAGED if row.from_fp32 or not row.bits >= 0 else _TIGHT if row.bits < LOW_HEADROOM_BITS else {}
+        if row.from_fp32 or not row.bits >= 0:
+            look = _DAMAGED
+        elif row.bits < LOW_HEADROOM_BITS:
+            look = _TIGHT
+        else:
+            look = {}
     if is_origin and (found := view.diagnosis):
         size = f", true size {number(found.magnitude)}" if found.magnitude else ""
         return [*lines, f"ORIGIN: {found.op or found.cause} ({found.phase}){size}"], _ORIGIN

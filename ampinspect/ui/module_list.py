@@ -113,7 +113,8 @@ class ModuleList:
         )
 
     def show(self, view: View) -> None:
-        self._view, is_frozen = view, self._frozen_at == _moment(view)
+        self._view = view
+        is_frozen = self._frozen_at == _moment(view)
         if is_frozen:
             by_name = {line.name: line for line in module_lines(view, tightest_first=False)}
             lines = [by_name[name] for name in self._names]
@@ -133,7 +134,8 @@ class ModuleList:
         self._position.value = (
             f"{first + 1:,} to {first + len(shown):,} of {len(lines):,}" if lines else "No module matches"
         )
-        self._back.disabled, self._on.disabled = self._page == 0, self._page == pages - 1
+        self._back.disabled = self._page == 0
+        self._on.disabled = self._page == pages - 1
 
     def thaw(self) -> None:
         self._frozen_at = None

@@ -83,7 +83,8 @@ class TimelinePanel:
         for control in (self.slider, self.failures):
             control.observe(lambda change: self._pick(change.new), "value")
         self._replay = button("", "Run it again as the job is now", lambda: on_replay(self.slider.value))
-        self._panel, controls = html_widget(), [self.slider, self.failures, self._replay]
+        self._panel = html_widget()
+        controls = [self.slider, self.failures, self._replay]
         self.box = widgets.VBox(
             [
                 html_widget("<h3>Timeline <small>pick an earlier step or failure</small></h3>"),

@@ -29,7 +29,8 @@ from .tape import Constant, Provenance, TapedCall, Value
 # %% ../../nbs/watching/02_calls.ipynb #call-class
 _MOST_COPIED_INPUTS = 8
 _MOST_OUTPUTS_WITHOUT_GRAPH = 8
-_MOST_CACHE_BYTES, _BYTES_OF_A_CALL = 2**28, 2**16  # the second is mostly random state
+_MOST_CACHE_BYTES = 2**28
+_BYTES_OF_A_CALL = 2**16  # mostly random state
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

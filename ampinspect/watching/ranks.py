@@ -19,7 +19,11 @@ from ..distributed_internals import process_store
 # %% ../../nbs/watching/23_ranks.ipynb #ranks-class
 _OFF = "off"
 _FLAG = 2**20
-ROLL_CALL, ROLL_CALL_AFTER_A_MISS, SILENCE, NEWS_EVERY = 3.0, 0.25, 10.0, 1.0  # seconds
+# In seconds.
+ROLL_CALL = 3.0
+ROLL_CALL_AFTER_A_MISS = 0.25
+SILENCE = 10.0
+NEWS_EVERY = 1.0
 
 
 class Ranks:
@@ -110,7 +114,9 @@ class Ranks:
         beat = None
         heard = 0.0
         while not self._store.check([key]):
-            if beat != (beat := self._store.add(f"beat/{rank}", 0)):
+            latest = self._store.add(f"beat/{rank}", 0)
+            if latest != beat:
+                beat = latest
                 heard = time.monotonic()
             if time.monotonic() > heard + SILENCE:
                 return False

@@ -95,7 +95,9 @@ class ScaleReader:
         self._known = math.isclose(norm_at_update * factor, scaled_norm, rel_tol=1e-3)
         if not self._known and (factor < 128 or math.isclose(norm_at_update, scaled_norm, rel_tol=1e-3)):
             self._ordinary.add(factor)
-        return factor if self._known else 1.0 if factor in self._ordinary else None
+        if self._known:
+            return factor
+        return 1.0 if factor in self._ordinary else None
 
 
 # %% ../../nbs/watching/03_recorder.ipynb #waiting-class

@@ -180,12 +180,16 @@ class Scout:
 
     def _is_superseded(self, thing: Any) -> bool:
         """Whether this is an optimizer whose weights another has taken over, as in a second stage of training."""
-        if not issubclass(type(thing), Optimizer) or "param_groups" not in vars(thing := torch_optimizer(thing)):
+        if not issubclass(type(thing), Optimizer):
+            return False
+        thing = torch_optimizer(thing)
+        if "param_groups" not in vars(thing):
             return False
         own = set(parameters_of(thing))
         number = self._stepped.get(thing, -1)
         later = [one for one, other_number in self._stepped.items() if other_number > number]
-        return any(own <= (other := set(parameters_of(one))) or other <= own for one in later)
+        others = (set(parameters_of(one)) for one in later)
+        return any(own <= other or other <= own for other in others)
 
     def _look(self, module: nn.Module, is_late: bool = False) -> None:
         things = [*within_sight(sys._getframe()), (type(module).__name__, module)]

@@ -128,9 +128,9 @@ class Triage:
         records = self._run.journal.history.records
         return bool(failures) and (failures[-1].step >= step - 1 or not records or records[-1].failed)
 
-    def unless_lost(self, case: Case) -> Case:
-        is_lost = self.has_not_recovered(case.step) and self.updates.facts().spoiled
-        return case._replace(action=Action.RECORD) if is_lost else case
+    def unless_spoiled(self, case: Case) -> Case:
+        is_spoiled = self.has_not_recovered(case.step) and self.updates.facts().spoiled
+        return case._replace(action=Action.RECORD) if is_spoiled else case
 
     def incident_of(self, case: Case) -> Incident:
         done = case.done
@@ -252,7 +252,7 @@ class Responder:
         if case.action is Action.RECORD:
             return case
         self.hear_news(now=True)  # another rank may have spoiled the weights
-        return self._triage.unless_lost(case)
+        return self._triage.unless_spoiled(case)
 
     def _use(self, report: Report) -> None:
         if report.patch:

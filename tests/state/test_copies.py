@@ -17,7 +17,7 @@ from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.replay import storing
+from ampinspect.state import storing
 from ampinspect.state.saved_tensors import SavedTensors
 
 pytestmark = pytest.mark.usefixtures("on_disk")

@@ -284,6 +284,31 @@ def dropped_arguments(function: Any, args: Any, kwargs: Any, handler: FrameType)
     return {name: caller.f_locals[name] for name in names if name not in kwargs}
 
 
+# %% ../nbs/05_torch_internals.ipynb #thread-end
+class _ThreadEnd:
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __del__(self) -> None:
+        if threading.get_ident() != self._thread:  # a fork frees the data of the threads that it leaves behind
+            return
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+        while torch._C._len_torch_dispatch_stack():
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+_THIS_THREAD = threading.local()
+
+
+def drop_modes_at_thread_end() -> None:
+    """Call this in a thread that may end with a mode on. torch's own threads look after theirs."""
+    thread = threading.current_thread()
+    is_started_by_python = thread is not threading.main_thread() and not isinstance(thread, threading._DummyThread)
+    if is_started_by_python and not hasattr(_THIS_THREAD, "end"):
+        _THIS_THREAD.end = _ThreadEnd()
+
+
 # %% ../nbs/05_torch_internals.ipynb #fast-path-facts
 FAST_PATH = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 

@@ -21,6 +21,7 @@ from ampinspect.torch_internals import (
     COMPILER,
     FAST_PATH,
     backward_pass_id,
+    drop_modes_at_thread_end,
     inside_transform,
     is_capturing_graph,
     is_dense,
@@ -407,6 +408,7 @@ def follow(follower: Follower, turn: int = 0) -> None:
     install()
     if _INSTALLED[0].thread is _NOBODY:
         _INSTALLED[0] = _INSTALLED[0]._replace(thread=threading.current_thread())
+        drop_modes_at_thread_end()
     _TURNS[follower] = turn
     in_turn = sorted([*_followers(), follower], key=lambda one: _TURNS.get(one) or 0)
     _FOLLOWERS[:] = map(weakref.ref, in_turn)

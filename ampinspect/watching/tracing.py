@@ -19,6 +19,7 @@ from ampinspect.torch_internals import (
     around_modules,
     backward_pass_id,
     dispatch_mode_active,
+    drop_modes_at_thread_end,
     eager_when_needed,
     has_compiled_anything,
     inside_transform,
@@ -109,6 +110,7 @@ class _Switch:
         is_due = self.steps is None or step in self.steps
         if is_due and not self.is_on and (self.steps is None or not dispatch_mode_active()):
             self._undo.enter_context(eager_when_needed(self._saw_compiled_code))
+            drop_modes_at_thread_end()
             self._recorder.__enter__()  # type: ignore[no-untyped-call]
             self._undo.callback(leave_mode, self._recorder)
             self.is_on = True

@@ -48,7 +48,7 @@ def test_a_clean_exit_from_a_watched_block_raises_too():
         script()
 
 
-@pytest.mark.parametrize("broken", ["ampinspect.watcher.Watcher.__init__", "ampinspect.watching.scouting.Scout._look"])
+@pytest.mark.parametrize("broken", ["ampinspect.watcher.Watch.__init__", "ampinspect.watching.scouting.Scout._look"])
 def test_a_fault_of_ours_is_in_the_last_line(broken, launch, monkeypatch, capsys):
     monkeypatch.setattr(broken, lambda *_: 1 / 0)
     assert launch("train(model, batch())") == 0

@@ -87,6 +87,29 @@ def test_state_in_a_module_is_not_advanced(kind, bad_batch):
     assert train(True) == train(False)
 
 
+@pytest.mark.parametrize("trace", [False, True])
+def test_a_thread_ends_with_no_mode_on(trace, tmp_path):
+    """torch would free that mode after the thread is gone, which aborts a process that is exiting."""
+    local, left, watchers = [], [], []
+
+    class LastWords:
+        def __del__(self):
+            left.append((torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()))
+
+    def train():
+        model = nn.Linear(2, 1)
+        watchers.append(ampinspect.watch(model, trace=trace, out=tmp_path))
+        model(torch.ones(2)).sum().backward()
+        local.append(threading.local())  # made last, so freed last
+        local[0].words = LastWords()
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    thread.join()
+    watchers[0].close()
+    assert left == [(0, 0)]
+
+
 def test_another_thread_keeps_its_autocast():
     model, other, seen = nn.Linear(8, 4), nn.Linear(4, 4), set()
 

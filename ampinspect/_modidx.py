@@ -4605,6 +4605,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'ampinspect/watching/scouting.py'),
                                               'ampinspect.watching.scouting.is_built': ( 'watching/scouting.html#is_built',
                                                                                          'ampinspect/watching/scouting.py'),
+                                              'ampinspect.watching.scouting.is_given_closure': ( 'watching/scouting.html#is_given_closure',
+                                                                                                 'ampinspect/watching/scouting.py'),
                                               'ampinspect.watching.scouting.parts_among': ( 'watching/scouting.html#parts_among',
                                                                                             'ampinspect/watching/scouting.py'),
                                               'ampinspect.watching.scouting.within_sight': ( 'watching/scouting.html#within_sight',

@@ -38,7 +38,7 @@ from .loop import Loop
 from .ranks import ranks_watching
 from .recorder import Gradients
 from .run import WatchedRun
-from .scouting import Parts, Scout
+from .scouting import Parts, Scout, is_given_closure
 from .signals import is_from_signal_handler
 
 
@@ -66,7 +66,7 @@ def _hook_optimizers(loop: Loop) -> None:
 
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
-            has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
+            has_closure = is_given_closure(args, kwargs)
             _tell(alive, lambda one: one.before_update(optimizer, has_closure=has_closure))
             suspend_tape()
 
@@ -132,10 +132,10 @@ class Following:
             with self._safely():
                 scout(module)
 
-        def saw_step(optimizer: Optimizer, *_: object) -> None:
+        def saw_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             if not torch.compiler.is_compiling():
                 with self._safely():
-                    scout.saw_step(optimizer)
+                    scout.saw_step(optimizer, args, kwargs)
 
         self.until_detached.enter_context(scouting(look, bad_call=None if self.run.trace else self._adopt))
         self.until_detached.enter_context(register_optimizer_step_pre_hook(saw_step))

@@ -135,6 +135,11 @@ def is_built(module: nn.Module) -> bool:
 
 
 # %% ../../nbs/watching/08_scouting.ipynb #scout-class
+def is_given_closure(args: Any, kwargs: Any) -> bool:
+    """From the arguments of an optimizer's hook. The step's passes are then still to come."""
+    return any(map(callable, [*args[1:], *kwargs.values()]))
+
+
 class Scout:
     """Calls `found` with the job whenever that has changed."""
 
@@ -155,13 +160,13 @@ class Scout:
         members = [reference() for reference in self._members]
         return {id(member) for member in members if member is not None}
 
-    def saw_step(self, optimizer: Optimizer, *_: object) -> None:
+    def saw_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """A hook for every optimizer."""
         if not (torch.compiler.is_compiling() or stepping()) and optimizer not in self._stepped:
             self._stepped[optimizer] = next(self._numbers)
             self._is_stale = True
             if not self._ids and is_loop_code():  # the loop may call `forward` itself, so that we see no call
-                self._look(nn.Identity(), is_late=True)
+                self._look(nn.Identity(), is_late=not is_given_closure(args, kwargs))
 
     def __call__(self, module: nn.Module) -> None:
         """The loop is about to call this module."""

@@ -177,6 +177,7 @@ class Updates:
         steps.healer.return_gradients()
         self.compiled.saw_hook(optimizer)
         steps.gauges.writes.in_update(False)
+        took_failed_gradients = steps.clock.now.failed and not steps.clock.now.gradients_finite  # of its closure
         self._end_step(optimizer)
         now = steps.clock.now
         records = self._run.journal.history.records
@@ -185,7 +186,7 @@ class Updates:
         if not is_at_risk or steps.weights.is_over or (trace and trace.is_on):  # the trace checks each update itself
             return
         failure = steps.weights.after(optimizer, now.number if now.outcomes else now.number - 1)
-        if failure:
+        if failure and not took_failed_gradients:
             diagnosis = describe(failure)
             self._run.reporter.report(replace(diagnosis, advice=f"{diagnosis.advice} {USE_TRACE}"))
 

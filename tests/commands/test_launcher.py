@@ -55,6 +55,7 @@ threading.Thread(target=train).start()
 """
 
 
+@pytest.mark.long
 def test_it_waits_for_the_scripts_threads_as_python_does():
     Path("train.py").write_text(IN_A_THREAD)
     done = python(*LAUNCHER, "--on-failure", "raise", "train.py", SUPPORT, timeout=200)
@@ -108,6 +109,7 @@ print("went on")
 
 
 @pytest.mark.parametrize(("arguments", "error"), [([], "AssertionError"), (["on"], "TrainingFailure")])
+@pytest.mark.long
 def test_a_script_that_dies_leaves_its_diagnosis_where_it_started(arguments, error):
     Path("train.py").write_text(DIES)
     environment = os.environ | {"OMP_NUM_THREADS": "2"}
@@ -185,6 +187,7 @@ for size in (1.0, 1e6, 1.0, torch.nan):
 """
 
 
+@pytest.mark.long
 def test_the_last_line_does_not_call_a_run_healed_that_failed_again():
     Path("train.py").write_text(FAILS_TWICE)
     last = python(*LAUNCHER, "--on-failure", "heal", "train.py").stderr.splitlines()[-1]
@@ -234,6 +237,7 @@ print(torch._dynamo.config.verbose)
 """
 
 
+@pytest.mark.long
 def test_the_script_is_the_first_to_import_the_compiler():
     Path("job.py").write_text(LATE_COMPILER)
     done = python(*LAUNCHER, "job.py", SUPPORT)

@@ -90,6 +90,7 @@ def test_a_collapse_is_called_at_its_first_step(name):
 
 
 @pytest.mark.parametrize("name", PATCHABLE)
+@pytest.mark.long
 def test_the_exported_fix_holds_in_a_plain_loop(name, tmp_path):
     case, inspector = CASES[name], inspect_case(name)
     diagnosis = inspector.run(case.STEPS)

@@ -74,6 +74,7 @@ def test_the_advice_fits_the_op(name, said, not_said):
         ("text_encoder_outside", (), ["caption ="]),
     ],
 )
+@pytest.mark.long
 def test_the_exported_fix_holds_in_a_plain_loop(name, modules, lines):
     path = Path(shutil.copy(JOBS[name].__file__, "job.py")).resolve()
     job = plain_loop.load(path)

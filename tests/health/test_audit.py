@@ -74,6 +74,7 @@ def final_loss(job, patch=None, **options):
 
 @pytest.mark.usefixtures("in_a_new_folder")
 @pytest.mark.parametrize("name", ROUNDING)
+@pytest.mark.long
 def test_the_exported_fix_closes_the_gap_to_the_hand_fix(name):
     path = Path(shutil.copy(SILENT[name].__file__, "job.py")).resolve()
     inspector = Inspector(**(job := plain_loop.load(path)).build())

@@ -111,6 +111,7 @@ def test_activation_checkpointing(kept, reentrant, half, patch):
 @both_recipes
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("graph_break", [False, True])
+@pytest.mark.long
 def test_compile(graph_break, reentrant, half, config):
     whole = COMPILES_FP32_REGIONS and not graph_break and not (half and torch.__version__ < "2.13")
     compiled = torch.compile(Net(reentrant=reentrant, graph_break=graph_break), backend="aot_eager", fullgraph=whole)
@@ -157,6 +158,7 @@ def test_other_compiled_code_keeps_its_gradients(form, config):
 
 
 @pytest.mark.skipif(not CPU_FSDP2, reason="this torch's FSDP2 needs CUDA")
+@pytest.mark.long
 def test_ddp_and_fsdp2_on_two_processes(config):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

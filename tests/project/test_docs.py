@@ -81,6 +81,7 @@ def assert_printed(printed, quoted):
 @pytest.mark.usefixtures("in_a_new_folder")
 @pytest.mark.filterwarnings("ignore:::(transformers|accelerate|lightning|peft|torchao)")
 @pytest.mark.parametrize("block", [block for block in SNIPPETS if block not in IN_FRAMEWORKS], ids=str)
+@pytest.mark.long
 def test_a_snippet_runs_and_prints_what_is_quoted(block, request, monkeypatch, tmp_path, capsys):
     monkeypatch.syspath_prepend(tmp_path)
     if re.search("[Tt]rainer", block.source):
@@ -109,6 +110,7 @@ def test_the_snippets_that_need_a_framework_are_those_that_its_tests_run():
 
 @pytest.mark.usefixtures("in_a_new_folder", "launcher_leaves_no_trace")
 @pytest.mark.parametrize("block", list(blocks_of("console", PAGES)), ids=str)
+@pytest.mark.long
 def test_a_command_prints_what_is_quoted(block, monkeypatch, capsys):
     for slow in ("report", "suggest_fix"):  # what `check` does after the lines that are quoted
         monkeypatch.setattr(Inspector, slow, lambda *_: None)

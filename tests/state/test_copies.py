@@ -113,6 +113,7 @@ def test_experiments_leave_large_weights_and_gradients_as_they_were(precision):
 
 
 @pytest.mark.parametrize(("frozen", "limit"), [(False, 16), (True, 2)])
+@pytest.mark.long
 def test_the_memory_that_a_search_takes_for_each_weight(monkeypatch, frozen, limit):
     monkeypatch.setattr("ampinspect.trace.backlog._MOST_ON_CPU", 2**18)  # these two do not grow with the model
     monkeypatch.setattr(storing, "_PIECE", 2**18)

@@ -122,6 +122,7 @@ ACTIONS = {
 
 
 @pytest.mark.parametrize(("build", "action"), [*[(stateful, action) for action in ACTIONS], (adversarial, "run")])
+@pytest.mark.long
 def test_an_interrupt_at_a_random_line(build, action):
     def attempt(at):
         job, state = build()
@@ -261,6 +262,7 @@ def with_loader(make, how=None, at=None):
 
 @pytest.mark.parametrize("how", [raising, signalling])
 @pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.long
 def test_an_interrupt_in_the_loader_loses_no_batch(loader, how, caplog):
     expected = with_loader(LOADERS[loader])
     for at in (0, 5, 17, 24, 41):  # in the first and the second epoch, at the start and further in
@@ -308,6 +310,7 @@ def test_a_source_that_may_have_lost_a_batch_says_so(caplog):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.long
 def test_workers_that_the_interrupt_ended_are_started_again(persistent):
     def run(end_workers):
         job = overflowing_job()

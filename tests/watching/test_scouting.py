@@ -131,3 +131,21 @@ def test_no_training_is_not_called_healthy():
 def test_an_optimizer_without_a_model_is_refused():
     with pytest.raises(ampinspect.Error, match="Give watch the model too"):
         ampinspect.watch(optimizer=healthy_job()["optimizer"])
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_loop_whose_passes_run_in_a_closure(by_name):
+    """Its optimizer steps before the first call of the model, and takes the NaN gradients without a look."""
+    job = overflowing_job()
+    model = job["model"].half()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def closure():
+        optimizer.zero_grad()
+        classify(model, (inputs.half(), labels)).backward()
+
+    with ampinspect.watch() as watcher:
+        for inputs, labels in job["batches"][:3]:  # noqa: B007
+            optimizer.step(closure=closure) if by_name else optimizer.step(closure)
+    assert [record.step for record in watcher.history] == [0, 1, 2]
+    assert [(one.step, one.cause) for one in watcher.failures] == [(2, "overflow")]

@@ -37,6 +37,7 @@ def test_the_suite_is_complete():
 
 
 @pytest.mark.parametrize("name", sorted(set(FAILING) - CAUSE_UNKNOWN))
+@pytest.mark.long
 def test_the_failure_is_named_and_its_capture_replays(name):
     job, (watcher, _) = JOBS[name], watched(name)
     assert_expected(watcher.diagnosis, job)

@@ -46,9 +46,10 @@ def run_command(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     try:
         if not command:
             raise Error("Give the script to run: ampinspect run train.py ARGS...")
-        return Launch(options.out, options.patch, options.on_failure, options.replay, options.trace, options.steps).run(
-            command, as_module
+        launch = Launch(
+            options.out, options.patch, options.on_failure, options.replay, options.trace, options.steps, options.audit
         )
+        return launch.run(command, as_module)
     except Error as error:
         print(f"ampinspect: {error}", file=sys.stderr)
         return COULD_NOT_RUN
@@ -80,7 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--on-failure", choices=["warn", "raise", "heal"], default="warn", help="default: %(default)s")
     run.add_argument("--trace", action="store_true", help="follow each NaN and inf from its birth; slow, and no replay")
-    run.add_argument("--steps", type=_steps, metavar="A:B", help="trace only the steps from A to B - 1")
+    run.add_argument("--audit", action="store_true", help="trace, and also measure rounding against fp32; slower")
+    run.add_argument("--steps", type=_steps, metavar="A:B", help="trace or audit only the steps from A to B - 1")
     run.add_argument("--no-replay", dest="replay", action="store_false", help="never run the script's code again")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file or command, and its arguments")

@@ -9,10 +9,11 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
+from typing_extensions import Self
 
 from .backends import Models, listed, root_of, unprepared
 from .capture.files import read_capture

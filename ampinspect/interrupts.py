@@ -92,7 +92,7 @@ class Restoring:
 @contextlib.contextmanager
 def keeping_interrupts() -> Iterator[None]:
     """If an interrupt makes a library's clean-up raise another exception, raise `KeyboardInterrupt` instead."""
-    outer = sys.exception()
+    outer = sys.exc_info()[1]
     try:
         yield
     except Exception as error:

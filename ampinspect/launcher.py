@@ -18,7 +18,7 @@ from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .disk import write_atomically
-from .errors import Error, FileError, TrainingFailure, UsageError, log, some_of
+from .errors import Error, FileError, TrainingFailure, UsageError, log
 from .imports import AfterImport
 
 # %% ../nbs/15_launcher.ipynb #after-import
@@ -43,7 +43,7 @@ def _script_named(name: str) -> Path:
 
 def _run(script: Path | None, command: Sequence[str]) -> None:
     sys.argv = list(command)
-    if not sys.flags.safe_path:
+    if not getattr(sys.flags, "safe_path", False):  # Python 3.10 has no such flag
         sys.path[0] = str(script.resolve().parent) if script else os.getcwd()
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
@@ -64,61 +64,18 @@ def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
 
 
 # %% ../nbs/15_launcher.ipynb #last-line
-def _fix_status(run: "WatchedRun") -> str:
-    """What this run did about its failures."""
-    from ampinspect.patch.config import CONFIG_NAME
-    from ampinspect.patch.edits import DIFF_NAME
-
-    findings = run.findings
-    if findings.spoiled:
-        return f"It was patched, but there is still NaN or inf in {some_of(findings.spoiled, limit=2)}."
-    if findings.healed:
-        last = max(findings.healed.values())
-        failed = [record.step for record in run.journal.history.records if record.failed]
-        if failed and failed[-1] > last:
-            return f"Step {last:,} was healed, but step {failed[-1]:,} failed after that."
-        return (
-            "It was healed." if findings.failures[0].step in findings.healed.values() else f"Step {last:,} was healed."
-        )
-    paths = [run.results.path_of(name) for name in (CONFIG_NAME, DIFF_NAME)]
-    if any(paths):
-        return f"A fix, verified on one step, is in {' and '.join(str(path) for path in paths if path)}."
-    patch = run.settings.patch
-    return f"That was with {patch}, which does not cure it." if patch in run.configs_in_use else ""
-
-
-_NOT_CHECKED = "Checked for NaN: losses, gradients, outputs and weights. Not checked: rounding, child processes."
+_NO_TRAINING = (
+    "No training was seen in this process, and no call of a model gave NaN or inf. "
+    "Child processes are not watched. To check every op, add --trace."
+)
 
 
 def _last_line(run: "WatchedRun | None") -> str:
-    has_job = run and (run.job or run.trace or run.unsupported or run.journal.blind_spot)
-    if not (run and has_job):
-        return (
-            "No training was seen in this process, and no call of a model gave NaN or inf. "
-            "Child processes are not watched. To check every op, add --trace."
-        )
-    from ampinspect.watching.run import summary
+    if run is None:
+        return _NO_TRAINING
+    from ampinspect.watching.last_line import has_seen_anything, last_line
 
-    failures = run.findings.failures
-    if not failures:
-        verdict, newline, notes = summary(run).partition("\n")
-        is_watched = run.journal.history.records and not (run.trace or run.journal.blind_spot)
-        return f"{verdict} {_NOT_CHECKED}{newline}{notes}" if is_watched else summary(run)
-    from ampinspect.diagnose.diagnosis import headline
-    from ampinspect.results import REPORT_NAME
-
-    first = failures[0]
-    report = run.results.path_of(REPORT_NAME)
-    if report is None and first.rank != run.reporter.rank:
-        report = run.results.folder / REPORT_NAME  # that rank has written it
-    sentences = [f"{headline(first)}.", _fix_status(run)]
-    if len(failures) > 1:
-        sentences.append(f"The last of {len(failures)} failures: {headline(failures[-1])}.")
-    if first.cause is None and not run.trace:
-        sentences.append("To find its origin, add --trace.")
-    if report:
-        sentences.append(f"The report is {report}")
-    return " ".join(filter(None, sentences))
+    return last_line(run) if has_seen_anything(run) else _NO_TRAINING
 
 
 # %% ../nbs/15_launcher.ipynb #launch-class
@@ -177,14 +134,15 @@ class Launch:
         replay: bool = True,
         trace: bool = False,
         steps: range | None = None,
+        audit: bool = False,
     ) -> None:
-        if on_failure == "heal" and (trace or not replay):
+        if on_failure == "heal" and (trace or audit or not replay):
             raise UsageError(
-                "--on-failure heal finds its patch by replay, so it cannot go with --trace or --no-replay."
+                "--on-failure heal finds its patch by replay, so it cannot go with --trace, --audit or --no-replay."
             )
-        if steps and not trace:
-            raise UsageError("--steps says which steps to trace, so it needs --trace.")
-        self._options: dict[str, Any] = dict(replay=replay, trace=trace, steps=steps)
+        if steps and not (trace or audit):
+            raise UsageError("--steps says which steps to trace, so it needs --trace or --audit.")
+        self._options: dict[str, Any] = dict(replay=replay, trace=trace, steps=steps, audit=audit)
         self._out = out.expanduser().absolute()
         self._on_failure = on_failure
         self._patch = patch.expanduser().resolve() if patch else None

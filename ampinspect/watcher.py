@@ -13,10 +13,11 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
+from typing_extensions import Self
 
 from ampinspect.watching.intercept import (
     THREAD,
@@ -47,7 +48,7 @@ _OPEN: "weakref.WeakValueDictionary[frozenset[int], Watch]" = weakref.WeakValueD
 
 
 def _latest_error() -> BaseException | None:
-    return sys.exception() or getattr(sys, "last_value", None)
+    return sys.exc_info()[1] or getattr(sys, "last_value", None)
 
 
 def _results_for(settings: Settings) -> Results:

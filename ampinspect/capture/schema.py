@@ -7,9 +7,10 @@ import functools
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal
 
 import torch
+from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 # %% ../../nbs/capture/04_schema.ipynb #call-types
 Link = tuple[int, str]
@@ -121,7 +122,7 @@ class StoredCapture(TypedDict):
 # %% ../../nbs/capture/04_schema.ipynb #check-function
 @functools.cache
 def _fields_of(kind: Any) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
+    return get_type_hints(kind)
 
 
 def _fits(value: Any, kind: Any) -> bool:

@@ -6,10 +6,11 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from typing_extensions import Self
 
 from ..errors import log, some_of
 from ..numerics.scalers import positive_number, with_torch_state

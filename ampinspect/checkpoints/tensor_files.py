@@ -16,11 +16,12 @@ import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, ValuesView
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from typing_extensions import Self
 
 from ..errors import FileError, is_out_of_memory
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import OutOfBatches
+from ..interrupts import safe_point
 from ..numerics.formats import FP32, Recipe
 from ..patch.rules import Patch
 from ..replay.batches import StepBatches
@@ -121,6 +122,7 @@ class Trials:
         if seed is not None:
             seed_everything(seed)
         for ahead in range(steps):
+            safe_point()
             batches = self.batches_of(ahead, going_round)
             batches.read(0)  # loading it may draw random numbers
             if ahead:

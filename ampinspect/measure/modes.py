@@ -32,7 +32,7 @@ _ASKS_THE_MODE = torch.overrides.handle_torch_function.__code__
 @functools.lru_cache(maxsize=8192)
 def _relay_at(file: str, name: str, line: int) -> CodeType:
     code = compile("lambda function, /, *args, **kwargs: function(*args, **kwargs)", file, "eval").co_consts[0]
-    return code.replace(co_name=name, co_qualname=name, co_firstlineno=line)  # type: ignore[no-any-return]
+    return code.replace(co_name=name, co_firstlineno=line)  # type: ignore[no-any-return]
 
 
 def _as_caller(function: Any, handler: FrameType) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..errors import Raised
+from ..interrupts import safe_point
 from ..numerics.formats import FP32, Recipe
 from .casting import use_recipe
 from .job import Job
@@ -43,6 +44,7 @@ class Replay:
 
     def run(self, recipe: Recipe | None = None, update: bool = False, **options: Any) -> Outcome:
         """The same batches, state and random numbers, under the current patch. `options` are those of `attempt`."""
+        safe_point()
         self.before.restore()
         options = dict(update=update, all_fp32=recipe == FP32, catches=self.catches) | options
         recipe = recipe or self.recipe

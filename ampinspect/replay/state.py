@@ -9,11 +9,12 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from types import FrameType
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from typing_extensions import Self
 
 from ..errors import OutOfRoom, raising_frame, some_of
 from ..interrupts import Restoring
@@ -215,7 +216,7 @@ def preserved(job: Job, similar: TrainingState | None = None, light: bool = Fals
     gradients = [(p, p.grad) for p in job.parameters()]
 
     def undo() -> None:
-        rest.restore(raising_frame(sys.exception()))
+        rest.restore(raising_frame(sys.exc_info()[1]))
         state.restore()
         if patch_of(job) != patch:
             use_patch(job, patch)

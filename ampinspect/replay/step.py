@@ -40,7 +40,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..backends import is_prepared
-from ..interrupts import Restoring, keeping_interrupts, safe_point
+from ..interrupts import Restoring, keeping_interrupts
 from ..measure.hooks import Observer, StepRecord, StepStats
 from ..measure.inner_ops import measuring_ops
 from ..measure.ranges import Range, Readings, is_spoiled, ranges_of
@@ -408,7 +408,6 @@ def attempt(
     `all_fp32` overrides the user's own `autocast` blocks and half models, so that an fp32 run is entirely in fp32.
     `catches` is the name of an exception's class, or `ANY_ERROR`. Such an exception is returned as the outcome.
     """
-    safe_point()
     if time.monotonic() > job.deadline:
         raise OutOfTime("the other ranks could not be kept waiting any longer")
     forward_only = forward_only or not job.source.runs_backward

@@ -39,7 +39,7 @@ def _roll_back(run: Run, replay: Replay, versions: list[int] | None, is_first_tr
     """A light state has no weights to put back. It comes with their `versions`, which show if they have moved."""
     if not run.pending:
         return
-    error = sys.exception()
+    error = sys.exc_info()[1]
     if versions and error and versions != versions_of(run.job.trained()):
         run.job.report_unrestored("A step was cut short in mid-update, which rewind=False cannot undo.")
     replay.before.restore(raising_frame(error))

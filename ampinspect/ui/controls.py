@@ -212,7 +212,7 @@ def reset(session: Session) -> str:
 def error_html(error: BaseException, measuring: bool = False) -> str:
     """Our own errors in a line, and others with their traceback."""
     if isinstance(error, KeyboardInterrupt):
-        lost = "The step was not measured op by op" if measuring else "The step that was running has been rolled back"
+        lost = "The step was not measured op by op" if measuring else "No step was left half done"
         return f"<b>Interrupted.</b> {lost}."
     if isinstance(error, Error):
         return f"<b>Error:</b> {with_buttons(escape(str(error)))}"

@@ -68,7 +68,10 @@ _NOT_FINITE = Outcome(math.nan, loss_finite=False)
 def is_scalers(entry: Entry | None) -> bool:
     """Whether a loss scaler's own code made this call: torch's, fairseq's, DeepSpeed's or apex's."""
     code = entry.caller if isinstance(entry, FunctionCall) else None
-    return bool(code and re.search(r"Scaler|\bscale_loss$", code.co_qualname))
+    if code is None:
+        return False
+    name = getattr(code, "co_qualname", f"{code.co_filename} {code.co_name}")  # Python 3.10 does not know its class
+    return bool(re.search(r"Scaler|scaler\.py |\bscale_loss$", name))
 
 
 class ScaleReader:

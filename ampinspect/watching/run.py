@@ -38,6 +38,7 @@ class Settings:
     replay: bool = True
     trace: bool = False
     steps: range | None = None
+    audit: bool = False
     launched: bool = False  # the launcher's also finds a fix where it does not heal, and no other watcher replaces it
     after_failure: Callable[["WatchedRun"], None] = lambda _: None  # may add to the results
     patch: Path | None = None  # the config that the run was started with

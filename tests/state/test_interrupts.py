@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import ampinspect
 from ampinspect import Inspector
 from ampinspect.measure.ranges import Meter
+from ampinspect.session.store import StateStore
 
 # An exception inside a finalizer is printed and dropped by Python itself, as a real interrupt there would be.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -119,6 +120,22 @@ ACTIONS = {
     "toggle": lambda inspector: (inspector.keep_fp32("*0"), inspector.release("*0")),
     "reset": lambda inspector: inspector.reset(),
 }
+
+
+def test_an_interrupt_as_a_step_begins_waits_for_that_step(monkeypatch):
+    inspector = Inspector(**stateful()[0] | dict(precision="fp32"))
+    inspector.run(1)
+    begin = StateStore.begin
+
+    def interrupted_begin(*args, **kwargs):
+        signalling()
+        return begin(*args, **kwargs)
+
+    monkeypatch.setattr(StateStore, "begin", interrupted_begin)
+    with pytest.raises(KeyboardInterrupt):
+        inspector.run(5)
+    assert [record.step for record in inspector.history] == [0, 1]
+    assert inspector.replay().step == 1
 
 
 @pytest.mark.parametrize(("build", "action"), [*[(stateful, action) for action in ACTIONS], (adversarial, "run")])

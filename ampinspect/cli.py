@@ -16,7 +16,8 @@ import ampinspect
 
 from .disk import sealed, write_atomically
 from .errors import Error
-from .launcher import COULD_NOT_RUN, FAILURE_FOUND, HEALTHY, Launch, report_capture
+from .launcher import COULD_NOT_RUN, FAILURE_FOUND, HEALTHY, launch, report_capture
+from .launching.options import Options
 from .text import positive_count
 
 # %% ../nbs/16_cli.ipynb #statuses
@@ -46,10 +47,10 @@ def run_command(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     try:
         if not command:
             raise Error("Give the script to run: ampinspect run train.py ARGS...")
-        launch = Launch(
+        chosen = Options(
             options.out, options.patch, options.on_failure, options.replay, options.trace, options.steps, options.audit
         )
-        return launch.run(command, as_module)
+        return launch(chosen, command, as_module)
     except Error as error:
         print(f"ampinspect: {error}", file=sys.stderr)
         return COULD_NOT_RUN
@@ -73,8 +74,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ampinspect {ampinspect.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a training script, unedited, and diagnose its failures")
-    run.usage = "ampinspect run [OPTIONS] (SCRIPT.py | -m MODULE) ARGS..."
-    run.epilog = "The script's output and exit status stay its own. Also: torchrun ... -m ampinspect run SCRIPT.py"
+    run.usage = "ampinspect run [OPTIONS] (SCRIPT.py | COMMAND | -m MODULE) ARGS..."
+    run.epilog = "The script's output and exit status stay its own. Child processes are watched too."
     run.add_argument("--out", type=Path, default="ampinspect-out", metavar="DIR", help="default: %(default)s")
     run.add_argument(
         "--patch", type=Path, metavar="CONFIG", help="a precision.json, applied before the model's first call"
@@ -85,7 +86,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--steps", type=_steps, metavar="A:B", help="trace or audit only the steps from A to B - 1")
     run.add_argument("--no-replay", dest="replay", action="store_false", help="never run the script's code again")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="a Python file or command, and its arguments")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a script or a command such as torchrun, and its arguments"
+    )
     report = commands.add_parser("report", help="show the diagnosis in a capture; it needs no model")
     report.add_argument("capture", type=Path, metavar="CAPTURE")
     report.add_argument("--out", type=Path, default="report.html", metavar="FILE", help="default: %(default)s")

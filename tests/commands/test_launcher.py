@@ -124,7 +124,7 @@ def test_a_script_that_dies_leaves_its_diagnosis_where_it_started(arguments, err
     [
         ([], "Give the script"),
         (["absent.py"], "no script absent.py"),
-        (["--patch", "p.json", "x.py"], "no config p.json"),
+        (["--patch", "p.json", "-m", "x"], "no config p.json"),
     ],
 )
 def test_a_command_that_cannot_run(arguments, said, capsys):

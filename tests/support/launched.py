@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from loops import half, square_loss, tools, update
 
-from ampinspect.launcher import Launch
+from ampinspect.launcher import launch
+from ampinspect.launching.options import Options
 
 OUT = Path("ampinspect-out")
 HEAD = """
@@ -33,10 +34,7 @@ def launching(monkeypatch):
     def run(code, patch=None, on_failure="warn"):
         log.handlers = []
         Path("train.py").write_text(HEAD + code)
-        try:
-            return Launch(OUT, patch, on_failure).run(["train.py"], as_module=False)
-        except SystemExit as ending:
-            return ending.code
+        return launch(Options(OUT, patch, on_failure), ["train.py"])
 
     yield run
     log.setLevel(level)

@@ -17,17 +17,19 @@ from ampinspect.distributed_internals import (
     computing_device,
     flat_handles,
     flattened_in,
+    is_fairscale_fsdp,
     is_fsdp1,
     sharded_dtype,
     unflattened,
     unsharded_size,
+    whole_of,
 )
 
 from .errors import UsageError
 from .torch_internals import CALL_SLOT, factor_of, is_compiled, local_shard, own_children, scale_tensor
 
 # %% ../nbs/07_backends.ipynb #plain-names
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_forward_module")
 
 
 def is_engine(module: object) -> bool:
@@ -38,7 +40,8 @@ def is_engine(module: object) -> bool:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside any wrappers for compiling, checkpointing or data parallelism."""
     children = dict(module.named_children())
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or is_engine(module):
+    is_trainers = list(children) == ["module"] and type(module).__module__.startswith(("fairseq.", "fairscale."))
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or is_engine(module) or is_trainers:
         return unwrapped(children["module"])
     return next((unwrapped(children[name]) for name in _WRAPPED if name in children), module)
 
@@ -190,6 +193,17 @@ def skips_overflows(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "found_inf", None) is not None
 
 
+def _why_not_copied(model: nn.Module) -> str | None:
+    """Why no copy of this model could run alone, if that is so. Only the live trace can explain its failures."""
+    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        return "a step under DeepSpeed's ZeRO 3 cannot be replayed"
+    if any(is_engine(module) and type(module).__name__ == "PipelineEngine" for module in model.modules()):
+        return "a step of DeepSpeed's pipeline cannot be replayed"
+    if any(map(is_fairscale_fsdp, model.modules())):
+        return "a step under FairScale's FSDP cannot be replayed"
+    return None
+
+
 def _flattened_weights(handles: Iterable[Any]) -> dict[nn.Module, set[str]]:
     """The attributes that hold each module's weights under FSDP1."""
     flattened: dict[nn.Module, set[str]] = {}
@@ -199,7 +213,7 @@ def _flattened_weights(handles: Iterable[Any]) -> dict[nn.Module, set[str]]:
 
 
 # %% ../nbs/07_backends.ipynb #backend-whole
-Whole = Mapping[Any, torch.Tensor]  # by a parameter's id or, under FSDP1, by its module's id and its name
+Whole = dict[Any, torch.Tensor]  # by a parameter's id or, under FSDP1, by its module's id and its name
 
 
 class Backend:
@@ -215,9 +229,12 @@ class Backend:
         self.guards = [one for one in own if type(one).__module__.startswith("deepspeed.")]
         given = given or [one.optimizer for one in self._engines if one.optimizer is not None]
         self._handles = flat_handles(self.model)
+        self.why_not_copied = _why_not_copied(self.model)
         self.flattened = _flattened_weights(self._handles)
         self.modules = plain_modules(self.model)
         self._names = {id(module): name for name, module in self.modules.items()}
+        wrappers = [one for one in self.model.modules() if id(one) not in self._names]  # some own flat parameters
+        self._owners = [*self.modules.items(), *((self._names.get(id(unwrapped(one)), ""), one) for one in wrappers)]
         self.optimizers = list(dict.fromkeys(map(torch_optimizer, given)))
         scaler = scaler or next((one.scaler for one in given if hasattr(one, "scaler")), None)  # Accelerate's
         self.scaler = scaler if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled() else None
@@ -239,17 +256,6 @@ class Backend:
             return Backend({key: wrapper if unwrapped(one) is inner else one for key, one in model.items()}, *others)
         return Backend(wrapper, *others)
 
-    def why_unsupported(self) -> str | None:
-        """The reason why this job cannot be watched, or `None` if it can."""
-        kinds = {kind.__module__.partition(".")[0] + "." + kind.__name__ for kind in map(type, self.model.modules())}
-        if any(hasattr(parameter, "ds_id") for parameter in self.model.parameters()):
-            return "DeepSpeed's ZeRO stage 3 keeps the weights in slices. Stages 1 and 2 can be watched."
-        if "deepspeed.PipelineEngine" in kinds:
-            return "DeepSpeed's pipeline gives each rank only a part of the model."
-        if kinds & {"fairscale.FullyShardedDataParallel", "fairseq.FullyShardedDataParallel"}:
-            return "FairScale's sharded weights cannot be gathered. torch's own FSDP can be watched."
-        return None
-
     def device(self) -> torch.device:
         """Where the model computes. Its first weights may be on the host, as a large embedding often is."""
         return leading_device([*(one.device for one in self._handles), *map(computing_device, self.model.parameters())])
@@ -261,7 +267,7 @@ class Backend:
     def named_weights(self) -> dict[str, torch.Tensor]:
         """The parameters by their plain names. Sharded ones hold only this rank's part."""
         weights: dict[str, torch.Tensor] = {}
-        for owner, module in self.modules.items():
+        for owner, module in self._owners:
             for name, weight in module.named_parameters(recurse=False):
                 weights[f"{owner}.{name}".lstrip(".")] = weight
         return weights
@@ -272,19 +278,16 @@ class Backend:
         size = sum(one.numel() * one.element_size() for one in tensors if not nn.parameter.is_lazy(one))
         return size + sum(map(unsharded_size, self._handles))
 
-    def gather(self, keep: bool = True) -> Whole:
-        """The full values of the sharded parameters, if this rank is to `keep` them. Every rank must call this."""
-        whole: dict[Any, torch.Tensor] = {}
+    def gather(self, holder: int) -> Whole:
+        """On the rank `holder`, the full values of the sharded parameters. Every rank must call this."""
+        whole: Whole = {}
         with torch.no_grad():  # one at a time and to the host, so that no rank runs out of GPU memory half way
-            parts: list[Any] = [one for one in self.model.parameters() if local_shard(one) is not one]
-            for part in parts:
-                full = part.to(computing_device(part)).full_tensor()
-                if keep:
-                    whole[id(part)] = full.cpu()
+            for part in self.model.parameters():
+                values = None if local_shard(part) is part else whole_of(part, holder)
+                if values is not None:
+                    whole[id(part)] = values
             for handle in self._handles:
-                weights = unflattened(handle)
-                if keep:
-                    whole.update(weights)
+                whole.update(unflattened(handle, holder))
         return whole
 
     def call_dtype(self, module: nn.Module) -> torch.dtype | None:

@@ -4,6 +4,7 @@
 
 # %% ../nbs/06_distributed_internals.ipynb #imports
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -15,8 +16,15 @@ def is_fsdp1(module: torch.nn.Module) -> bool:
     return "_fsdp_wrapped_module" in module._modules and "_handle" in vars(module)
 
 
+def is_fairscale_fsdp(module: torch.nn.Module) -> bool:
+    """Whether this is FairScale's wrapper of the same name, or fairseq's subclass of it."""
+    return "_fsdp_wrapped_module" in module._modules and "compute_dtype" in vars(module)
+
+
 def sharded_dtype(module: torch.nn.Module) -> torch.dtype | None:
     """The dtype that FSDP casts this module's parameters to, if it does."""
+    if is_fairscale_fsdp(module):
+        return vars(module)["compute_dtype"] if vars(module)["mixed_precision"] else None
     if is_fsdp1(module):
         return vars(module)["mixed_precision"].param_dtype  # type: ignore[no-any-return]
     return module._get_fsdp_state()._mp_policy.param_dtype if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
@@ -30,6 +38,36 @@ def stop_fsdp_narrowing_inputs(model: torch.nn.Module) -> None:
         state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
         if state is not None and state._mp_policy.param_dtype == torch.float16:
             state._mp_policy = dataclasses.replace(state._mp_policy, cast_forward_inputs=False)
+
+
+# %% ../nbs/06_distributed_internals.ipynb #gathering
+def _gathered(own: torch.Tensor, group: Any, holder: int) -> list[torch.Tensor]:
+    """On the rank `holder`, the tensor of each member of the group."""
+    distributed = torch.distributed
+    if holder not in distributed.get_process_group_ranks(group):
+        return []
+    shards = [torch.empty_like(own) for _ in range(group.size())] if distributed.get_rank() == holder else None
+    distributed.gather(own, shards, holder, group)
+    return shards or []
+
+
+def whole_of(weight: Any, holder: int) -> torch.Tensor | None:
+    """On the rank `holder`, a `DTensor`'s full value on the host. Every rank must call this."""
+    from torch.distributed.tensor import Shard
+
+    weight = weight.detach().to(computing_device(weight))
+    cuts = [(axis, placement) for axis, placement in enumerate(weight.placements) if not placement.is_replicate()]
+    if [type(placement) for _, placement in cuts] != [Shard]:
+        whole: torch.Tensor = weight.full_tensor()
+        return whole.cpu() if torch.distributed.get_rank() == holder else None
+    axis, placement = cuts[0]
+    group = weight.device_mesh.get_group(axis)
+    own = weight.to_local().movedim(placement.dim, 0)
+    length = weight.shape[placement.dim]
+    padded = own.new_zeros(math.ceil(length / group.size()), *own.shape[1:])  # the last shards may be shorter
+    padded[: len(own)] = own
+    shards = [shard.cpu() for shard in _gathered(padded, group, holder)]
+    return torch.cat(shards)[:length].movedim(0, placement.dim).contiguous() if shards else None
 
 
 # %% ../nbs/06_distributed_internals.ipynb #flat-functions
@@ -56,20 +94,20 @@ def unsharded_size(handle: Any) -> int:
     return int(sum(handle.flat_param._numels_with_padding) * handle.flat_param._local_shard.element_size())
 
 
-def unflattened(handle: Any) -> dict[tuple[int, str], torch.nn.Parameter]:
-    """A unit's whole weights on the host, by their module's id and their name. Every rank must call this.
+def unflattened(handle: Any, holder: int) -> dict[tuple[int, str], torch.nn.Parameter]:
+    """On the rank `holder`, a unit's whole weights on the host, by their module's id and their name.
 
-    Unlike `summon_full_params`, it does not change FSDP's state, so it is safe between backward and the update.
+    Every rank must call this. Unlike `summon_full_params`, it does not change FSDP's state, so it is safe between
+    backward and the update.
     """
     flat = handle.flat_param
-    group = handle.process_group
     shards = [flat._local_shard.detach().to(handle.device)]
     if handle.uses_sharded_strategy:
-        own = shards[0]
-        shards = [torch.empty_like(shards[0]) for _ in range(group.size())]
-        torch.distributed.all_gather(shards, own, group)
+        shards = _gathered(shards[0], handle.process_group, holder)
+    if torch.distributed.get_rank() != holder:
+        return {}
     sizes = flat._numels_with_padding
-    pieces = torch.split(torch.cat(shards).cpu()[: sum(sizes)], list(sizes))
+    pieces = torch.split(torch.cat([shard.cpu() for shard in shards])[: sum(sizes)], list(sizes))
     values = [piece for piece, is_padding in zip(pieces, flat._is_padding_mask, strict=True) if not is_padding]
     trained = [one.requires_grad for one in flat._params or [flat] * len(values)]
     found = {

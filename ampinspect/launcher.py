@@ -110,7 +110,7 @@ class _ReportWriter:
         finder = run.finder
         if not (failures and finder):
             return
-        if failures[0].rank != run.reporter.rank or self._shown == (failures, finder.fix):
+        if not run.reporter.speaks_for(failures[0]) or self._shown == (failures, finder.fix):
             return
         self._shown = failures, finder.fix
         history = run.journal.history

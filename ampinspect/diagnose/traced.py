@@ -13,10 +13,10 @@ from ..numerics.formats import FP8_DTYPES
 from ..replay.step import Outcome
 from ..text import count
 from ..trace.blame import Node, Origin
-from ..trace.graph import CUSTOM_KERNEL
+from ..trace.graph import CUSTOM_KERNEL, RECEIVED
 from ..trace.ops import Place
 from .advice import advice, besides
-from .diagnosis import Diagnosis
+from .diagnosis import Diagnosis, place_of
 from .failure import Failure
 from .wording import describe, mechanism
 
@@ -33,15 +33,25 @@ class Harm:
     born: int  # the step of the origin
     module: str | None = None  # the owner of the weight or buffer that was reached
     raised: Raised | None = None
-    nearby: Origin | None = (
-        None  # another, of the same step, that may have gone through a Python number or another rank
-    )
+    nearby: Origin | None = None  # another, of the same step, that may have gone through a Python number
+    sent: Diagnosis | None = None  # for a value that came out of a collective, what its sender has traced
+
+    @property
+    def is_received(self) -> bool:
+        return self.origin.node.kernel == RECEIVED
+
+    @property
+    def place(self) -> Place:
+        """Where the value was made, on whichever rank, as far as that is known."""
+        return place_of(self.sent) if self.sent else self.origin.node.place
 
     @property
     def is_from_outside(self) -> bool:
         """Whether the value was made by something other than a torch op that we saw."""
+        if self.sent:
+            return not self.sent._is_origin
         node = self.origin.node
-        return bool(node.source) or node.kernel == CUSTOM_KERNEL or self.origin.is_literal
+        return bool(node.source) or node.kernel in (CUSTOM_KERNEL, RECEIVED) or self.origin.is_literal
 
 
 # %% ../../nbs/diagnose/05_traced.ipynb #advice
@@ -50,6 +60,11 @@ _MASTER_WEIGHTS = "Let the optimizer update fp32 weights, with fp32 state."
 _OUTSIDE = (
     "No traced op made it. It may be older than the trace, or come from a file, NumPy, another process or thread, "
     "a custom kernel, or memory that was never written."
+)
+
+_NO_SENDER = (
+    "It came out of this collective, and no rank was seen to send any. Either the sum over the ranks overflowed, or "
+    "the sender was not traced."
 )
 
 
@@ -77,6 +92,8 @@ def _for_overflow(failure: Failure) -> str:
 def _advice(failure: Failure, harm: Harm) -> str:
     if failure.origin.is_literal:
         return advice(failure)
+    if harm.is_received:
+        return "Trace every rank. If that was done, reduce in fp32, or divide by the number of ranks before the sum."
     if harm.is_from_outside:
         return (
             "Check the tensors that go into that line, where they are loaded or made. "
@@ -108,18 +125,27 @@ def _finding(failure: Failure, harm: Harm, place: Place) -> str:
     return f"{'undefined operation' if failure.cause else 'NaN or inf of unknown cause'} in {_owner(place)}"
 
 
-def describe_harm(harm: Harm) -> Diagnosis:
-    """The `Diagnosis` for what the live trace has seen."""
+def _how(failure: Failure, harm: Harm) -> str:
+    if harm.is_received:
+        return _NO_SENDER
+    how = _OUTSIDE if harm.is_from_outside and not failure.origin.is_literal else mechanism(failure)
+    if harm.is_from_outside and harm.nearby:
+        how += f" In the same step {harm.nearby.node.place} made NaN or inf, which may be its source."
+    return how.strip()
+
+
+def describe_harm(harm: Harm, rank: int = 0) -> Diagnosis:
+    """The `Diagnosis` for what the live trace has seen on this rank."""
+    if harm.sent:
+        where = "" if harm.sent.rank == rank else f" on rank {rank}"
+        return replace(harm.sent, _evidence=(*harm.sent._evidence, f"From there it reaches {harm.reached}{where}."))
     origin = harm.origin
     outcome = Outcome(math.nan, raised=harm.raised)
-    failure = Failure(harm.born, outcome, origin, sink=harm.sink, magnitude=origin.magnitude)
+    failure = Failure(harm.born, outcome, origin, rank=rank, sink=harm.sink, magnitude=origin.magnitude)
     place = origin.node.place
     if place.module is None and (place.phase == "optimizer" or harm.sink is origin.node):
         place = replace(place, module=harm.module)
     later = f", {count(harm.step - harm.born, 'step')} later" if harm.step > harm.born else ""
-    how = _OUTSIDE if harm.is_from_outside and not failure.origin.is_literal else mechanism(failure)
-    if harm.is_from_outside and harm.nearby:
-        how += f" In the same step {harm.nearby.node.place} made NaN or inf, which may be its source."
     is_sure = not harm.is_from_outside and (failure.cause == "overflow" or not origin.node.from_half)
     return replace(
         describe(failure),
@@ -127,7 +153,7 @@ def describe_harm(harm: Harm) -> Diagnosis:
         module=place.module,
         advice=_advice(failure, harm),
         _finding=_finding(failure, harm, place),
-        _evidence=tuple(filter(None, [how.strip(), f"It reaches {harm.reached}{later}."])),
+        _evidence=tuple(filter(None, [_how(failure, harm), f"It reaches {harm.reached}{later}."])),
         _remedy=None,
         _is_origin=not harm.is_from_outside,
     )

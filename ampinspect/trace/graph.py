@@ -104,6 +104,7 @@ def _describe(node: Node, tensor: torch.Tensor, backlog: Backlog, writes_mask: b
 # %% ../../nbs/trace/04_graph.ipynb #storages-class
 UNKNOWN = Source("other", "a tensor from outside the step")
 CUSTOM_KERNEL = "custom kernel"
+RECEIVED = "received"  # the kernel of a value that a collective has written
 
 
 class Storages:
@@ -119,8 +120,20 @@ class Storages:
         storage = self._backlog.storage_of(tensor)
         if storage not in self.written and storage in self._allocated:
             blank = self._allocated.pop(storage)
-            return self.add_custom_kernel(tensor, blank.index, blank.place, blank.parents)
+            return self.add_custom_kernel(tensor, blank.index, blank.place, blank.parents, blank.kernel)
         return self.written.get(storage)
+
+    def known(self, tensor: torch.Tensor) -> Node | None:
+        """As `get`, but `None` for memory that may never have been written."""
+        storage = self._backlog.storage_of(tensor)
+        blank = None if storage in self.written else self._allocated.get(storage)
+        return None if blank and not blank.kernel else self.get(tensor)
+
+    def overwritten(self, tensor: torch.Tensor, blank: Node) -> None:
+        """An op that we cannot look into writes this tensor, perhaps later. It is read when it is next used."""
+        storage = self._backlog.storage_of(tensor)
+        self.written.pop(storage, None)
+        self._allocated[storage] = blank
 
     def may_hold_damage(self) -> bool:
         """Whether `get` could give a damaged node for any tensor."""
@@ -144,11 +157,13 @@ class Storages:
         self.written[self._backlog.storage_of(tensor)] = node
         return node
 
-    def add_custom_kernel(self, tensor: torch.Tensor, index: int, place: Place, parents: tuple[Node, ...]) -> Node:
+    def add_custom_kernel(
+        self, tensor: torch.Tensor, index: int, place: Place, parents: tuple[Node, ...], kernel: str | None = None
+    ) -> Node:
         """Enter a tensor that was written without the dispatcher."""
-        if not place.derivative:
+        if not (place.derivative or kernel):
             place = replace(place, op=CUSTOM_KERNEL)
-        node = Node(index, place, tensor.dtype, _shape(tensor), CUSTOM_KERNEL, parents)
+        node = Node(index, place, tensor.dtype, _shape(tensor), kernel or CUSTOM_KERNEL, parents)
         _describe(node, tensor, self._backlog)
         if not self._backlog.range_of(tensor).finite:
             blame_custom_kernel(node, tensor)
@@ -168,6 +183,8 @@ class Storages:
                 continue
             if not parent.origin and parent.source:
                 parent = self.add_source(values, UNKNOWN, place, index)
+            elif not parent.origin and parent.kernel == RECEIVED:  # another part of it was read first
+                parent = self.add_custom_kernel(values, index, parent.place, (), RECEIVED)
             elif not parent.origin:
                 parent = self.add_custom_kernel(values, index, place, (parent,))
             operands.append(Operand(tensor, parent, extent))
@@ -211,7 +228,7 @@ def _read_all(events: list[Event], backlog: Backlog, storages: Storages) -> None
 
 
 # %% ../../nbs/trace/04_graph.ipynb #judge-output
-def _is_part(tensor: torch.Tensor) -> bool:
+def is_part(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.nbytes < tensor.untyped_storage().nbytes()
 
 
@@ -320,7 +337,7 @@ class Graph:
         if not extent.finite:
             blame(call, operands, which, output, extent, node)
             _note_true_peak(node)
-        elif old and old.origin and _is_part(output):
+        elif old and old.origin and is_part(output):
             node.origin = old.origin
             node.carrier = old
         elif not fails and output.numel():

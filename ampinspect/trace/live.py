@@ -20,27 +20,36 @@ from ampinspect.torch_internals import (
     is_tracing,
 )
 
+from ..backends import plain_names
 from ..interrupts import WeakTable
+from ..measure.ranges import range_of
 from ..replay.step import stepping
 from .blame import Node, Origin
-from .calls import Call
+from .calls import Call, op_name
 from .exceptions import damaged_behind
-from .graph import Graph
+from .graph import CUSTOM_KERNEL, RECEIVED, Graph, is_part
+from .opaque import flow_of
 from .ops import Locator, Place, Running
 from .tracer import OpRecorder
 
 
 # %% ../../nbs/trace/11_live.ipynb #live-graph
 class LiveGraph(Graph):
-    """Keeps a node for each storage, and nothing of the past but origins. `on_read` gets what `.item()` takes."""
+    """Keeps a node for each storage, and nothing of the past but origins.
 
-    def __init__(self, on_read: Callable[[Node], None] = lambda _: None) -> None:
+    `on_read` gets what `.item()` takes. `on_send` gets the damaged values that a collective is about to send.
+    """
+
+    def __init__(
+        self, on_read: Callable[[Node], None] = lambda _: None, on_send: Callable[[list[Node]], None] = lambda _: None
+    ) -> None:
         super().__init__()
         self.step = 0  # of the ops that are read next
         self.births = weakref.WeakKeyDictionary[Origin, int]()  # the step of each
         self.latest_nan: Origin | None = None  # of those that an op computed
         self.first_nan: Origin | None = None  # the same, but not in backward, where a loss scale makes many
         self._on_read = on_read
+        self.on_send = on_send
         self._forgotten = 0
 
     @property
@@ -54,6 +63,19 @@ class LiveGraph(Graph):
         self._forgotten += len(self.nodes)
         self.nodes.clear()
         self.storages.of_custom_kernels.clear()
+
+    def damaged_among(self, tensors: list[torch.Tensor]) -> list[Node]:
+        """A part of a buffer counts if the buffer was damaged in this step, since its other parts may follow."""
+        self.catch_up()
+        nodes = list(map(self.storages.known, tensors))
+        self.catch_up()
+        found = []
+        for tensor, node in zip(tensors, nodes, strict=True):
+            if node and node.origin and node.is_damaged:
+                is_new = self.births.get(node.origin) == self.step
+                if (is_new and is_part(tensor)) or not range_of(tensor).finite:
+                    found.append(node)
+        return found
 
     def _enter_op(self, call: Call, place: Place, outputs: list[torch.Tensor] | None) -> None:
         super()._enter_op(call, place, outputs)
@@ -109,8 +131,9 @@ class LiveLocator(Locator):
 
     def _adopt(self, root: nn.Module) -> None:
         if root not in self._learned and next(root.parameters(), None) is not None:
+            names_in_root = plain_names(root)
             for name, part in root.named_modules():
-                self._learned[part] = name
+                self._learned[part] = names_in_root[name]
         names = {id(part): self.name_of(part) for part in root.modules()}
         self.names = {key: name for key, name in names.items() if name is not None}
 
@@ -147,6 +170,7 @@ class LiveRecorder(OpRecorder):
     """Records the ops of the real program, until it `is_stopped`. `on_fault` gets any other exception than an op's."""
 
     supports_higher_order_operators = True
+    _graph: LiveGraph
 
     def __init__(self, locator: LiveLocator, graph: LiveGraph, on_fault: Callable[[Exception], None]) -> None:
         super().__init__(locator, graph, None)
@@ -178,11 +202,31 @@ class LiveRecorder(OpRecorder):
         try:
             if op.namespace == "aten":
                 self.record(op, args, kwargs, run)
-            elif op.namespace != "profiler":
-                with self._lock:
-                    self._graph.catch_up()  # the op may write to a tensor that is yet to be read
+            elif op.namespace not in ("profiler", "prim"):
+                self._record_opaque(op, args, kwargs, run)
         except Exception as error:
             if error is run.error:
                 raise
             self._on_fault(error)
             self.is_stopped = True
+
+    def _record_opaque(self, op: OpOverload, args: Any, kwargs: Any, run: _Once) -> None:
+        """The lock is not held while the op runs, since a collective may wait for another thread's."""
+        graph = self._graph
+        flow = flow_of(op, args, kwargs)
+        with self._lock:
+            damaged = graph.damaged_among(flow.read)
+            blank = Node(graph.next_index, self._locator.here(op_name(op)), torch.float32, ())
+            if flow.is_collective:
+                graph.on_send(damaged)
+        result = run()
+        if flow.is_collective:
+            blank.kernel = RECEIVED
+        elif damaged:
+            blank.kernel = CUSTOM_KERNEL
+            blank.parents = tuple(damaged)
+        else:
+            return
+        with self._lock:
+            for tensor in flow.outputs(result):
+                graph.storages.overwritten(tensor, blank)

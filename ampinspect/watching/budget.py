@@ -9,8 +9,10 @@ import os
 import shutil
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+import torch
 
 from ..backends import is_alone
 from ..capture.files import Capture
@@ -41,20 +43,59 @@ def free_memory() -> float:
     return min(float(psutil.virtual_memory().available), *limits)
 
 
-def check_memory(size: int) -> None:
-    """Raise `OutOfRoom` unless this rank may hold so many bytes."""
-    ranks_here = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
-    share = free_memory() / ranks_here / 2
-    if size > share:
-        raise OutOfRoom(f"a copy takes {size_text(size)} of host memory, and {size_text(int(share))} can be spared")
-
-
 # %% ../../nbs/watching/14_budget.ipynb #deadline
-def deadline_alone() -> float:
-    """When a rank that nobody waits for on purpose must stop, on the monotonic clock."""
-    if is_alone():
-        return math.inf
-    return time.monotonic() + collective_timeout() / 3
+def seconds_to_spare() -> float:
+    return math.inf if is_alone() else collective_timeout() / 3
+
+
+def new_deadline() -> float:
+    """When work that begins now must stop, on the monotonic clock."""
+    return time.monotonic() + seconds_to_spare()
+
+
+# %% ../../nbs/watching/14_budget.ipynb #decision
+_SLOW_COPY = 2**30  # bytes a second, from the device or from other ranks
+_SECONDS_FOR_A_RANK = 0.05  # to hear from it, and to take its shards
+
+
+class Room(NamedTuple):
+    """What a job has to spare."""
+
+    memory: float  # the bytes that are free on this node
+    device: float = math.inf  # the bytes of one device
+    seconds: float = math.inf
+    ranks_here: int = 1
+
+
+def why_not_held(size: int, room: Room, holders: int = 1, gathered_from: int = 0) -> str | None:
+    """Why so many ranks may not each hold a copy of this size, if that is so."""
+    share = room.memory / 2 / min(holders, room.ranks_here)
+    if size > share:
+        return f"a copy takes {size_text(size)} of host memory, and {size_text(int(share))} can be spared"
+    if gathered_from and 2 * size > room.device:
+        return f"the whole weights and their gradients take {size_text(2 * size)}, which one device does not have"
+    if size / _SLOW_COPY + gathered_from * _SECONDS_FOR_A_RANK > room.seconds:
+        return f"copying {size_text(size)} could keep the other ranks waiting until they time out"
+    return None
+
+
+# %% ../../nbs/watching/14_budget.ipynb #room
+def room_now(device: torch.device) -> Room:
+    """That of a job that computes on this device."""
+    ranks = 1 if is_alone() else torch.distributed.get_world_size()
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if device.type != "cuda":
+        return Room(free_memory(), math.inf, seconds_to_spare(), here)
+    if "LOCAL_WORLD_SIZE" not in os.environ and torch.cuda.device_count() > 1:
+        here = min(ranks, torch.cuda.device_count())
+    return Room(free_memory(), torch.cuda.get_device_properties(device).total_memory, seconds_to_spare(), here)
+
+
+def check_memory(size: int, device: torch.device, holders: int = 1) -> None:
+    """Raise `OutOfRoom` unless so many ranks may each copy so many bytes."""
+    refusal = why_not_held(size, room_now(device), holders)
+    if refusal:
+        raise OutOfRoom(refusal)
 
 
 # %% ../../nbs/watching/14_budget.ipynb #check-disk

@@ -4,7 +4,6 @@
 
 # %% ../../nbs/watching/28_examiner.ipynb #imports
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import torch
 from ..backends import as_given
 from ..capture.files import Capture
 from ..diagnose.advice import USE_TRACE
-from ..diagnose.diagnosis import Diagnosis
+from ..diagnose.diagnosis import Diagnosis, place_of
 from ..diagnose.failure import Unexplained
 from ..diagnose.wording import offering
 from ..errors import TrainingFailure, log
@@ -22,11 +21,12 @@ from ..health.monitor import NumericWarning
 from ..replay.step import Symptom
 from ..state.storing import overflowing_to
 from ..text import number
-from .budget import deadline_alone
+from .budget import new_deadline
 from .findings import Findings, Journal, Report, is_unexplained
 from .healing import FixFinder
 from .holding import HeldStep
 from .incidents import Incident, diagnosis_as_seen, diagnosis_by_replay
+from .peers import Peers
 from .ranks import Ranks
 from .recorder import PassKind
 from .replaying import Examined, Staged, replay_held
@@ -49,23 +49,50 @@ def with_incident(waiting: list[Incident], new: Incident) -> list[Incident]:
 
 
 # %% ../../nbs/watching/28_examiner.ipynb #agreed
+class Said(NamedTuple):
+    """A report, and the rank that prints it and writes its files. That need not be the rank that made the value."""
+
+    report: Report
+    speaker: int
+
+    def to_message(self) -> dict[str, Any]:
+        return dict(report=self.report.to_message(), speaker=self.speaker)
+
+    @classmethod
+    def from_message(cls, message: Any) -> "Said":
+        return cls(Report.from_message(message["report"]), message["speaker"])
+
+
+def _is_input(diagnosis: Diagnosis) -> bool:
+    return diagnosis.cause == "bad_input" or diagnosis.phase == "input"
+
+
+def _has_received(diagnosis: Diagnosis, other: Diagnosis) -> bool:
+    """Whether this rank's bad input is explained by what another rank made in the same step."""
+    is_origin = not (is_unexplained(other) or _is_input(other))
+    return _is_input(diagnosis) and is_origin and other.step == diagnosis.step and other.rank != diagnosis.rank
+
+
 def _claim(diagnosis: Diagnosis | None, incident: Incident | None) -> list[Any] | None:
+    """The lowest is the best."""
     if not (diagnosis and incident):
         return None
-    may_be_received = incident.seen.outcome.symptom is Symptom.GRADIENTS and is_unexplained(diagnosis)
-    return [diagnosis.cause is None, is_unexplained(diagnosis), may_be_received, diagnosis.rank]
+    doubts = [is_unexplained(diagnosis), _is_input(diagnosis), not diagnosis._is_origin, diagnosis.cause is None]
+    rank = incident.seen.rank
+    return [*doubts, diagnosis.rank != rank, -incident.claim, incident.held is None, rank]
 
 
-def _agreed(ranks: Ranks | None, claim: list[Any] | None, make: Callable[[], Report]) -> Report | None:
+def _agreed(ranks: Ranks | None, claim: list[Any] | None, make: Callable[[], Report]) -> Said | None:
     """The report of the rank with the best claim. `make` is called only on that rank."""
     if ranks is None:
-        return make() if claim else None
+        return Said(make(), speaker=claim[-1]) if claim else None
     claims = list(filter(None, ranks.share(claim)))
     if not claims:
         return None
     report = make() if claim == min(claims) else None
     message = next(filter(None, ranks.share(report and report.to_message())), None)
-    return report or (Report.from_message(message) if message else None)
+    report = report or (Report.from_message(message) if message else None)
+    return Said(report, speaker=min(claims)[-1]) if report else None
 
 
 # %% ../../nbs/watching/28_examiner.ipynb #replayed
@@ -125,9 +152,20 @@ class Reporter:
         self.publish = publish
         self.latest: FailedStep | None = None
         self.newest_failure: TrainingFailure | None = None  # until somebody takes it
-        self.ranks: Ranks | None = None
-        self.rank = 0  # kept, because torch forgets it when the script destroys its process group
+        self.peers = Peers()
+        self.ranks: Ranks | None = None  # for replays
         self.awaits_other_ranks = False  # whether one of them has said that it will replay a step
+        self.patches: list[Report] = []  # that other ranks have found, until somebody takes them
+        self.trace_wanted: tuple[int, int] | None = None  # by another rank: its first failed step, and its latest
+        self._speakers: dict[tuple[int, int], int] = {}  # by each failure's step and rank
+
+    @property
+    def rank(self) -> int:
+        return self.peers.rank
+
+    def speaks_for(self, diagnosis: Diagnosis) -> bool:
+        """Whether it is this process that prints this failure, and writes its files."""
+        return self._speakers.get((diagnosis.step, diagnosis.rank), self.rank) == self.rank
 
     def report_seen(self, incident: Incident | None, why: Unexplained, together: Ranks | None = None) -> None:
         """Say what the real step has shown. With ranks that work `together`, one with nothing to say passes `None`."""
@@ -135,10 +173,13 @@ class Reporter:
         is_old_news = incident and (incident.has_not_recovered or self.findings.at(incident.step))
         if incident and incident.is_failure and (incident.traced or not is_old_news):
             diagnosis = diagnosis_as_seen(incident, why)
+        if incident and diagnosis and not together and not self._is_first_to_say(diagnosis):
+            incident.is_shared = True
+            return
 
         def make() -> Report:
             assert incident and diagnosis
-            report = self.save(diagnosis, incident, None, math.inf if together else deadline_alone())
+            report = self.save(diagnosis, incident, None, new_deadline())
             report = report._replace(is_provisional=why is Unexplained.NOT_YET)
             self.announce(report, incident, post=not together)
             incident.is_shared = self.ranks is not None  # the others now wait for its answer
@@ -148,13 +189,43 @@ class Reporter:
 
     def report(self, diagnosis: Diagnosis) -> None:
         """Report what needs no replay: the word of the trace, or of a check of the weights."""
-        self.announce(Report(diagnosis), None, post=True)
+        if self._is_first_to_say(diagnosis):
+            self.announce(Report(diagnosis), None, post=True)
 
-    def hear(self, report: Report | None) -> None:
-        """Take note of a report, which may be another rank's."""
-        if report:
-            self.awaits_other_ranks |= report.is_provisional and report.diagnosis.rank != self.rank
-            self.announce(report, None, post=False)
+    def _is_first_to_say(self, diagnosis: Diagnosis) -> bool:
+        """If it is not, take note of what the first rank has said."""
+        board = self.peers.board
+        if board is None:
+            return True
+        self.listen(now=True)
+        key = f"{diagnosis.step}/{diagnosis.op and place_of(diagnosis)}"
+        first = Said.from_message(board.first(key, Said(Report(diagnosis), self.rank).to_message()))
+        if first.speaker != self.rank:
+            self.hear(first)
+        return first.speaker == self.rank
+
+    def listen(self, now: bool = False) -> None:
+        """Read the other ranks' news."""
+        board = self.peers.board
+        for message in board.news(now) if board else ():
+            if "trace" in message:
+                self.trace_wanted = tuple(message["trace"])
+                continue
+            said = Said.from_message(message)
+            if said.speaker != self.rank:
+                self.hear(said)
+                self.patches += [said.report] if said.report.patch else []
+
+    def post(self, message: object) -> None:
+        board = self.peers.board
+        if board:
+            board.post("news", message)
+
+    def hear(self, said: Said | None) -> None:
+        """Take note of another rank's report."""
+        if said and said.speaker != self.rank:
+            self.awaits_other_ranks |= said.report.is_provisional
+            self._add(said)
 
     def save(self, diagnosis: Diagnosis, incident: Incident, staged: Staged | None, deadline: float) -> Report:
         """Keep the step for `inspect()`, and write a new failure's capture."""
@@ -169,22 +240,37 @@ class Reporter:
         return self.files.write(diagnosis, held, staged, replaced.capture if replaced else None, deadline)
 
     def announce(self, report: Report, incident: Incident | None, post: bool, searches: bool = False) -> None:
+        """Print a report of this rank's, if it is news, and `post` it for the others."""
         diagnosis = report.diagnosis
-        replaced = self.findings.replaced_by(diagnosis)
-        is_news = self.findings.add(report)
-        if replaced and replaced.capture not in [one.capture for one in self.findings.reports]:
+
+        def say() -> None:
+            shown = offering(diagnosis, "See the result of the search for a fix, below.") if searches else diagnosis
+            where = f"On rank {diagnosis.rank}: " if self.peers.board else ""
+            log.error("%s%s%s", where, shown, _about_capture(report, incident), extra={"failed_step": diagnosis.step})
+
+        if self._add(Said(report, self.rank), say) and post:
+            self.post(Said(report, self.rank).to_message())
+
+    def _add(self, said: Said, if_news: Callable[[], None] = lambda: None) -> bool:
+        findings = self.findings
+        report = said.report
+        diagnosis = report.diagnosis
+        if any(_has_received(diagnosis, other) for other in findings.failures):
+            return False
+        findings.reports = [one for one in findings.reports if not _has_received(one.diagnosis, diagnosis)]
+        replaced = findings.replaced_by(diagnosis)
+        if findings.is_new(diagnosis):
+            self._speakers[diagnosis.step, diagnosis.rank] = said.speaker
+        is_news = findings.add(report)
+        if replaced and replaced.capture not in [one.capture for one in findings.reports]:
             self.files.remove(replaced.capture, "since another one holds the same failure")
         if is_news:
-            now = self.findings.at(diagnosis.step)
+            now = findings.at(diagnosis.step)
             self.newest_failure = TrainingFailure(diagnosis, report.capture or (now.capture if now else None))
-        if is_news and diagnosis.rank == self.rank:
-            shown = offering(diagnosis, "See the result of the search for a fix, below.") if searches else diagnosis
-            where = f"On rank {diagnosis.rank}: " if self.ranks else ""
-            log.error("%s%s%s", where, shown, _about_capture(report, incident), extra={"failed_step": diagnosis.step})
-        if is_news and post and self.ranks:
-            self.ranks.post(report.to_message())
+            if_news()
         if is_news or replaced:
             self.publish()
+        return is_news
 
 
 # %% ../../nbs/watching/28_examiner.ipynb #suspect-functions
@@ -223,20 +309,31 @@ class Examiner:
         self._reporter = reporter
         self._finder = finder
 
+    @property
+    def holds_a_failure(self) -> bool:
+        return any(one.held and one.is_failure for one in self.waiting)
+
+    def let_go(self) -> None:
+        """Free this rank's gathered weights, since another rank is about to get them."""
+        self.waiting = [one for one in self.waiting if not one.held]
+        self._reporter.latest = None
+
     def keep(self, incident: Incident) -> None:
         self.waiting = with_incident(self.waiting, incident)
 
     def examine(self) -> list[Report]:
         """Replay every incident that waits. Returns the failures among them."""
         ranks = self._ranks_that_come()
+        deadline = new_deadline()
         reports = []
         with self._interruptible():
             if ranks:
-                shared = {one.step: one for one in self.waiting if one.is_shared}
+                shared = [one.step for one in self.waiting if one.is_shared]
                 with ranks.at_work():
-                    for step in sorted(set().union(*ranks.share(list(shared)))):
-                        reports.append(self._examine(shared.get(step), ranks, math.inf))
-            deadline = deadline_alone()
+                    for step in sorted(set().union(*ranks.share(shared))):
+                        own = [one for one in self.waiting if one.step == step]
+                        incident = max(own, key=lambda one: one.is_shared, default=None)
+                        reports.append(self._examine(incident, ranks, deadline))
             while self.waiting:
                 reports.append(self._examine(self.waiting[0], None, deadline))
         return list(filter(None, reports))
@@ -273,8 +370,9 @@ class Examiner:
             assert incident and diagnosis
             return self._reported(diagnosis, incident, examined, deadline, post=not together)
 
-        report = _agreed(together, _claim(diagnosis, incident), make)
-        self._reporter.hear(report)
+        said = _agreed(together, _claim(diagnosis, incident), make)
+        self._reporter.hear(said)
+        report = said.report if said else None
         if report and incident and incident.kind is PassKind.TRAINING:
             self._journal.mark_failed(incident.step, incident.seen.outcome.symptom is Symptom.GRADIENTS)
         self.waiting = [one for one in self.waiting if one is not incident]
@@ -285,7 +383,7 @@ class Examiner:
             _note_swallowed(self._journal, incident, examined)
             return None
         diagnosis = _diagnosis(incident, examined) if incident.held or not incident.is_shared else None
-        if not (diagnosis or incident.is_failure):
+        if not (diagnosis or incident.is_failure or self._reporter.findings.at(incident.step)):
             _note_suspect(self._journal, incident, examined)
         return diagnosis
 
@@ -304,6 +402,6 @@ class Examiner:
         reporter.publish()
         while finder.notes:
             log.warning("%s", finder.notes.pop(0))
-        if post and report.patch and reporter.ranks:
-            reporter.ranks.post(report.to_message())
+        if post and report.patch:
+            reporter.post(Said(report, reporter.rank).to_message())
         return report

@@ -5,6 +5,8 @@
 # %% ../../nbs/watching/33_following.ipynb #imports
 import contextlib
 import functools
+import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -27,15 +29,16 @@ from ampinspect.watching.intercept import (
     unseen,
 )
 
-from ..backends import Backend, own_rank
+from ..backends import Backend
 from ..errors import log
 from ..numerics.cuda_kernels import check_probabilities
 from ..replay.step import stepping
 from ..torch_internals import CALL_SLOT, UnsavedHook, idle_table, step_hook_tables
+from ..trace.ops import user_line
 from .calls import ModuleCall
 from .guests import lodge
 from .loop import Loop
-from .ranks import ranks_watching
+from .peers import Peers
 from .recorder import Gradients
 from .run import WatchedRun
 from .scouting import Parts, Scout, is_given_closure
@@ -113,6 +116,10 @@ class Following:
     """The job that a run follows now, if any. `on_detach` is called when the following ends for good."""
 
     def __init__(self, run: WatchedRun, on_detach: Callable[[], None]) -> None:
+        file, line = user_line(sys._getframe())
+        run.reporter.peers = Peers(
+            "the launcher" if run.settings.launched else f"{os.path.basename(file or '')}:{line}"
+        )
         self.run = run
         self.thread = threading.current_thread()  # that of the loop
         self.models = weakref.WeakSet[nn.Module]()
@@ -148,13 +155,7 @@ class Following:
             unseen(functools.partial(earlier.finish, None, leaving=True, is_over=False))
         self._unfollow()
         self.thread = threading.current_thread()
-        run.unsupported = backend.why_unsupported()
-        if run.unsupported:
-            log.warning("ampinspect does not watch this job, which goes on as it is. %s", run.unsupported)
-            self.detach()
-            return
-        run.reporter.ranks = ranks_watching(backend.modules, "verdicts")
-        run.reporter.rank = own_rank()
+        run.reporter.ranks = run.reporter.peers.ranks("verdicts")
         run.job = weakref.ref(backend)
         if run.reporter.ranks:
             self._hooks.callback(run.reporter.ranks.leave)

@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -208,15 +209,16 @@ def _devices_of(backend: Backend, model: nn.Module) -> dict[str, torch.device]:
 def hold(
     writer: RecordingWriter, whole: Whole, history: History, seen: Diagnosis, earlier: HeldStep | None = None
 ) -> HeldStep | None:
-    """Copy what the writer's pass needs. `None` if it has no recording. Raises `OutOfRoom` if it is too large."""
+    """Copy what the writer's pass needs. `None` if it has no recording. The weights must fit the budget."""
     done = writer.done
     backend = writer.backend
     recordings = recordings_of(writer)
     if not recordings:
         return None
     recorded = [tensor for recording in recordings for tensor in tensors_in(recording.calls)]
-    check_memory(backend.whole_size() + sum(tensor.numel() * tensor.element_size() for tensor in recorded))
+    check_memory(sum(tensor.numel() * tensor.element_size() for tensor in recorded), writer.device)
     isolated = IsolatedCopy(backend, _state_before(done), whole)
+    whole.clear()  # so that each weight is freed as it is moved
     needless = needless_hooks(isolated.model, _silent_hooks(done))
     isolated.leave_out(needless, for_good=False)
     devices = _devices_of(backend, isolated.model)
@@ -247,6 +249,7 @@ def hold_other_model(done: Pass, seen: Diagnosis) -> HeldStep | None:
     call = replace(call, name=type(call.module).__name__, parents=[])
     alone = Pass(PassKind.EVALUATION, Outcome(torch.nan, loss_finite=False), [], [call])
     writer = RecordingWriter(Backend({call.name: call.module}), alone, LossScaler(1.0), {})
+    check_memory(writer.backend.whole_size(), writer.device, holders=sys.maxsize)  # every rank may be doing this
     held = hold(writer, {}, History([]), seen)
     assert held
     held.captures[0].recording.calls[0].gradients = dict.fromkeys(call.result_names)

@@ -16,6 +16,7 @@ from ..measure.hooks import History
 from ..replay.step import Outcome, Symptom
 from ..text import number
 from ..trace.ops import Place
+from .claims import Claim
 from .holding import HeldStep
 from .recorder import PassKind
 from .updates import Growth, WeightFacts
@@ -41,6 +42,7 @@ class Incident:
     other_model: HeldStep | None = None  # the call of a model that is not watched, if that gave NaN
     why_not_held: str = "the step was not recorded"
     is_shared: bool = False  # whether every rank has it
+    claim: Claim = Claim.FORWARD
 
     @property
     def step(self) -> int:
@@ -91,6 +93,9 @@ def _worded(failure: Failure, incident: Incident) -> Diagnosis:
     needs_trace = diagnosis.cause in (None, "bad_input", "bad_weights")
     if needs_trace and failure.remedy not in (Remedy.TRACE, Remedy.TRACE_THE_UPDATE, Remedy.STEP_THROUGH_SCALER):
         diagnosis = replace(diagnosis, advice=f"{diagnosis.advice} {USE_TRACE}")
+    if incident.is_shared and incident.claim is Claim.GRADIENTS and failure.unexplained:
+        shared = "The gradients are reduced over the ranks, so another rank may have made the value."
+        diagnosis = replace(diagnosis, _evidence=(*diagnosis._evidence, shared))
     if incident.skipped_before and failure.outcome.symptom is Symptom.GRADIENTS:
         since = f"Every step since step {incident.step - incident.skipped_before:,} has been skipped."
         diagnosis = replace(diagnosis, _evidence=(*diagnosis._evidence, since))

@@ -36,7 +36,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..backends import Backend, hides_calls, is_copy_of, is_engine, redirects_call, unwrapped
-from ..distributed_internals import is_fsdp1
+from ..distributed_internals import is_fairscale_fsdp, is_fsdp1
 from ..errors import log
 from ..imports import AfterImport
 from ..interrupts import WeakTable
@@ -158,7 +158,7 @@ def is_loop_code() -> bool:
 
 def _announce(module: nn.Module) -> None:
     """Tell the scouts of a call, and the followers of a wrapper that shards their model."""
-    is_wrapper = is_fsdp1(module) or is_engine(module)
+    is_wrapper = is_fsdp1(module) or is_fairscale_fsdp(module) or is_engine(module)
     scouts = [one.saw_module for one in SCOUTS]
     for tell in [*scouts, *(one.saw_wrapper for one in _followers() if is_wrapper)]:
         if is_loop_code() and not is_capturing_graph():

@@ -6,6 +6,7 @@
 import contextlib
 import copy
 import functools
+import threading
 from collections.abc import Collection, Iterable, Iterator
 from types import MethodType
 from typing import Any
@@ -106,8 +107,10 @@ class _ModelCopier(Copier):
 
 _TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 
-
 # %% ../../nbs/watching/15_isolation.ipynb #isolated-class
+_ONCE_DISTRIBUTED = threading.Event()  # a group that has been destroyed still works for those who hold it
+
+
 class _NoCollectives(OpMode):
     def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if "c10d" in op.namespace:
@@ -138,6 +141,8 @@ class IsolatedCopy:
     """A copy of a model as it was `before`. `whole` has other values for some parameters."""
 
     def __init__(self, backend: Backend, before: Snapshot | None = None, whole: Whole | None = None) -> None:
+        if is_distributed():
+            _ONCE_DISTRIBUTED.set()
         before = before or Snapshot({}, {})
         copier = _ModelCopier(backend, before, whole or {})
         self.model: nn.Module = copier(backend.model)
@@ -168,6 +173,6 @@ class IsolatedCopy:
     @contextlib.contextmanager
     def guard(self, weights: Iterable[torch.Tensor] = ()) -> Iterator[None]:
         """Undo whatever a call of the copy does to anything else, and to the gradients of these other `weights`."""
-        alone = _NoCollectives() if is_distributed() else contextlib.nullcontext()
+        alone = _NoCollectives() if _ONCE_DISTRIBUTED.is_set() else contextlib.nullcontext()
         with self.shared.guard(weights), alone:
             yield

@@ -36,7 +36,7 @@ _NOT_CHECKED = "Checked for NaN: losses, gradients, outputs and weights. Not che
 
 
 def has_seen_anything(run: WatchedRun) -> bool:
-    return bool(run.job or run.trace or run.unsupported or run.journal.blind_spot)
+    return bool(run.job or run.trace or run.journal.blind_spot)
 
 
 def last_line(run: WatchedRun) -> str:
@@ -48,7 +48,7 @@ def last_line(run: WatchedRun) -> str:
         return f"{verdict} {_NOT_CHECKED}{newline}{notes}" if is_watched else summary(run)
     first = failures[0]
     report = run.results.path_of(REPORT_NAME)
-    if report is None and first.rank != run.reporter.rank:
+    if report is None and not run.reporter.speaks_for(first):
         report = run.results.folder / REPORT_NAME  # that rank has written it
     sentences = [f"{headline(first)}.", _fix_status(run)]
     if len(failures) > 1:

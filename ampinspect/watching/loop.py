@@ -123,7 +123,13 @@ _SKIPS_WORTH_A_LAST_LOOK = 3
 
 
 def _look_at_the_rest(
-    steps: Steps, run: WatchedRun, stage: Run, error: BaseException | None, leaving: bool, is_last: bool
+    steps: Steps,
+    run: WatchedRun,
+    stage: Run,
+    error: BaseException | None,
+    leaving: bool,
+    is_last: bool,
+    ends_the_run: bool = False,
 ) -> None:
     triage = steps.triage
     responder = steps.responder
@@ -140,6 +146,10 @@ def _look_at_the_rest(
         steps.clock.end_step()
     if is_last and steps.last_skip and len(triage.skipped) >= _SKIPS_WORTH_A_LAST_LOOK:
         responder.act_alone(triage.case_of(steps.last_skip, steps.clock.now.number - 1, stage, is_last=True))
+    board = run.reporter.peers.board
+    if board and ends_the_run:
+        board.sign_off(waits=run.reporter.rank == 0)  # whose last line is the job's
+        responder.hear_news(now=True)
     if stage is Run.MAY_REPLAY:
         responder.examine()
         responder.hear_news(now=True)
@@ -200,6 +210,7 @@ class Loop:
                 steps.last_skip = None
             if torch.is_grad_enabled() or is_taping_thread():
                 steps.saw_passes([*filter(None, [pending.ending(None)]), *pending.piled_up()])
+                steps.responder.trace_with_the_others()
                 call = self.recorder.begin(name, args, kwargs)
         if call is None:
             return work()
@@ -231,7 +242,7 @@ class Loop:
             TAPE.provenance.forget_detached()
             self._updates.compiled.expect()
             self.steps.saw_passes(passes)
-            self.steps.gauges.writes.in_update(self.steps.healer.updating is not None)  # the pass was a closure's
+            self.steps.gauges.writes.in_update(self.steps.is_in_closure)
         return result
 
     def before_update(self, optimizer: Any, guarded: bool = False, has_closure: bool = False) -> None:
@@ -271,7 +282,9 @@ class Loop:
         with self._guard(raising=not leaving):
             if self.steps.ranks:
                 self.steps.ranks.leave()
-            _look_at_the_rest(self.steps, run, run.settings.stage(is_over), error, leaving, is_last=True)
+            _look_at_the_rest(
+                self.steps, run, run.settings.stage(is_over), error, leaving, is_last=True, ends_the_run=is_over
+            )
             _check_weights(self.steps, run, self.copies)
         self._guard.is_over = True
 

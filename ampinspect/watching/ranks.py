@@ -5,16 +5,11 @@
 # %% ../../nbs/watching/23_ranks.ipynb #imports
 import contextlib
 import json
+import math
 import threading
 import time
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-import torch
-
-from ..backends import is_distributed
-from ..distributed_internals import process_store
 
 # %% ../../nbs/watching/23_ranks.ipynb #ranks-class
 _OFF = "off"
@@ -23,22 +18,20 @@ _FLAG = 2**20
 ROLL_CALL = 3.0
 ROLL_CALL_AFTER_A_MISS = 0.25
 SILENCE = 10.0
-NEWS_EVERY = 1.0
 
 
 class Ranks:
     """The watchers of one job, one on each rank. If the store is lost, each continues alone."""
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(self, store: Any, rank: int, size: int, longest_wait: float = math.inf) -> None:
         self._store = store
         self._rank = rank
-        self._size = size
+        self.size = size
+        self._longest_wait = longest_wait
         self._is_open = True
         self._patience = ROLL_CALL
         self._round = 0
         self._messages = 0
-        self._looked = 0.0
-        self._news = store.add("news", 0)  # what was posted until now is about an earlier run
         store.add("present", 1)
 
     def roll_call(self, *flags: bool) -> list[bool] | None:
@@ -46,11 +39,11 @@ class Ranks:
         store = self._store
         result = _OFF
         with self._while_open():
-            if not self._is_open or store.add("present", 0) < self._size:
+            if not self._is_open or store.add("present", 0) < self.size:
                 return None
             now = self._round = store.add("round", 0)
             total = store.add(f"count/{now}", 1 + sum(flag * _FLAG ** (1 + n) for n, flag in enumerate(flags)))
-            if total % _FLAG == self._size:
+            if total % _FLAG == self.size:
                 store.compare_set(f"result/{now}", "", str(total))
             deadline = time.monotonic() + self._patience
             while not store.check([f"result/{now}"]) and time.monotonic() < deadline:
@@ -78,30 +71,15 @@ class Ranks:
             over.set()
 
     def share(self, message: object) -> list[Any]:
-        """After a roll call: the messages of all ranks that are still alive."""
+        """After a roll call: the messages of all ranks that are still alive, and not too slow."""
         key = f"message/{self._round}/{self._messages}"
         self._messages = self._messages + 1
         with self._while_open():
             self._store.set(f"{key}/{self._rank}", json.dumps(message))
-            alive = [rank for rank in range(self._size) if self._arrives(f"{key}/{rank}", rank)]
-            return [json.loads(self._store.get(f"{key}/{rank}")) for rank in alive]
+            keys = [f"{key}/{rank}" for rank in range(self.size)]
+            deadline = time.monotonic() + self._longest_wait
+            return list(map(json.loads, self._store.multi_get(self._arrived(keys, deadline))))
         return [message]
-
-    def post(self, message: object) -> None:
-        """Publish a failure that this rank has examined alone."""
-        with self._while_open():
-            self._store.set(f"news/{self._store.add('news', 1)}", json.dumps(message))
-
-    def news(self, now: bool = False) -> list[Any]:
-        """What has been posted since the last look. Unless it is wanted `now`, we look once a second."""
-        found = []
-        if self._is_open and (now or time.monotonic() > self._looked + NEWS_EVERY):
-            self._looked = time.monotonic()
-            with self._while_open():
-                while self._store.check([key := f"news/{self._news + 1}"]):
-                    self._news += 1
-                    found.append(json.loads(self._store.get(key)))
-        return found
 
     def leave(self) -> None:
         """Stop taking part. From now on, every rank's `roll_call` returns `None` at once."""
@@ -110,7 +88,16 @@ class Ranks:
             with self._while_open():
                 self._store.add("present", -1)
 
-    def _arrives(self, key: str, rank: int) -> bool:
+    def _arrived(self, keys: list[str], deadline: float) -> list[str]:
+        """Those of the ranks' keys that are set in time. Asking for each in turn is slow, so it is the last resort."""
+        soon = min(deadline, time.monotonic() + SILENCE / 10)
+        while time.monotonic() < soon:
+            if self._store.check(keys):
+                return keys
+            time.sleep(0.005)
+        return [key for rank, key in enumerate(keys) if self._arrives(key, rank, deadline)]
+
+    def _arrives(self, key: str, rank: int, deadline: float) -> bool:
         beat = None
         heard = 0.0
         while not self._store.check([key]):
@@ -118,7 +105,7 @@ class Ranks:
             if latest != beat:
                 beat = latest
                 heard = time.monotonic()
-            if time.monotonic() > heard + SILENCE:
+            if time.monotonic() > min(deadline, heard + SILENCE):
                 return False
             time.sleep(0.01)
         return True
@@ -129,13 +116,3 @@ class Ranks:
             yield
         except RuntimeError:  # the store has gone, with the rank that held it
             self._is_open = False
-
-
-def ranks_watching(names: Iterable[str], topic: str) -> Ranks | None:
-    """The ranks that watch a model with these modules, or `None` for one process. Each topic has its roll calls."""
-    distributed = torch.distributed
-    if not (is_distributed() and distributed.get_world_size() > 1):
-        return None
-    model = zlib.crc32(" ".join(names).encode())
-    store = distributed.PrefixStore(f"ampinspect/{model}/{topic}", process_store())  # type: ignore[attr-defined]
-    return Ranks(store, distributed.get_rank(), distributed.get_world_size())

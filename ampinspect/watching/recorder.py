@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..backends import Backend
+from ..backends import Backend, is_alone
 from ..capture.allowed import CASTS, MOVES, bare
 from ..capture.playback import READ
 from ..errors import raising_frame
@@ -25,7 +25,7 @@ from ..nested import SCALARS, op_tensors
 from ..replay.job import parameters_of
 from ..replay.step import NEVER_NUMERIC, Outcome
 from ..replay.update import all_finite, gradient_norm, gradients_of
-from ..torch_internals import factor_of, versions_of
+from ..torch_internals import factor_of, node_number, versions_of
 from .calls import ModuleCall, begin_call, ends_of, finish_call, is_broken
 from .snapshots import Layout
 from .tape import Constant, Entry, Frame, FunctionCall, Provenance, TapedCall, Value, leading_to
@@ -53,6 +53,7 @@ class Pass:
     calls: list[ModuleCall]  # those into our model
     loss: Value | None = None
     arrived: dict[ModuleCall, dict[str, torch.Tensor]] = field(default_factory=dict)
+    deepest_gradients: list[torch.Tensor] = field(default_factory=list)  # their ends, before any reduction
     gradients: dict[int, tuple[float, bool]] = field(default_factory=dict)  # by optimizer: norm, and whether finite
     error_id: int = 0  # of the exception that it ended in
     looks_numeric: bool = True  # whether there is any sign, with no replay, that numbers caused that exception
@@ -475,6 +476,23 @@ class PassReader:
         return self.scales.scale(factor.high or 1.0, done.loss.entry if done.loss else None, in_fp16)
 
 
+# %% ../../nbs/watching/03_recorder.ipynb #deepest
+def _deepest_gradients(loss: torch.Tensor) -> list[torch.Tensor]:
+    """A list that backward fills with the ends of the gradients at one of the graph's oldest nodes."""
+    found: list[torch.Tensor] = []
+
+    def note(gradients: Any) -> None:
+        found[:] = [ends for ends in map(ends_of, op_tensors(gradients)) if ends is not None]
+
+    node = loss.grad_fn
+    while node:
+        earlier = [one for one, _ in node.next_functions if one and one.next_functions]
+        if not earlier:
+            node.register_prehook(note)
+        node = min(earlier, key=node_number, default=None)
+    return found
+
+
 # %% ../../nbs/watching/03_recorder.ipynb #recorder-itself
 class Recorder:
     """Records the calls of a loop's models, and groups them into backward passes."""
@@ -491,6 +509,8 @@ class Recorder:
         self._layouts: dict[str, Layout] = {}
         self._whole = Layout(backend.model, backend)
         self._gradients_before: list[tuple[int, int]] | None = None
+        self._probes_backward = backend.sharded() and not is_alone()
+        self._deepest: list[torch.Tensor] = []
         self.reader = PassReader(backend, self._whole.buffers())
 
     @property
@@ -524,6 +544,7 @@ class Recorder:
         """Backward is about to run. Returns what may be its loss scale, which may be a second scaler's."""
         self._forget_arrivals()  # those that came by `autograd.grad` are not the loss's
         self.reader.gradients.start_pass()
+        self._deepest = _deepest_gradients(loss) if self._probes_backward and loss is not None else []
         has_graph = any(call.has_graph for call in self._candidates())
         self._gradients_before = None if has_graph else self.reader.gradients.marks()
         if loss is not None and is_scalers(self.value_of(loss).entry):
@@ -543,6 +564,7 @@ class Recorder:
             return pending.saw_side_loss(value, loss) if value and loss is not None else []
         done = Pass(PassKind.TRAINING, _NOT_FINITE, entries, sorted(reached, key=lambda call: call.number), value)
         done.arrived = {call: dict(call.arrived) for call in reached}
+        done.deepest_gradients = self._deepest
         self._forget_arrivals()
         self.reader.read(done, loss, factor, weights, self._whole.buffers())
         used = {*reached, *entries}  # also a generator's call, in its discriminator's pass

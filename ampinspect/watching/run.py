@@ -70,7 +70,6 @@ class WatchedRun:
         self.reporter = Reporter(CaptureFiles(settings.out, settings.max_captures), self._publish)
         self.examiner = Examiner(self.journal, self.reporter, self.finder)
         self.job: weakref.ref[Backend] | None = None  # the latest, once one has been found
-        self.unsupported: str | None = None  # why that cannot be watched
         self.configs_in_use: set[Path] = set()
         self.trace: LiveTrace | None = None
 
@@ -86,7 +85,9 @@ class WatchedRun:
             backend = self.job() if self.job else None
             return backend.name_of(module) if backend else None
 
-        self.trace = LiveTrace(self._saw_harm, step, name_of, self.settings.first_step, self.settings.steps)
+        self.trace = LiveTrace(
+            self._saw_harm, step, name_of, self.settings.first_step, self.settings.steps, self.reporter.peers
+        )
 
     def examine(self, is_over: bool) -> None:
         """Replay what waits, although its job may be gone."""
@@ -102,7 +103,6 @@ class WatchedRun:
 
     def _saw_harm(self, diagnosis: Diagnosis) -> None:
         """The trace has found a failure, which may have been reported already."""
-        self.reporter.rank = diagnosis.rank
         with untraced():
             unseen(lambda: self.reporter.report(diagnosis))
         failure = self.failure_to_raise()
@@ -115,7 +115,7 @@ class WatchedRun:
         first = next(iter(self.findings.failures), None)
         is_wanted = settings.launched or settings.max_captures > 0
         # With the diagnosis, a later fix of this rank's joins the other rank's files.
-        if first and is_wanted and (first.rank == self.reporter.rank or results.has_news):
+        if first and is_wanted and (self.reporter.speaks_for(first) or results.has_news):
             results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
         config = results.folder / CONFIG_NAME
         backend = self.job() if self.job else None
@@ -135,8 +135,6 @@ def _verdict(run: WatchedRun) -> str:
     journal = run.journal
     trace = run.trace
     waiting = run.examiner.waiting
-    if run.unsupported:
-        return f"This job is not watched. {run.unsupported}"
     if trace and trace.blind_spot:
         return f"There is no verdict on this run. {trace.blind_spot}"
     if waiting and not journal.blind_spot:

@@ -64,8 +64,9 @@ class Layout:
         self.is_trained = any(weight.requires_grad for weight in self.parameters)
         self._tables = [(name, own_buffers(part)) for name, part in self.modules.items() if own_buffers(part).keys()]
         self.hook_tables = [table for part in self.modules.values() for table in hook_tables(part)]
-        self._own_code = [name for name, part in self.modules.items() if packages_of([part])]
-        state = [(name, key, vars(part)[key]) for name, part in self.modules.items() for key in state_names(part)]
+        copied = {} if backend.why_not_copied else self.modules
+        self._own_code = [name for name, part in copied.items() if packages_of([part])]
+        state = [(name, key, vars(part)[key]) for name, part in copied.items() for key in state_names(part)]
         state = [(name, key, value) for name, key, value in state if key not in self._lent.get(name, ())]
         verdicts = {id(value): value for *_, value in state}
         verdicts = {key: _can_change(value, self.packages) for key, value in verdicts.items()}

@@ -23,7 +23,6 @@ from .findings import Journal
 from .healing import Healer
 from .intercept import TAPE
 from .policy import Run
-from .ranks import ranks_watching
 from .recorder import Pass, PassKind, Recorder
 from .run import WatchedRun
 from .sampler import Sampler
@@ -64,7 +63,7 @@ class Steps:
     def __init__(self, recorder: Recorder, run: WatchedRun) -> None:
         backend = recorder.backend
         self.recorder = recorder
-        self.ranks = ranks_watching(backend.modules, "steps")
+        self.ranks = run.reporter.peers.ranks("steps")
         self.gauges = Gauges(backend, run.journal)
         self.clock = StepClock(backend, run.journal.step, self._end_step)
         self.weights = UpdateCheck(backend)
@@ -74,6 +73,10 @@ class Steps:
         self.last_skip: Pass | None = None  # of the latest step, if that counted as back-off
         self.was_sampled = False  # the latest step
         self._run = run
+
+    @property
+    def is_in_closure(self) -> bool:
+        return self.healer.updating is not None
 
     def saw_passes(self, passes: list[Pass], run: Run | None = None) -> None:
         run = run or self._run.settings.stage(is_over=False)
@@ -97,6 +100,8 @@ class Steps:
         now = self.clock.now
         if done is now.suspect and self.ranks is None:
             now.failed |= self.responder.act_alone(self.triage.case_of(done, now.number, run))
+        elif now.suspect and self.is_in_closure and not now.is_answered:  # the step ends only after its update
+            self._respond(now, now.suspect)
         self.weights.look_first()
         if not (self.recorder.backend.optimizers or self.recorder.backend.scaler):
             self.clock.end_step()
@@ -113,7 +118,7 @@ class Steps:
         now.number += 1
 
     def _end_step(self, now: Step) -> None:
-        if now.suspect:
+        if now.suspect and not now.is_answered:
             self._respond(now, now.suspect)
         self.responder.hear_news()
         self.was_sampled = self.gauges.sampler.is_due(now.number)
@@ -128,6 +133,7 @@ class Steps:
     def _respond(self, now: Step, suspect: Pass) -> None:
         run = self._run.settings.stage(is_over=now.applied)
         if self.ranks:
+            now.is_answered = True
             case = self.triage.case_of(suspect, now.number, run, now.applied)
             now.failed |= self.responder.act_together(now, case, self.ranks)
         elif now.applied and not now.failed:
@@ -139,7 +145,7 @@ class Steps:
         self.triage.end_step(record)
         self._run.journal.step = record.step + 1
         if not record.failed:
-            self.responder.window.since = None
+            self.responder.window.saw_healthy_step()
 
 
 # %% ../../nbs/watching/31_steps.ipynb #updates-class

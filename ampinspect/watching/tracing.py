@@ -31,7 +31,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..diagnose.diagnosis import Diagnosis
-from ..diagnose.traced import Harm, describe_harm
+from ..diagnose.traced import Harm
 from ..errors import TrainingFailure, error_text, log
 from ..nested import op_tensors
 from ..replay.job import parameters_of
@@ -40,6 +40,7 @@ from ..text import count
 from ..trace.live import LiveLocator, LiveRecorder
 from .harms import Harms
 from .intercept import intercept
+from .peers import Peers
 from .signals import is_from_signal_handler
 
 
@@ -47,9 +48,9 @@ from .signals import is_from_signal_handler
 class _GuardedTrace:
     """A recorder, its graph and its harms, which a fault of ours stops."""
 
-    def __init__(self, known_name: Callable[[nn.Module], str | None]) -> None:
+    def __init__(self, known_name: Callable[[nn.Module], str | None], peers: Peers | None = None) -> None:
         self.locator = LiveLocator(known_name)
-        self.harms = Harms(self.locator)
+        self.harms = Harms(self.locator, peers)
         self.graph = self.harms.graph
         self.recorder = LiveRecorder(self.locator, self.graph, self._stop)
         self.blind_spot: str | None = None
@@ -174,7 +175,7 @@ class _Lookout:
             harm = found[self._announced]
             self._announced += 1
             with self._trace.guard():
-                self._announce(describe_harm(harm))
+                self._announce(self._trace.harms.describe(harm))
 
     @property
     def _is_in_loop(self) -> bool:
@@ -273,8 +274,9 @@ class LiveTrace:
         known_name: Callable[[nn.Module], str | None] = lambda _: None,
         first_step: int = 0,
         steps: range | None = None,
+        peers: Peers | None = None,
     ) -> None:
-        self._trace = _GuardedTrace(known_name)
+        self._trace = _GuardedTrace(known_name, peers)
         self._trace.graph.step = first_step
         self._switch = _Switch(self._trace.recorder, steps)
         self._lookout = _Lookout(self._trace, self._switch, announce, clock)
@@ -326,7 +328,7 @@ class LiveTrace:
             harms.in_state(self._lookout.models.values())
             harm = _harm_behind(step, outcome, weights, harms)
             if harm:
-                return describe_harm(harms.log.first_like(harm))
+                return harms.describe(harms.log.first_like(harm))
         return None
 
     def catch_up(self) -> None:
@@ -359,14 +361,15 @@ class LiveTrace:
 
 
 # %% ../../nbs/watching/22_tracing.ipynb #window-class
-_MOST_STEPS = 3
+MOST_TRACED_STEPS = 3
 _MOST_CALLS = 200
 
 
 class TraceWindow:
     """The trace of the few steps that follow a repeated failure. Do not call it inside `untraced`."""
 
-    def __init__(self, clock: Callable[[], int], known_name: Callable[[nn.Module], str | None]) -> None:
+    def __init__(self, clock: Callable[[], int], known_name: Callable[[nn.Module], str | None], peers: Peers) -> None:
+        self._peers = peers
         self._clock = clock
         self._known_name = known_name
         self._calls = 0
@@ -379,13 +382,17 @@ class TraceWindow:
         step = self._clock()
         if self.since is not None and self.trace is None and not has_compiled_anything():
             self._calls = 0
-            self._last_step = step + _MOST_STEPS - 1
+            self._last_step = step + MOST_TRACED_STEPS - 1
             window = range(step, self._last_step + 1)
-            self.trace = LiveTrace(lambda _: None, self._clock, self._known_name, step, window)
+            self.trace = LiveTrace(lambda _: None, self._clock, self._known_name, step, window, self._peers)
         self._calls += 1
         if self.trace is None or step > self._last_step or self._calls > _MOST_CALLS:
             self.since = None
         self.close_if_done()
+
+    def saw_healthy_step(self) -> None:
+        if self._peers.board is None:  # or else this rank may be making what fails on another
+            self.since = None
 
     def close_if_done(self) -> None:
         if self.trace and self.since is None:

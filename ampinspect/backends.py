@@ -256,6 +256,10 @@ class Backend:
             return Backend({key: wrapper if unwrapped(one) is inner else one for key, one in model.items()}, *others)
         return Backend(wrapper, *others)
 
+    def awaits_update(self) -> bool:
+        """After a backward pass, whether DeepSpeed has accumulated all the gradients of its step."""
+        return bool(self.guards) and all(one.is_gradient_accumulation_boundary() for one in self._engines)
+
     def device(self) -> torch.device:
         """Where the model computes. Its first weights may be on the host, as a large embedding often is."""
         return leading_device([*(one.device for one in self._handles), *map(computing_device, self.model.parameters())])

@@ -5,6 +5,8 @@
 # %% ../nbs/06_distributed_internals.ipynb #imports
 import dataclasses
 import math
+import sys
+import traceback
 from typing import Any
 
 import torch
@@ -141,3 +143,15 @@ def collective_timeout() -> float:
 def process_store() -> Any:
     """The key-value store that the default process group used for rendezvous."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+# %% ../nbs/06_distributed_internals.ipynb #dry-run
+_STAGE = "torch.distributed.pipelining.stage"
+
+
+def in_dry_run() -> bool:
+    """Whether a pipeline stage is inferring its shapes."""
+    if _STAGE not in sys.modules:
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any("inference" in frame.f_code.co_name and frame.f_globals.get("__name__") == _STAGE for frame in frames)

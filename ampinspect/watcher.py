@@ -35,8 +35,8 @@ from .measure.hooks import StepRecords
 from .results import Results
 from .state.rng import RngState
 from .text import Readable
-from .watching.examiner import FailedStep
 from .watching.following import Following
+from .watching.reporter import FailedStep
 from .watching.run import Settings, WatchedRun, summary, what_was_healed
 from .watching.signals import is_from_signal_handler
 

@@ -131,7 +131,7 @@ def _text_lines(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
 
 # %% ../../nbs/logs/00_lines.ipynb #json-lines
 _JSON = re.compile(r'"log_history"\s{0,9}:\s{0,9}\[|\{\s{2,40}"(?:epoch|loss)": [^{}]{0,2000}"step": |\A\s*\[\s*\{\s*"')
-_RECORD = re.compile(r'\{[^{}]*+\}|"global_step"\s{0,9}:\s{0,9}"?(\d{1,15})(?=\D)')
+_RECORD = re.compile(r'\{[^{}]*\}|"global_step"\s{0,9}:\s{0,9}"?(\d{1,15})(?=\D)')
 
 
 def _json_lines(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:

@@ -16,8 +16,11 @@ from ampinspect.torch_internals import (
     OpOverload,
     dispatches_itself,
     is_capturing_graph,
+    is_dense,
     is_faking,
+    is_freed,
     is_tracing,
+    local_shard,
 )
 
 from ..backends import plain_names
@@ -64,8 +67,16 @@ class LiveGraph(Graph):
         self.nodes.clear()
         self.storages.of_custom_kernels.clear()
 
+    def damaged(self, tensor: torch.Tensor) -> Node | None:
+        """The tensor's node, if it has an origin and still holds NaN or inf."""
+        if nn.parameter.is_lazy(tensor):
+            return None
+        tensor = local_shard(tensor)
+        node = self.get(tensor) if is_dense(tensor) and not is_freed(tensor) else None
+        return node if node and node.origin and not range_of(tensor).finite else None
+
     def damaged_among(self, tensors: list[torch.Tensor]) -> list[Node]:
-        """A part of a buffer counts if the buffer was damaged in this step, since its other parts may follow."""
+        """Among an op's arguments. A part of a buffer counts if the buffer was damaged in this step."""
         self.catch_up()
         nodes = list(map(self.storages.known, tensors))
         self.catch_up()

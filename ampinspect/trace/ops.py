@@ -112,8 +112,9 @@ def tensors_at_hand(frame: FrameType | None) -> list[torch.Tensor]:
 
 
 def is_plumbing(frame: FrameType) -> bool:
-    package = (frame.f_globals.get("__name__") or "").partition(".")[0]
-    return package in _PLUMBING or frame.f_code.co_filename.startswith("<eval_with_key>")
+    name = frame.f_globals.get("__name__") or ""
+    is_known = name.partition(".")[0] in _PLUMBING or name.startswith("deepspeed.runtime.")  # it replaces `linear`
+    return is_known or frame.f_code.co_filename.startswith("<eval_with_key>")
 
 
 # %% ../../nbs/trace/00_ops.ipynb #locator-class

@@ -78,8 +78,13 @@ def _hook_optimizers(loop: Loop) -> None:
             resume_tape()
             _tell(alive, lambda one: one.after_update(optimizer))
 
+    def zero_grad(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = _untaped(proceed, args, kwargs)
+        _tell(alive, Loop.after_zero_grad)
+        return result
+
     for optimizer in loop.backend.optimizers:
-        loop.undo.callback(intercept(optimizer, "zero_grad", _untaped))
+        loop.undo.callback(intercept(optimizer, "zero_grad", zero_grad))
         for table, hook in zip(step_hook_tables(optimizer), (before_step, after_step), strict=True):
             loop.undo.callback(lodge(table, hook))  # an optimizer may pickle all its attributes
         loop.undo.enter_context(optimizer.register_step_pre_hook(before_step))
@@ -117,7 +122,7 @@ class Following:
 
     def __init__(self, run: WatchedRun, on_detach: Callable[[], None]) -> None:
         file, line = user_line(sys._getframe())
-        run.reporter.peers = Peers(
+        run.reporter.news.peers = Peers(
             "the launcher" if run.settings.launched else f"{os.path.basename(file or '')}:{line}"
         )
         self.run = run
@@ -155,7 +160,7 @@ class Following:
             unseen(functools.partial(earlier.finish, None, leaving=True, is_over=False))
         self._unfollow()
         self.thread = threading.current_thread()
-        run.reporter.ranks = run.reporter.peers.ranks("verdicts")
+        run.reporter.ranks = run.reporter.news.peers.ranks("verdicts")
         run.job = weakref.ref(backend)
         if run.reporter.ranks:
             self._hooks.callback(run.reporter.ranks.leave)

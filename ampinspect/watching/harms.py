@@ -11,16 +11,12 @@ import torch
 from torch import nn
 
 from ampinspect.torch_internals import (
-    is_dense,
-    is_freed,
-    local_shard,
     unsaved_buffers,
 )
 
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.traced import Harm, describe_harm
 from ..errors import Raised
-from ..measure.ranges import range_of
 from ..nested import tensors_in
 from ..trace.blame import Node, Origin
 from ..trace.exceptions import damaged_behind, refused_constant, surely_refused
@@ -67,6 +63,7 @@ class Harms:
         self.log = HarmLog()
         self.in_output: Harm | None = None  # the latest
         self.tested: Harm | None = None  # the latest; a loop may skip its step for it
+        self._of_step: Harm | None = None  # the first in this rank's gradients, or among the values that it sent
         self._locator = locator
         self._reads: list[tuple[Node, bool]] = []  # and whether it was the value itself, or a test of it
         self._bad_loss_at = -1  # the latest step with one
@@ -88,7 +85,7 @@ class Harms:
         return describe_harm(harm, self._peers.rank)
 
     def in_loss(self, loss: torch.Tensor) -> None:
-        node = self._damaged(loss)
+        node = self.graph.damaged(loss)
         if node is None or node.origin is None:
             return
         is_scaled = node.origin.node is node and node.origin.kind == "overflow" and node.kernel == "mul"
@@ -98,21 +95,31 @@ class Harms:
 
     def in_gradients(self, weights: Iterable[torch.Tensor]) -> Harm | None:
         """The earliest harm in the gradients. It is the caller's to judge, since a scaler may skip them."""
-        nodes = [self._damaged(weight.grad) for weight in weights if weight.grad is not None]
-        return _earliest([self._harm(node, "the gradients") for node in nodes if node])
+        nodes = [self.graph.damaged(weight.grad) for weight in weights if weight.grad is not None]
+        found = _earliest([self._harm(node, "the gradients") for node in nodes if node])
+        return found or self._of_step
+
+    def note_gradients(self, models: Iterable[nn.Module]) -> None:
+        """Several ranks judge a step only at its end, when the loop may have cleared its gradients."""
+        if self._peers.board and self.graph.storages.may_hold_damage():
+            self._keep(self.in_gradients(weight for model in models for weight in model.parameters() if weight.is_leaf))
+
+    def _keep(self, harm: Harm | None) -> None:
+        if harm and not (self._of_step and self._of_step.step == harm.step):
+            self._of_step = harm
 
     def in_state(self, models: Iterable[nn.Module], weights: Iterable[torch.Tensor] = ()) -> None:
         if not self.graph.storages.may_hold_damage():  # so a healthy step need not walk the weights
             return
         harms = [harm for model in models for harm in self._in_model(model)]
-        harms += [self._harm(node, "a weight") for node in map(self._damaged, weights) if node]
+        harms += [self._harm(node, "a weight") for node in map(self.graph.damaged, weights) if node]
         harms = [harm for harm in harms if harm.origin.kind != "mask" and not harm.is_from_outside]
         first = _earliest([harm for harm in harms if harm.born > self._bad_loss_at])  # or they are no news
         if first:
             self.log.add(first)
 
     def in_result(self, output: object) -> None:
-        for node in map(self._damaged, tensors_in(output)):
+        for node in map(self.graph.damaged, tensors_in(output)):
             if node and node.broken and node.is_damaged:
                 self.in_output = self._harm(node, "the model's output")
                 if self.in_output.origin.kind == "overflow" and not torch.is_grad_enabled():
@@ -130,7 +137,7 @@ class Harms:
     def _in_model(self, model: nn.Module) -> Iterator[Harm]:
         unsaved = unsaved_buffers(model)
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            node = None if name in unsaved else self._damaged(tensor)
+            node = None if name in unsaved else self.graph.damaged(tensor)
             if node:
                 owner = self._locator.name_of(model.get_submodule(name.rpartition(".")[0]))
                 yield self._harm(node, name, owner)
@@ -146,14 +153,8 @@ class Harms:
         for node in nodes:
             if node.origin and node.origin.node.kernel != RECEIVED:
                 harm = self._harm(node, "the other ranks")
+                self._keep(harm)
                 self._sent.post(step, harm.place.phase == "backward", partial(self.describe, harm))
-
-    def _damaged(self, tensor: torch.Tensor) -> Node | None:
-        if nn.parameter.is_lazy(tensor):
-            return None
-        tensor = local_shard(tensor)
-        node = self.graph.get(tensor) if is_dense(tensor) and not is_freed(tensor) else None
-        return node if node and node.origin and not range_of(tensor).finite else None
 
     def _harm(self, node: Node, reached: str, module: str | None = None, raised: Raised | None = None) -> Harm:
         assert node.origin

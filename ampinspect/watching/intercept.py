@@ -36,7 +36,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..backends import Backend, hides_calls, is_copy_of, is_engine, redirects_call, unwrapped
-from ..distributed_internals import is_fairscale_fsdp, is_fsdp1
+from ..distributed_internals import in_dry_run, is_fairscale_fsdp, is_fsdp1
 from ..errors import log
 from ..imports import AfterImport
 from ..interrupts import WeakTable
@@ -148,7 +148,7 @@ def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_symbolic() -> bool:
-    return inside_transform() or is_tracing() or is_faking()
+    return inside_transform() or is_tracing() or is_faking() or in_dry_run()
 
 
 def is_loop_code() -> bool:
@@ -270,7 +270,7 @@ def _call_with_no_job(module: nn.Module, work: Callable[[], Any], args: Any, kwa
 # %% ../../nbs/watching/07_intercept.ipynb #backward-and-compiled
 def _backward(proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     work = functools.partial(proceed, *args, **kwargs)
-    if not (THREAD.inside or stepping() or backward_pass_id() is not None):
+    if not (THREAD.inside or stepping() or backward_pass_id() is not None or in_dry_run()):
         roots = args[0] if args else kwargs.get("tensors")
         seeds = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
         loss = None if is_capturing_graph() else unseen(lambda: _loss(roots, seeds))

@@ -146,7 +146,7 @@ def _look_at_the_rest(
         steps.clock.end_step()
     if is_last and steps.last_skip and len(triage.skipped) >= _SKIPS_WORTH_A_LAST_LOOK:
         responder.act_alone(triage.case_of(steps.last_skip, steps.clock.now.number - 1, stage, is_last=True))
-    board = run.reporter.peers.board
+    board = run.reporter.news.peers.board
     if board and ends_the_run:
         board.sign_off(waits=run.reporter.rank == 0)  # whose last line is the job's
         responder.hear_news(now=True)
@@ -254,6 +254,12 @@ class Loop:
         if not self._guard.is_capturing():
             with self._guard():
                 self._updates.after(optimizer)
+
+    def after_zero_grad(self) -> None:
+        """Ranks meet here, since a pipeline's stages do not reach their next calls together."""
+        if self.steps.ranks and not self._guard.is_capturing():
+            with self._guard():
+                self.steps.end_if_cleared()
 
     def saw_wrapper(self, wrapper: nn.Module) -> None:
         with self._guard(raising=False):

@@ -17,11 +17,12 @@ from ..errors import Error, TrainingFailure, log, some_of
 from ..patch.config import CONFIG_NAME
 from ..results import DIAGNOSIS_NAME, Results, is_in_force
 from ..torch_internals import untraced
-from .examiner import Examiner, Reporter
+from .examiner import Examiner
 from .findings import Findings, Journal
 from .healing import FixFinder
 from .intercept import unseen
 from .policy import Run
+from .reporter import Reporter
 from .saving import CaptureFiles
 from .tracing import LiveTrace
 
@@ -86,7 +87,7 @@ class WatchedRun:
             return backend.name_of(module) if backend else None
 
         self.trace = LiveTrace(
-            self._saw_harm, step, name_of, self.settings.first_step, self.settings.steps, self.reporter.peers
+            self._saw_harm, step, name_of, self.settings.first_step, self.settings.steps, self.reporter.news.peers
         )
 
     def examine(self, is_over: bool) -> None:

@@ -63,7 +63,7 @@ class Steps:
     def __init__(self, recorder: Recorder, run: WatchedRun) -> None:
         backend = recorder.backend
         self.recorder = recorder
-        self.ranks = run.reporter.peers.ranks("steps")
+        self.ranks = run.reporter.news.peers.ranks("steps")
         self.gauges = Gauges(backend, run.journal)
         self.clock = StepClock(backend, run.journal.step, self._end_step)
         self.weights = UpdateCheck(backend)
@@ -88,16 +88,23 @@ class Steps:
             if done.kind is PassKind.ABANDONED:
                 self._saw_skipped_by_the_loop()
 
-    def end_if_skipped(self) -> None:
+    def end_if_cleared(self) -> None:
         """A trainer's own scaler tells us of a skipped step only by clearing the bad gradients."""
         backend = self.recorder.backend
         has_overflowed = not (self.clock.now.gradients_finite or backend.scaler or backend.guards)
         if has_overflowed and all_finite(gradients_of(self.recorder.parameters)):
             self.clock.end_step()
 
+    def end_if_skipped(self) -> None:
+        """The loop begins another pass. DeepSpeed hides its gradients, but says which pass is a step's last."""
+        if self.clock.now.awaits_update and not self.clock.now.stepped:
+            self.clock.end_step()
+        self.end_if_cleared()
+
     def _saw_training(self, done: Pass, run: Run) -> None:
         self.clock.saw_pass(done)
         now = self.clock.now
+        now.awaits_update = self.recorder.backend.awaits_update()
         if done is now.suspect and self.ranks is None:
             now.failed |= self.responder.act_alone(self.triage.case_of(done, now.number, run))
         elif now.suspect and self.is_in_closure and not now.is_answered:  # the step ends only after its update

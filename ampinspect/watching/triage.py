@@ -29,6 +29,7 @@ from .policy import Action, Run, Sign, Streak, Streaks, decide
 from .ranks import Ranks
 from .recorder import Pass, PassKind, Recorder
 from .recordings import RecordingWriter, recipe_of
+from .reporter import report_seen
 from .run import WatchedRun
 from .signals import is_from_signal_handler
 from .signs import as_seen, look_of, sign_of
@@ -154,7 +155,8 @@ class Triage:
         """Whether there has been a failure, which may be another rank's, and no healthy step since."""
         failures = self._run.findings.failures
         records = self._run.journal.history.records
-        return bool(failures) and (failures[-1].step >= step - 1 or not records or records[-1].failed)
+        first_bad = step - 1 - len(self.skipped)
+        return bool(failures) and (failures[-1].step >= first_bad or not records or records[-1].failed)
 
     def unless_spoiled(self, case: Case) -> Case:
         is_spoiled = self.has_not_recovered(case.step) and self.updates.facts().spoiled
@@ -235,7 +237,7 @@ class Responder:
     """Does what the cases of one job ask for. `heal` gets each report that has a patch."""
 
     def __init__(self, triage: Triage, run: WatchedRun, heal: Callable[[Report], object]) -> None:
-        self.window = TraceWindow(lambda: run.journal.step, triage.recorder.backend.name_of, run.reporter.peers)
+        self.window = TraceWindow(lambda: run.journal.step, triage.recorder.backend.name_of, run.reporter.news.peers)
         self._triage = triage
         self._backend = triage.recorder.backend
         self._run = run
@@ -289,8 +291,8 @@ class Responder:
         """Before a call. The rank that makes a value may see nothing wrong, so it traces when another rank does."""
         run = self._run
         run.reporter.listen(now=_wants_the_trace(run))
-        wanted = run.reporter.trace_wanted
-        run.reporter.trace_wanted = None
+        wanted = run.reporter.news.trace_wanted
+        run.reporter.news.trace_wanted = None
         if wanted and run.journal.step <= wanted[1] + MOST_TRACED_STEPS:
             self._start_tracing(wanted[0])
         if self.window.since is not None and not _wants_the_trace(run):
@@ -329,13 +331,14 @@ class Responder:
             examiner.keep(incident)
         if case.run is not Run.MAY_REPLAY and (together or case.action is Action.REPORT):
             why = Unexplained.NOT_YET if case.run is Run.GOES_ON else Unexplained.NOT_REPLAYED
-            reporter.report_seen(incident if case.action is Action.REPORT else None, why, together)
+            report_seen(reporter, incident if case.action is Action.REPORT else None, why, together)
 
     def _finish(self, case: Case, replays: bool) -> bool:
         has_failed = case.sign is Sign.FAILED
         if case.action is Action.TRACE and _wants_the_trace(self._run):
-            self._start_tracing(self._triage.streaks.start_of((case.look, case.sign)))
-            self._run.reporter.post(dict(trace=[self.window.since, case.step]))
+            since = self._triage.streaks.start_of((case.look, case.sign))
+            self._start_tracing(since)
+            self._run.reporter.news.ask_for_trace(since, case.step)
         elif has_failed:
             _use_the_trace(case, self._triage, self.window, self._run)
         elif case.sign is Sign.SUSPECT:

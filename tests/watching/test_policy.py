@@ -320,10 +320,39 @@ def test_a_step_that_does_not_fit_in_memory_is_left_to_the_trace(monkeypatch):
 
 def test_the_ranks_of_a_node_share_its_memory(monkeypatch):
     monkeypatch.setattr(budget, "free_memory", lambda: 200 * 10**9)
-    budget.check_memory(28 * 10**9)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    budget.check_memory(28 * 10**9, torch.device("cpu"))
     with pytest.raises(MemoryError):
-        budget.check_memory(28 * 10**9)
+        budget.check_memory(28 * 10**9, torch.device("cpu"), holders=8)
+
+
+NODE = budget.Room(memory=900e9, device=80e9, seconds=200, ranks_here=8)  # NCCL's time-out is 600 s
+
+
+@pytest.mark.parametrize("ranks", [8, 512])
+@pytest.mark.parametrize(
+    ("billions", "room", "holders", "is_sharded", "refusal"),
+    [
+        (7, NODE, "one", True, None),
+        (7, NODE._replace(memory=50e9), "one", True, "of host memory"),
+        (7, NODE._replace(device=40e9), "one", True, "one device"),
+        (7, NODE._replace(seconds=20), "one", True, "time out"),
+        (7, NODE, "all", False, None),
+        (7, NODE._replace(memory=400e9), "one", False, None),
+        (7, NODE._replace(memory=400e9), "all", False, "of host memory"),
+        (70, NODE, "one", True, "one device"),
+        (70, NODE._replace(memory=400e9), "one", True, "of host memory"),
+    ],
+)
+def test_the_budget_of_a_large_job(ranks, billions, room, holders, is_sharded, refusal):
+    why_not = budget.why_not_held(4 * billions * 10**9, room, ranks if holders == "all" else 1, ranks * is_sharded)
+    assert refusal in why_not if refusal else why_not is None
+
+
+def test_many_ranks_take_longer_to_gather_from():
+    room = NODE._replace(seconds=40)
+    assert budget.why_not_held(28 * 10**9, room, gathered_from=8) is None
+    assert "time out" in budget.why_not_held(28 * 10**9, room, gathered_from=512)
 
 
 def test_a_control_groups_limit_counts_and_its_cache_does_not(monkeypatch, tmp_path):

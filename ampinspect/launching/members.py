@@ -57,7 +57,7 @@ class _ReportWriter:
         finder = run.finder
         if not (failures and finder):
             return
-        if failures[0].rank != run.reporter.rank or self._shown == (failures, finder.fix):
+        if not run.reporter.speaks_for(failures[0]) or self._shown == (failures, finder.fix):
             return
         self._shown = failures, finder.fix
         history = run.journal.history
@@ -74,7 +74,7 @@ def _seen_by(run: "WatchedRun") -> Seen:
     from ampinspect.watching.last_line import has_seen_anything
 
     journal = run.journal
-    if run.unsupported or journal.blind_spot or (run.trace and run.trace.blind_spot):
+    if journal.blind_spot or (run.trace and run.trace.blind_spot):
         return Seen.BLIND_SPOT
     if journal.doubt or journal.unchecked_results or run.examiner.waiting:
         return Seen.DOUBT
@@ -87,9 +87,9 @@ def _with_run(entry: Entry, run: "WatchedRun") -> Entry:
     from ampinspect.diagnose.diagnosis import headline
     from ampinspect.watching.last_line import last_line
 
-    rank = run.reporter.rank if run.reporter.ranks else entry.rank
-    entry = replace(entry, rank=rank, seen=_seen_by(run))
     failures = run.findings.failures
+    is_a_rank = run.reporter.ranks or (failures and run.reporter.news.peers.board)
+    entry = replace(entry, rank=run.reporter.rank if is_a_rank else entry.rank, seen=_seen_by(run))
     if not failures:
         return replace(entry, line=last_line(run)) if entry.stage == Stage.ENDED and entry.seen else entry
     first = failures[0]
@@ -241,7 +241,12 @@ def forget_member() -> None:
 
 
 def _is_fork_of_a_rank() -> bool:
-    return any(member.watch and member.watch.run.reporter.ranks for member in _CURRENT)
+    watches = [member.watch for member in _CURRENT if member.watch]
+    if not watches:
+        return False
+    from ampinspect.backends import is_distributed
+
+    return is_distributed() or watches[0].run.reporter.ranks is not None
 
 
 def _after_fork() -> None:

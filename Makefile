@@ -1,7 +1,10 @@
 # Every target sets up what it needs in .venv, with the versions in constraints.txt.
 PYTHON ?= python3
+PYTHON310 ?= python3.10
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Some of those versions need Python 3.11, so on 3.10 pip chooses.
+PINS = $(shell $(BIN)/python -c 'import sys; sys.version_info >= (3, 11) and print("--constraint constraints.txt")')
+INSTALL = $(BIN)/python -m pip install --quiet $(PINS)
 PACKAGING := constraints.txt settings.ini setup.py pyproject.toml
 
 .PHONY: demo test test-long test-slow test-frameworks lab export lint check-export tutorials outputs screenshot bench
@@ -27,9 +30,9 @@ test-slow: test-long
 	$(PYTEST) -m slow
 	$(PYTEST) -m slow tests/gpu
 
-# Real fairseq and OpenNMT-py, in an environment of their own.
+# Real fairseq, OpenNMT-py and others, in two environments of their own.
 test-frameworks:
-	PYTHON=$(PYTHON) scripts/test_frameworks.sh
+	PYTHON=$(PYTHON) PYTHON310=$(PYTHON310) scripts/test_frameworks.sh
 
 lab: .venv/.dev
 	$(BIN)/jupyter lab --notebook-dir nbs --LabApp.default_url=/lab/tree/tutorials/1_five_minutes.ipynb
@@ -65,7 +68,7 @@ bench: .venv/.dev
 	for part in $(PARTS); do PYTHONPATH=tests/support $(BIN)/python benchmarks/$$part.py || exit; done
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or newer is needed: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv .venv
 
 .venv/.runtime: $(PACKAGING) | $(BIN)/python

@@ -18,6 +18,7 @@ from .imports import AfterImport
 from .launching import members
 from .launching.births import Births
 from .launching.commands import die_of, run_to_its_end
+from .launching.heir import with_an_heir
 from .launching.ledger import Entry, Stage
 from .launching.options import LaunchedJob, Options, launching
 from .launching.scripts import file_named, is_python, run_script, show_ending
@@ -75,6 +76,10 @@ FAILURE_FOUND = 1
 COULD_NOT_RUN = members.COULD_NOT_RUN
 
 
+def _speaks(job: LaunchedJob) -> bool:
+    return len(job.launches) == 1 and os.environ.get("RANK", "0") == "0"
+
+
 def _conclude(job: LaunchedJob, history: Sequence[Entry], status: int) -> int:
     """Say the last words, and return the exit status of a job whose own is `status`."""
     options = job.options
@@ -84,7 +89,7 @@ def _conclude(job: LaunchedJob, history: Sequence[Entry], status: int) -> int:
     log.disabled = False
     if problem:
         log.error("%s", problem)
-    if len(job.launches) == 1 and os.environ.get("RANK", "0") == "0" and not (problem and was_stopped):
+    if _speaks(job) and not (problem and was_stopped):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()  # both streams may go to one file
         log.warning("%s", job_line(history))
@@ -95,38 +100,62 @@ def _conclude(job: LaunchedJob, history: Sequence[Entry], status: int) -> int:
 
 
 # %% ../nbs/15_launcher.ipynb #launch-run
-def _finish(member: members.Member, ending: BaseException | None, status: int, not_its_own: set[object]) -> int:
-    job = member.job
-    if any(isinstance(one, threading.Thread) for one in _joined_at_exit() - not_its_own):
-        threading._shutdown()  # type: ignore[attr-defined]  # as Python waits for them, since they may still train
-    error = ending or getattr(sys, "last_value", None)
-    if member is not members.current():  # a fork of the script's has come to the script's end
-        members.leave(error)
-        return status
-    member.close(error)
-    reports = member.watch.run.findings.reports if member.watch else []
-    if reports and job.options.on_failure == "raise" and (ending is None or isinstance(ending, SystemExit)):
-        sys.excepthook(TrainingFailure, TrainingFailure(reports[0].diagnosis, reports[0].capture), None)
-    with contextlib.suppress(KeyboardInterrupt):
-        _let_the_children_end(job, has_children=bool(_joined_at_exit() - not_its_own))
-    return _conclude(job, [*_history(job), member.entry], status)
+class _OwnProcess:
+    """The launcher's process, while it runs a script."""
+
+    def __init__(self, job: LaunchedJob) -> None:
+        self._job = job
+        self._not_the_scripts = _joined_at_exit()
+        self._heir = contextlib.ExitStack()
+        self._member = members.become_member(job)
+        self._member.on_becoming_a_rank = self._name_an_heir
+
+    def finish(self, ending: BaseException | None) -> int:
+        """Returns the exit status of a script that has ended in this exception, or in none."""
+        member = self._member
+        status = show_ending(ending) if ending else HEALTHY
+        if any(isinstance(one, threading.Thread) for one in self._awaited()):
+            threading._shutdown()  # type: ignore[attr-defined]  # as Python waits for them, since they may still train
+        error = ending or getattr(sys, "last_value", None)
+        if member is not members.current():  # a fork of the script's has come to the script's end
+            members.leave(error)
+            return status
+        with self._heir:
+            member.close(error)
+            if ending is None or isinstance(ending, SystemExit):
+                self._show_late_failure()
+            with contextlib.suppress(KeyboardInterrupt):
+                _let_the_children_end(self._job, has_children=bool(self._awaited()))
+        return _conclude(self._job, [*_history(self._job), member.entry], status)
+
+    def _awaited(self) -> set[object]:
+        return _joined_at_exit() - self._not_the_scripts
+
+    def _name_an_heir(self) -> None:
+        if _speaks(self._job):
+            self._heir.enter_context(with_an_heir(self._job.ledger))
+
+    def _show_late_failure(self) -> None:
+        watch = self._member.watch
+        reports = watch.run.findings.reports if watch else []
+        if reports and self._job.options.on_failure == "raise":
+            sys.excepthook(TrainingFailure, TrainingFailure(reports[0].diagnosis, reports[0].capture), None)
 
 
 def _launch_script(job: LaunchedJob, script: Path | None, command: Sequence[str]) -> int:
-    not_its_own = _joined_at_exit()
-    member = members.become_member(job)
+    process = _OwnProcess(job)
     births = Births(AfterImport)
     try:
         try:
             births.start()
             run_script(script, command)
         except BaseException as ending:
-            status = _finish(member, ending, show_ending(ending), not_its_own)
+            status = process.finish(ending)
             if not isinstance(ending, KeyboardInterrupt):
                 return status
             sys.excepthook = lambda *_: None  # it has been shown, and Python must see it to die of the signal
             raise
-        return _finish(member, None, HEALTHY, not_its_own)
+        return process.finish(None)
     finally:
         births.stop()
         members.forget_member()

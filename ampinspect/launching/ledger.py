@@ -58,6 +58,14 @@ class Entry:
 
 
 # %% ../../nbs/launching/02_ledger.ipynb #ledger-class
+def entries_in(content: bytes) -> list[Entry]:
+    entries = []
+    for line in content.splitlines():
+        with contextlib.suppress(ValueError, TypeError):  # it is being written
+            entries.append(Entry(**json.loads(line)))
+    return entries
+
+
 class Ledger:
     """The entries of one job. Once the launcher is gone it is empty, and writing does nothing."""
 
@@ -74,12 +82,10 @@ class Ledger:
     def history(self) -> list[Entry]:
         """Every entry that was written, in order."""
         path = path_at(self.address)
-        entries = []
-        with contextlib.suppress(OSError):
-            for line in Path(path).read_bytes().splitlines() if path else ():
-                with contextlib.suppress(ValueError, TypeError):  # it is being written
-                    entries.append(Entry(**json.loads(line)))
-        return entries
+        try:
+            return entries_in(Path(path).read_bytes()) if path else []
+        except OSError:
+            return []
 
 
 def _nameless_file() -> tuple[int, str]:

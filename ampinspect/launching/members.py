@@ -120,6 +120,7 @@ class Member:
         self.patcher: Patcher | None = None
         self.hooks = contextlib.ExitStack()
         self.thread: threading.Thread | None = None  # the one that started the watching
+        self.on_becoming_a_rank: Callable[[], object] = lambda: None
         self._is_awaited = False
 
     def start(self) -> None:
@@ -202,9 +203,12 @@ class Member:
             entry = _with_run(entry, self.watch.run)
         if self.patcher:
             entry = _with_patcher(entry, self.patcher)
+        is_new_rank = self.entry.rank is None and entry.rank is not None
         self.entry = entry
         if entry.pid == os.getpid():
             self.job.ledger.write(entry)
+            if is_new_rank:
+                self.on_becoming_a_rank()
 
 
 # %% ../../nbs/launching/05_members.ipynb #fork-functions
@@ -277,6 +281,8 @@ def leave(error: BaseException | None) -> None:
         member.entry = replace(member.entry, fault=f"A signal ended process {os.getpid()} early.")
     try:
         member.close(error)
+    except KeyboardInterrupt:  # the process was ending anyway, and its result stays missing
+        pass
     except Exception:
         log.exception("ampinspect could not finish, because of a fault of its own.")
 

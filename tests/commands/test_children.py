@@ -110,6 +110,16 @@ def test_torchrun_also_with_a_launcher_on_each_rank(inner):
     assert done.stderr.count("[ampinspect]") == 2, done.stderr
 
 
+OTHER_RANK = "subprocess.Popen([sys.executable, '-c', 'import trainer; trainer.train(2, True, 1)'])"
+
+
+@pytest.mark.long
+def test_a_launcher_that_is_a_rank_is_killed_for_another_ranks_failure():
+    code = f"other = {OTHER_RANK}\n    try: train(rank=0)\n    finally: other.wait(); os.kill(os.getpid(), 9)"
+    done, last = launched(code, "--trace")
+    assert last.startswith(FOUND) and done.returncode == -9 and diagnosis() == (2, 1, "0"), done.stderr
+
+
 @pytest.mark.slow
 def test_accelerate_launch():
     done, last = launched("train(2)", "accelerate", "launch", "--cpu", "--num_processes=1")

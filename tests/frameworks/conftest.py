@@ -1,11 +1,21 @@
 import random
+import sys
 
 import manual
 import pytest
 import torch
 
-manual.run("Importing them today")
+IS_OLD = sys.version_info < (3, 11)
+if not IS_OLD:
+    manual.run("Importing them today")
 torch.set_num_threads(1)
+
+
+def pytest_ignore_collect(collection_path):
+    """One file is for the environment with Python 3.10, and the others are not."""
+    if collection_path.name.startswith("test_") and (collection_path.name == "test_own_ranks.py") != IS_OLD:
+        return True
+    return None
 
 
 @pytest.fixture(autouse=True)

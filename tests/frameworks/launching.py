@@ -2,12 +2,18 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
 LAUNCHER = ("-m", "ampinspect", "run")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def python(*arguments, shims=""):
@@ -24,6 +30,18 @@ def python(*arguments, shims=""):
     )
     assert "a fault of its own" not in done.stderr and "Could not write" not in done.stderr, done.stderr
     return done
+
+
+def last_line(done):
+    """The launcher's, which ends the job's standard error and is its only one."""
+    assert done.stderr.count("The report is") <= 1, done.stderr[-8000:]
+    return done.stderr.splitlines()[-1]
+
+
+def source_line():
+    """The line of code that a launched run has named."""
+    found = json.loads(Path("ampinspect-out/diagnosis.json").read_text())
+    return Path(found["file"]).read_text().splitlines()[found["line"] - 1]
 
 
 def diagnosis(done):

@@ -2,18 +2,17 @@
 
 import contextlib
 import json
-import socket
+from pathlib import Path
 
 import pytest
-from launching import HERE, python
+from launching import HERE, LAUNCHER, diagnosis, free_port, last_line, python, source_line
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     """For each scenario, what each of the two ranks saw."""
     (folder := tmp_path_factory.mktemp("zero")).joinpath("patch.json").write_text('{"version": 1, "modules": ["1"]}')
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     with contextlib.chdir(folder):
         done = python(*torchrun, HERE / "train_zero.py", shims="deepspeed")
@@ -48,5 +47,16 @@ def test_all_ranks_heal_with_one_patch(ranks, stage):
     assert ranks[f"{stage} heals"]["kept"] == [["1"]] * 2 and ranks[f"{stage} heals"]["losses"][1].count("nan") == 1
 
 
-def test_stage_3_is_said_to_be_unwatched_and_runs_on(ranks):
-    assert "ZeRO stage 3" in ranks["3 engine"]["text"][0] and ranks["3 engine"]["losses"] == ranks["3 None"]["losses"]
+def test_stage_3_reports_the_failure_and_runs_on_unchanged(ranks):
+    watched, bare = ranks["3 engine"], ranks["3 None"]
+    assert [found[:2] for found in watched["found"]] == [[10, 1]] * 2, watched["text"]
+    assert (watched["losses"], watched["weights"]) == (bare["losses"], bare["weights"])
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_deepspeed_command_under_the_launcher(stage):
+    Path("hosts").write_text("localhost slots=2\n")
+    ranks = ["--hostfile=hosts", "--no_ssh_check", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    done = python(*LAUNCHER, "deepspeed", *ranks, HERE / "train_plain_zero.py", stage, shims="deepspeed")
+    assert diagnosis(done) == ("down", "overflow") and source_line().endswith("# origin") and done.returncode == 0
+    assert last_line(done).startswith("[ampinspect] Step 3: fp16 overflow in down") and "On rank 1" in done.stderr

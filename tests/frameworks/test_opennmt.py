@@ -7,36 +7,10 @@ import torch
 from launching import LAUNCHER, diagnosis, python
 from onmt import train_single
 from onmt.bin import train
+from opennmt_job import CULPRIT, LAST, plant_an_overflow, write_config
 
 from ampinspect.checkpoints.reading import read_checkpoint
 from ampinspect.numerics.autocast import cuda_numerics
-
-CONFIG = """
-data: {corpus: {path_src: train.src, path_tgt: train.tgt}}
-src_vocab: vocab.txt
-tgt_vocab: vocab.txt
-save_model: checkpoints/model
-save_checkpoint_steps: 2
-model_dtype: fp16
-optim: adam
-learning_rate: 0.001
-batch_size: 8
-bucket_size: 64
-num_workers: 0
-seed: 1
-encoder_type: transformer
-decoder_type: transformer
-position_encoding: true
-layers: 2
-heads: 2
-hidden_size: 16
-word_vec_size: 16
-transformer_ff: 32
-label_smoothing: 0.1
-param_init: 0
-param_init_glorot: true
-"""
-LAST, CULPRIT = "checkpoints/model_step_6.pt", "decoder.transformer_layers.0.feed_forward.w_2"
 
 
 @pytest.fixture(autouse=True)
@@ -46,8 +20,7 @@ def six_steps(project, monkeypatch):
     monkeypatch.setattr(torch.cuda.amp, "GradScaler", lambda: torch.amp.GradScaler("cpu", 128.0))
     monkeypatch.setattr(train_single, "build_model", train_single.build_model)  # the manual's script replaces it
     monkeypatch.setattr(sys, "argv", ["onmt_train", "-config", "config.yaml", "-train_steps", "6"])
-    Path("config.yaml").write_text(CONFIG)
-    Path("vocab.txt").write_text("".join(f"w{number}\t1\n" for number in range(20)))
+    write_config()
     with cuda_numerics(torch.device("cpu")):
         train.main()
 
@@ -66,10 +39,7 @@ def test_a_healthy_checkpoint_resumes():
 
 
 def plant():
-    saved = torch.load(LAST)
-    for name in ("w_1", "w_2"):
-        saved["model"][f"decoder.transformer_layers.0.feed_forward.{name}.weight"] *= 500
-    torch.save(saved, LAST)
+    plant_an_overflow()
     sys.argv[-1:] = ["12", "-train_from", LAST]
 
 

@@ -39,5 +39,10 @@ def deepspeed():
     mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None).start()
 
 
-if shim := os.environ.get("SHIMS"):
+shim = os.environ.get("SHIMS", "")
+if shim.startswith("two_gpus."):
+    import two_gpus
+
+    getattr(two_gpus, shim.partition(".")[2])()
+elif shim:
     {"fairseq": fairseq, "opennmt": opennmt, "deepspeed": deepspeed}[shim]()

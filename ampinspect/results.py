@@ -72,6 +72,15 @@ class Results:
             self._new[name] = data
         return self.folder / name
 
+    def adopt(self, diagnoses: Collection[str]) -> None:
+        """If the folder has one of these diagnoses, which other ranks of this job have written, it is this run's."""
+        there = _content_of(self.folder / DIAGNOSIS_NAME)
+        if there in [text.encode(errors="backslashreplace") for text in diagnoses]:
+            for name in (DIAGNOSIS_NAME, REPORT_NAME):
+                content = _content_of(self.folder / name)
+                if content:
+                    self._written[name] = content
+
     def publish(self, keep: Collection[str] = ()) -> None:
         """Write what was added, and move other runs' results to backups. Those named in `keep` are not moved."""
         if not self._new:

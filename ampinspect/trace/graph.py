@@ -129,6 +129,11 @@ class Storages:
         blank = None if storage in self.written else self._allocated.get(storage)
         return None if blank and not blank.kernel else self.get(tensor)
 
+    def is_awaited(self, tensor: torch.Tensor) -> bool:
+        """Whether a collective writes this tensor, and nothing has used it yet."""
+        blank = self._allocated.get(self._backlog.storage_of(tensor))
+        return bool(blank and blank.kernel == RECEIVED)
+
     def overwritten(self, tensor: torch.Tensor, blank: Node) -> None:
         """An op that we cannot look into writes this tensor, perhaps later. It is read when it is next used."""
         storage = self._backlog.storage_of(tensor)

@@ -21,6 +21,9 @@ from ampinspect.torch_internals import (
     is_freed,
     is_tracing,
     local_shard,
+    no_autocast,
+    no_function_modes,
+    untraced,
 )
 
 from ..backends import plain_names
@@ -195,6 +198,15 @@ class LiveRecorder(OpRecorder):
             return False
         return not (stepping() or is_capturing_graph() or is_tracing() or is_faking() or torch.compiler.is_compiling())
 
+    def catch_up(self) -> None:
+        """Read what has been recorded, because its memory is about to go."""
+        if self.is_recording:
+            try:
+                with self._lock, untraced(), no_function_modes(), no_autocast():
+                    self._graph.catch_up()
+            except Exception as error:
+                self._on_fault(error)
+
     def ignores(self, op: OpOverload) -> bool:
         return not (self.is_recording and isinstance(op, OpOverload))
 
@@ -211,6 +223,8 @@ class LiveRecorder(OpRecorder):
 
     def _try_to_record(self, op: OpOverload, args: Any, kwargs: Any, run: _Once) -> None:
         try:
+            if op is torch.ops.aten.copy_.default and self._ends_a_collective(*args[:2]):
+                return
             if op.namespace == "aten":
                 self.record(op, args, kwargs, run)
             elif op.namespace not in ("profiler", "prim"):
@@ -220,6 +234,15 @@ class LiveRecorder(OpRecorder):
                 raise
             self._on_fault(error)
             self.is_stopped = True
+
+    def _ends_a_collective(self, target: torch.Tensor, source: torch.Tensor) -> bool:
+        """A backend may receive into a buffer of its own, and copy from that when the result is waited for."""
+        storages = self._graph.storages
+        with self._lock:
+            if not (is_dense(target) and is_dense(source) and storages.is_awaited(target)):
+                return False
+            self._graph.catch_up()
+            return storages.is_awaited(target) and storages.known(source) is None
 
     def _record_opaque(self, op: OpOverload, args: Any, kwargs: Any, run: _Once) -> None:
         """The lock is not held while the op runs, since a collective may wait for another thread's."""

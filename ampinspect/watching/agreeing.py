@@ -68,6 +68,7 @@ class News:
 
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
+        self.blind_spot: str | None = None  # another rank's
         self.trace_wanted: tuple[int, int] | None = None  # by another rank: its first failed step, and its latest
 
     def first_to_say(self, diagnosis: Diagnosis) -> Said:
@@ -83,6 +84,10 @@ class News:
     def ask_for_trace(self, since: int, step: int) -> None:
         self._post(dict(trace=[since, step]))
 
+    def admit(self, blind_spot: str) -> None:
+        """The job gets no verdict of health if any rank has none."""
+        self._post(dict(blind_spot=f"On rank {self.peers.rank}: {blind_spot}"))
+
     def heard(self, now: bool) -> list[Said]:
         """The other ranks' new reports."""
         board = self.peers.board
@@ -90,6 +95,8 @@ class News:
         for message in board.news(now) if board else ():
             if "trace" in message:
                 self.trace_wanted = tuple(message["trace"])
+            elif "blind_spot" in message:
+                self.blind_spot = self.blind_spot or message["blind_spot"]
             elif message["speaker"] != self.peers.rank:
                 reports.append(Said.from_message(message))
         return reports

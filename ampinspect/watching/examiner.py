@@ -79,7 +79,7 @@ def _note_suspect(journal: Journal, incident: Incident, examined: Examined) -> N
         journal.unchecked_skips -= 1
     elif examined.is_cleared:
         journal.unchecked_results -= 1
-    elif is_skip and not incident.is_shared and not journal.blind_spot:  # a rank may only have received it
+    elif is_skip and (incident.is_only_copy or not incident.is_shared) and not journal.blind_spot:
         why = f"its replay raised {examined.error}" if examined.error else "no replay repeated it"
         why = why if incident.held else incident.why_not_held
         journal.blind_spot = f"The overflow in step {incident.step:,} may be more than back-off, but {why}."

@@ -42,6 +42,7 @@ class Incident:
     other_model: HeldStep | None = None  # the call of a model that is not watched, if that gave NaN
     why_not_held: str = "the step was not recorded"
     is_shared: bool = False  # whether every rank has it
+    is_only_copy: bool = False  # whether no other rank holds it, so that this replay is the job's only check
     claim: Claim = Claim.FORWARD
 
     @property

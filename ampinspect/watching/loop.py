@@ -146,14 +146,28 @@ def _look_at_the_rest(
         steps.clock.end_step()
     if is_last and steps.last_skip and len(triage.skipped) >= _SKIPS_WORTH_A_LAST_LOOK:
         responder.act_alone(triage.case_of(steps.last_skip, steps.clock.now.number - 1, stage, is_last=True))
-    board = run.reporter.news.peers.board
-    if board and ends_the_run:
-        board.sign_off(waits=run.reporter.rank == 0)  # whose last line is the job's
-        responder.hear_news(now=True)
+    if ends_the_run:
+        _sign_off(steps, run, "seen")
     if stage is Run.MAY_REPLAY:
         responder.examine()
         responder.hear_news(now=True)
     steps.healer.check()
+
+
+def _sign_off(steps: Steps, run: WatchedRun, stage: str) -> None:
+    """Rank 0's last line is the job's, so it waits a moment for what the others know."""
+    news = run.reporter.news
+    journal = run.journal
+    board = news.peers.board
+    if board is None:
+        return
+    doubt = journal.blind_spot or journal.doubt or (run.trace and run.trace.blind_spot)
+    if doubt:
+        news.admit(doubt)
+    board.sign_off(stage, waits=run.reporter.rank == 0)
+    steps.responder.hear_news(now=True)
+    if not doubt:
+        journal.blind_spot = news.blind_spot
 
 
 def _check_weights(steps: Steps, run: WatchedRun, copies: Mapping[str, nn.Module]) -> None:
@@ -209,7 +223,9 @@ class Loop:
                 steps.end_if_skipped()
                 steps.last_skip = None
             if torch.is_grad_enabled() or is_taping_thread():
-                steps.saw_passes([*filter(None, [pending.ending(None)]), *pending.piled_up()])
+                steps.saw_passes(
+                    [*filter(None, [pending.ending(None)]), *pending.piled_up(now=steps.responder.window.is_near)]
+                )
                 steps.responder.trace_with_the_others()
                 call = self.recorder.begin(name, args, kwargs)
         if call is None:
@@ -292,6 +308,8 @@ class Loop:
                 self.steps, run, run.settings.stage(is_over), error, leaving, is_last=True, ends_the_run=is_over
             )
             _check_weights(self.steps, run, self.copies)
+            if is_over:
+                _sign_off(self.steps, run, "examined")
         self._guard.is_over = True
 
     def __del__(self) -> None:

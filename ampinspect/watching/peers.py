@@ -70,11 +70,11 @@ class Board:
                 return json.loads(self._store.compare_set(f"first/{key}", "", json.dumps(message)))
         return message
 
-    def sign_off(self, waits: bool) -> None:
-        """This rank has posted all that it saw. If it `waits`, the others get a few seconds to do the same."""
-        self.count("done", 1)
+    def sign_off(self, stage: str, waits: bool) -> None:
+        """This rank has posted all that it has at this stage. If it `waits`, the others get a few seconds to do the same."""
+        self.count(stage, 1)
         deadline = time.monotonic() + ROLL_CALL
-        while waits and self.count("done") < self.count("opened") and time.monotonic() < deadline:
+        while waits and self.count(stage) < self.count("opened") and time.monotonic() < deadline:
             time.sleep(0.01)
 
     @contextlib.contextmanager

@@ -286,9 +286,9 @@ class Pending:
         self.calls = [call for call in self.calls if not call.answered]
         self._used = [one for one in self._used if one.use is not _Use.OUTPUT or one.value.entry not in entries]
 
-    def piled_up(self) -> list[Pass]:
-        """The non-finite passes whose graphs are gone. Empty until enough results are pending to justify a sync."""
-        if len(self.calls) + len(self._used) < self._limit:
+    def piled_up(self, now: bool = False) -> list[Pass]:
+        """The non-finite passes whose graphs are gone. Unless wanted `now`, they wait until a sync is worth it."""
+        if len(self.calls) + len(self._used) < self._limit and not now:
             return []
         found = self.bad_passes(lambda call: not call.has_graph)
         self._limit = max(_MOST_WAITING, 2 * (len(self.calls) + len(self._used)))

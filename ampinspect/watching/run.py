@@ -59,6 +59,10 @@ class Settings:
 
 
 # %% ../../nbs/watching/29_run.ipynb #run-class
+def _json_of(diagnosis: Diagnosis) -> str:
+    return json.dumps(diagnosis.to_dict(), indent=2) + "\n"
+
+
 class WatchedRun:
     """What one watcher knows. It may share its `results` with the launcher's."""
 
@@ -117,7 +121,8 @@ class WatchedRun:
         is_wanted = settings.launched or settings.max_captures > 0
         # With the diagnosis, a later fix of this rank's joins the other rank's files.
         if first and is_wanted and (self.reporter.speaks_for(first) or results.has_news):
-            results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
+            results.adopt(list(map(_json_of, self.reporter.heard)))
+            results.add(DIAGNOSIS_NAME, _json_of(first))
         config = results.folder / CONFIG_NAME
         backend = self.job() if self.job else None
         for path in filter(None, [config, settings.patch]):

@@ -16,6 +16,7 @@ from ..replay.update import all_finite, gradients_of
 from ..torch_internals import unsaved_buffers
 from ..trace.ops import Place
 from .calls import is_broken
+from .claims import claim_of
 from .policy import Sign, sign_of_skip
 from .recorder import Pass, PassKind, Recorder
 from .recordings import recipe_of
@@ -33,7 +34,7 @@ def _sign_of_training(done: Pass, recorder: Recorder, skipped: Sequence[float], 
     outcome = done.outcome
     if outcome.symptom is Symptom.STATE and unsaved_buffers(recorder.backend.model).issuperset(outcome.spoiled):
         return Sign.SUSPECT
-    if outcome.symptom is not Symptom.GRADIENTS or not recipe_of(recorder.backend, done).scales_loss:
+    if claim_of(done).is_before_backward or not recipe_of(recorder.backend, done).scales_loss:
         return Sign.FAILED
     can_replay = can_replay and not done.scale_in_loss  # a replay cannot lower a scale that is on the tape
     arrived = [gradient for gradients in done.arrived.values() for gradient in gradients.values()]

@@ -32,7 +32,7 @@ from ampinspect.torch_internals import (
 
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.traced import Harm
-from ..distributed_internals import in_dry_run
+from ..distributed_internals import before_resizing, in_dry_run
 from ..errors import TrainingFailure, error_text, log
 from ..nested import op_tensors
 from ..replay.job import parameters_of
@@ -118,6 +118,7 @@ class _Switch:
         is_due = self.steps is None or step in self.steps
         if is_due and not self.is_on and (self.steps is None or not dispatch_mode_active()):
             self._undo.enter_context(eager_when_needed(self._saw_compiled_code))
+            self._undo.enter_context(before_resizing(self._recorder.catch_up))
             drop_modes_at_thread_end()
             self._recorder.__enter__()  # type: ignore[no-untyped-call]
             self._undo.callback(leave_mode, self._recorder)
@@ -395,6 +396,11 @@ class TraceWindow:
         if self.trace is None or step > self._last_step or self._calls > _MOST_CALLS:
             self.since = None
         self.close_if_done()
+
+    @property
+    def is_near(self) -> bool:
+        """Whether steps are being traced, or are about to be."""
+        return self.since is not None
 
     def saw_healthy_step(self) -> None:
         if self._peers.board is None:  # or else this rank may be making what fails on another

@@ -200,10 +200,6 @@ class Triage:
 
 
 # %% ../../nbs/watching/30_triage.ipynb #trace-functions
-def _wants_the_trace(run: WatchedRun) -> bool:
-    return not run.trace and any(map(is_unexplained, run.findings.failures))
-
-
 def _use_the_trace(case: Case, triage: Triage, window: TraceWindow, run: WatchedRun) -> None:
     findings = run.findings
     if window.trace is None or window.since is None:
@@ -281,6 +277,11 @@ class Responder:
             self._use(report)
         return reports
 
+    @property
+    def wants_the_trace(self) -> bool:
+        """Whether a failure is unexplained, and would be traced if it came again."""
+        return not self._run.trace and any(map(is_unexplained, self._run.findings.failures))
+
     def hear_news(self, now: bool = False) -> None:
         reporter = self._run.reporter
         reporter.listen(now)
@@ -290,16 +291,16 @@ class Responder:
     def trace_with_the_others(self) -> None:
         """Before a call. The rank that makes a value may see nothing wrong, so it traces when another rank does."""
         run = self._run
-        run.reporter.listen(now=_wants_the_trace(run))
+        run.reporter.listen(now=self.wants_the_trace)
         wanted = run.reporter.news.trace_wanted
         run.reporter.news.trace_wanted = None
         if wanted and run.journal.step <= wanted[1] + MOST_TRACED_STEPS:
             self._start_tracing(wanted[0])
-        if self.window.since is not None and not _wants_the_trace(run):
+        if self.window.since is not None and not self.wants_the_trace:
             self.window.since = None
 
     def _start_tracing(self, since: int) -> None:
-        if _wants_the_trace(self._run) and self.window.since is None:
+        if self.wants_the_trace and self.window.since is None:
             self.window.since = since
 
     def _up_to_date(self, case: Case) -> Case:
@@ -326,6 +327,7 @@ class Responder:
         if isinstance(whole, str):
             incident.why_not_held = whole
         else:
+            incident.is_only_copy = self._backend.sharded()
             _copy_the_step(incident, case, self._triage.recorder, whole, examiner.waiting)
         if case.run is not Run.NEVER_REPLAYS:
             examiner.keep(incident)
@@ -335,7 +337,7 @@ class Responder:
 
     def _finish(self, case: Case, replays: bool) -> bool:
         has_failed = case.sign is Sign.FAILED
-        if case.action is Action.TRACE and _wants_the_trace(self._run):
+        if case.action is Action.TRACE and self.wants_the_trace:
             since = self._triage.streaks.start_of((case.look, case.sign))
             self._start_tracing(since)
             self._run.reporter.news.ask_for_trace(since, case.step)

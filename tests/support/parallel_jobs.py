@@ -20,7 +20,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import ampinspect
 
-STEPS = 9
+STEPS = 12
 
 
 class Scenario(NamedTuple):
@@ -65,7 +65,7 @@ class Block(nn.Module):
         self.after = {"experts": Exchange.apply, "partial sums": Sum.apply}.get(kind, torch.positive)
 
     def forward(self, x):
-        hidden = self.up(self.before(x)).relu()
+        hidden = nn.functional.leaky_relu(self.up(self.before(x)))
         update = self.down(hidden)  # overflow
         size = update.float().square().sum(-1, keepdim=True).sqrt()  # sqrt
         return x + self.after(update) + size * 1e-3  # sum

@@ -95,6 +95,20 @@ class Guard:
 
 
 # %% ../../nbs/watching/32_loop.ipynb #observed-function
+def _begun(steps: Steps, name: str, args: Any, kwargs: Any) -> ModuleCall | None:
+    """Look at what has come before this call, and note it. `None` for another thread's call without gradients."""
+    pending = steps.recorder.pending
+    if torch.is_grad_enabled():
+        steps.end_if_skipped()
+        steps.last_skip = None
+    elif not is_taping_thread():
+        return None
+    raised = pending.ending(None)
+    steps.saw_passes([*filter(None, [raised]), *pending.piled_up(now=steps.responder.window.is_near)])
+    steps.responder.tracing.join_the_others()
+    return steps.recorder.begin(name, args, kwargs)
+
+
 def _observed(steps: Steps, guard: Guard, module: nn.Module, call: ModuleCall, work: Callable[[], Any]) -> Any:
     gauges = steps.gauges
     if call.grad and call.training and gauges.sampler.is_due(steps.clock.now.number):
@@ -219,15 +233,7 @@ class Loop:
         call = None
         with self._guard():
             self._updates.catch_up_with_compiled()
-            if torch.is_grad_enabled():
-                steps.end_if_skipped()
-                steps.last_skip = None
-            if torch.is_grad_enabled() or is_taping_thread():
-                steps.saw_passes(
-                    [*filter(None, [pending.ending(None)]), *pending.piled_up(now=steps.responder.window.is_near)]
-                )
-                steps.responder.trace_with_the_others()
-                call = self.recorder.begin(name, args, kwargs)
+            call = _begun(steps, name, args, kwargs)
         if call is None:
             return work()
         output = _observed(steps, self._guard, module, call, work)

@@ -71,7 +71,7 @@ class Board:
         return message
 
     def sign_off(self, stage: str, waits: bool) -> None:
-        """This rank has posted all that it has at this stage. If it `waits`, the others get a few seconds to do the same."""
+        """This rank has posted all that it has at this stage. If it `waits`, the others get a moment to do so."""
         self.count(stage, 1)
         deadline = time.monotonic() + ROLL_CALL
         while waits and self.count(stage) < self.count("opened") and time.monotonic() < deadline:

@@ -477,19 +477,24 @@ class PassReader:
 
 
 # %% ../../nbs/watching/03_recorder.ipynb #deepest
+_PATHS = 8  # most end at once, in a weight
+
+
 def _deepest_gradients(loss: torch.Tensor) -> list[torch.Tensor]:
-    """A list that backward fills with the ends of the gradients at one of the graph's oldest nodes."""
+    """A list that backward fills with the ends of the gradients far down the graph. Only a few paths are walked."""
     found: list[torch.Tensor] = []
 
     def note(gradients: Any) -> None:
-        found[:] = [ends for ends in map(ends_of, op_tensors(gradients)) if ends is not None]
+        found.extend(ends for ends in map(ends_of, op_tensors(gradients)) if ends is not None)
 
-    node = loss.grad_fn
-    while node:
-        earlier = [one for one, _ in node.next_functions if one and one.next_functions]
-        if not earlier:
-            node.register_prehook(note)
-        node = min(earlier, key=node_number, default=None)
+    deepest: list[Any] = []
+    level = [loss.grad_fn] if loss.grad_fn else []
+    while level:
+        deepest = level
+        earlier = {one for node in level for one, _ in node.next_functions if one and one.next_functions}
+        level = sorted(earlier, key=node_number)[:_PATHS]
+    for node in deepest:
+        node.register_prehook(note)
     return found
 
 

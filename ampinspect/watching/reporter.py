@@ -25,7 +25,7 @@ from .replaying import Staged
 from .saving import CaptureFiles
 
 
-# %% ../../nbs/watching/39_reporter.ipynb #reporter-class
+# %% ../../nbs/watching/39_reporter.ipynb #failed-step
 class FailedStep(NamedTuple):
     """What `inspect()` opens."""
 
@@ -44,6 +44,7 @@ def _about_capture(report: Report, incident: Incident | None) -> str:
     )
 
 
+# %% ../../nbs/watching/39_reporter.ipynb #reporter-class
 class Reporter:
     """Makes the failures of one run known. `publish` is called whenever the findings have changed."""
 

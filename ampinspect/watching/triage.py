@@ -200,18 +200,61 @@ class Triage:
 
 
 # %% ../../nbs/watching/30_triage.ipynb #trace-functions
-def _use_the_trace(case: Case, triage: Triage, window: TraceWindow, run: WatchedRun) -> None:
-    findings = run.findings
-    if window.trace is None or window.since is None:
-        return
-    traced = window.trace.explain(case.step, case.done.outcome, triage.recorder.parameters)
-    if traced is None or traced.op is None or not traced._is_origin:
-        return
-    if not findings.is_explained_at(window.since):
-        evidence = (*traced._evidence, f"This was traced in step {traced.step:,}, which failed in the same way.")
-        traced = replace(traced, step=min(window.since, traced.step), _evidence=evidence)
-    run.reporter.report(with_growth(traced, triage.updates.facts().growth))
-    window.since = None
+_ANY_RANK = "on any rank"  # the look of a streak whose failures may go from rank to rank
+
+
+class Tracing:
+    """Decides when the ranks trace their real steps, and reports what that shows."""
+
+    def __init__(self, triage: Triage, run: WatchedRun) -> None:
+        self._news = run.reporter.news
+        self.window = TraceWindow(lambda: run.journal.step, triage.recorder.backend.name_of, self._news.peers)
+        self._triage = triage
+        self._run = run
+
+    def saw_failure(self, case: Case) -> None:
+        if case.action is Action.TRACE and self._is_wanted:
+            since = self._triage.streaks.start_of((case.look, case.sign))
+            self._start(since)
+            self._news.ask_for_trace(since, case.step)
+        else:
+            self._explain(case)
+
+    def saw_failure_on_any_rank(self, case: Case) -> None:
+        streaks = self._triage.streaks
+        if decide(Sign.FAILED, case.run, streaks.add(_ANY_RANK, case.step)) is Action.TRACE:
+            self._start(streaks.start_of(_ANY_RANK))
+
+    def join_the_others(self) -> None:
+        """Before a call. The rank that makes a value may see nothing wrong, so it traces when another rank does."""
+        self._run.reporter.listen(now=self._is_wanted)
+        wanted = self._news.trace_wanted
+        self._news.trace_wanted = None
+        if wanted and self._run.journal.step <= wanted[1] + MOST_TRACED_STEPS:
+            self._start(wanted[0])
+        if not self._is_wanted:
+            self.window.since = None
+
+    @property
+    def _is_wanted(self) -> bool:
+        return not self._run.trace and any(map(is_unexplained, self._run.findings.failures))
+
+    def _start(self, since: int) -> None:
+        if self._is_wanted and self.window.since is None:
+            self.window.since = since
+
+    def _explain(self, case: Case) -> None:
+        window = self.window
+        if window.trace is None or window.since is None:
+            return
+        traced = window.trace.explain(case.step, case.done.outcome, self._triage.recorder.parameters)
+        if traced is None or traced.op is None or not traced._is_origin:
+            return
+        if not self._run.findings.is_explained_at(window.since):
+            evidence = (*traced._evidence, f"This was traced in step {traced.step:,}, which failed in the same way.")
+            traced = replace(traced, step=min(window.since, traced.step), _evidence=evidence)
+        self._run.reporter.report(with_growth(traced, self._triage.updates.facts().growth))
+        window.since = None
 
 
 def _note_suspect(case: Case, backend: Backend, journal: Journal) -> None:
@@ -226,14 +269,12 @@ def _note_suspect(case: Case, backend: Backend, journal: Journal) -> None:
 
 
 # %% ../../nbs/watching/30_triage.ipynb #responder-class
-_ANY_RANK = "on any rank"  # the look of a streak whose failures may go from rank to rank
-
-
 class Responder:
     """Does what the cases of one job ask for. `heal` gets each report that has a patch."""
 
     def __init__(self, triage: Triage, run: WatchedRun, heal: Callable[[Report], object]) -> None:
-        self.window = TraceWindow(lambda: run.journal.step, triage.recorder.backend.name_of, run.reporter.news.peers)
+        self.tracing = Tracing(triage, run)
+        self.window = self.tracing.window
         self._triage = triage
         self._backend = triage.recorder.backend
         self._run = run
@@ -263,11 +304,8 @@ class Responder:
         if any_holds:
             with ranks.at_work():
                 self._hold(case, ranks)
-        if (
-            any_has_own
-            and decide(Sign.FAILED, case.run, self._triage.streaks.add(_ANY_RANK, case.step)) is Action.TRACE
-        ):
-            self._start_tracing(self._triage.streaks.start_of(_ANY_RANK))
+        if any_has_own:
+            self.tracing.saw_failure_on_any_rank(case)
         return self._finish(case, any_holds and case.run is Run.MAY_REPLAY) or any_has_own
 
     def examine(self) -> list[Report]:
@@ -277,31 +315,11 @@ class Responder:
             self._use(report)
         return reports
 
-    @property
-    def wants_the_trace(self) -> bool:
-        """Whether a failure is unexplained, and would be traced if it came again."""
-        return not self._run.trace and any(map(is_unexplained, self._run.findings.failures))
-
     def hear_news(self, now: bool = False) -> None:
         reporter = self._run.reporter
         reporter.listen(now)
         while reporter.patches:
             self._use(reporter.patches.pop(0))
-
-    def trace_with_the_others(self) -> None:
-        """Before a call. The rank that makes a value may see nothing wrong, so it traces when another rank does."""
-        run = self._run
-        run.reporter.listen(now=self.wants_the_trace)
-        wanted = run.reporter.news.trace_wanted
-        run.reporter.news.trace_wanted = None
-        if wanted and run.journal.step <= wanted[1] + MOST_TRACED_STEPS:
-            self._start_tracing(wanted[0])
-        if self.window.since is not None and not self.wants_the_trace:
-            self.window.since = None
-
-    def _start_tracing(self, since: int) -> None:
-        if self.wants_the_trace and self.window.since is None:
-            self.window.since = since
 
     def _up_to_date(self, case: Case) -> Case:
         if case.action is Action.RECORD:
@@ -337,12 +355,8 @@ class Responder:
 
     def _finish(self, case: Case, replays: bool) -> bool:
         has_failed = case.sign is Sign.FAILED
-        if case.action is Action.TRACE and self.wants_the_trace:
-            since = self._triage.streaks.start_of((case.look, case.sign))
-            self._start_tracing(since)
-            self._run.reporter.news.ask_for_trace(since, case.step)
-        elif has_failed:
-            _use_the_trace(case, self._triage, self.window, self._run)
+        if has_failed:
+            self.tracing.saw_failure(case)
         elif case.sign is Sign.SUSPECT:
             _note_suspect(case, self._backend, self._run.journal)
         reports = self.examine() if replays else []

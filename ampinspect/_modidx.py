@@ -744,6 +744,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'ampinspect.errors.did_you_mean': ('errors.html#did_you_mean', 'ampinspect/errors.py'),
                                    'ampinspect.errors.error_text': ('errors.html#error_text', 'ampinspect/errors.py'),
                                    'ampinspect.errors.is_out_of_memory': ('errors.html#is_out_of_memory', 'ampinspect/errors.py'),
+                                   'ampinspect.errors.no_warnings': ('errors.html#no_warnings', 'ampinspect/errors.py'),
                                    'ampinspect.errors.raising_frame': ('errors.html#raising_frame', 'ampinspect/errors.py'),
                                    'ampinspect.errors.some_of': ('errors.html#some_of', 'ampinspect/errors.py'),
                                    'ampinspect.errors.whole_number': ('errors.html#whole_number', 'ampinspect/errors.py')},

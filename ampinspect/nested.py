@@ -4,6 +4,7 @@
 
 # %% ../nbs/03_nested.ipynb #imports
 import copy
+import copyreg
 import dataclasses
 import itertools
 import operator
@@ -27,8 +28,9 @@ def parts_of(thing: Any) -> dict[Any, Any]:
         return dict(thing.items())
     if isinstance(thing, SEQUENCES):
         return dict(enumerate(thing))
-    state = object.__getstate__(thing) if hasattr(type(thing), "__slots__") else None
-    return dict(getattr(thing, "__dict__", {})) | (state[1] if isinstance(state, tuple) else {})
+    slots = copyreg._slotnames(type(thing)) if hasattr(type(thing), "__slots__") else ()  # type: ignore[attr-defined]
+    filled = {name: getattr(thing, name) for name in slots if hasattr(thing, name)}
+    return dict(getattr(thing, "__dict__", {})) | filled
 
 
 def set_parts(thing: Any, parts: dict[Any, Any]) -> None:

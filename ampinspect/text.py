@@ -22,7 +22,7 @@ def number(value: float | None) -> str:
         return "-"
     if math.isnan(value):
         return "NaN"
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:z.3g}"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value + 0:.3g}"  # adding 0 turns -0 into 0
 
 
 def percent(share: float | None) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from typing_extensions import NotRequired, TypedDict, get_type_hints
+from typing_extensions import NotRequired, TypedDict, get_type_hints, is_typeddict
 
 # %% ../../nbs/capture/04_schema.ipynb #call-types
 Link = tuple[int, str]
@@ -128,7 +128,7 @@ def _fields_of(kind: Any) -> dict[str, Any]:
 def _fits(value: Any, kind: Any) -> bool:
     origin = typing.get_origin(kind)
     arguments = typing.get_args(kind)
-    if typing.is_typeddict(kind):
+    if is_typeddict(kind):
         return isinstance(value, Mapping) and not _bad_fields(value, kind)
     if origin in (types.UnionType, typing.Union):
         return any(_fits(value, one) for one in arguments)

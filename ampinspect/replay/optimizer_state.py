@@ -6,7 +6,6 @@
 import contextlib
 import copy
 import inspect
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..errors import no_warnings
 from ..interrupts import Restoring, WeakTable
 from ..state.rng import RngState
 from ..torch_internals import untraced, without_step_hooks
@@ -48,7 +48,7 @@ def following_keys(optimizer: Optimizer, group: int, weight: torch.Tensor) -> fr
         known = _FOLLOWING[optimizer] = {}
     if (group, weight.ndim) not in known:
         known[group, weight.ndim] = None
-        quiet = warnings.catch_warnings(action="ignore")
+        quiet = no_warnings()
         with Restoring(RngState.now(weight.device).restore), untraced(), quiet, contextlib.suppress(Exception):
             state = _sample_state(optimizer, optimizer.param_groups[group], weight)
             in_fp16 = (key for key, value in state.items() if getattr(value, "dtype", None) == torch.float16)

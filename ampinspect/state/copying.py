@@ -6,7 +6,6 @@
 import contextlib
 import copy
 import itertools
-import warnings
 from collections.abc import Callable, Collection, Sized
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..errors import no_warnings
 from ..nested import SCALARS, Contents, parts_of, with_parts
 from .kinds import MAX_OBJECTS, Generators, is_plain_data
 from .owned import table_of
@@ -49,7 +49,7 @@ class Copier:
             if isinstance(thing, Generators) or (type(thing) is np.ndarray and thing.size <= MAX_OBJECTS):
                 return copy.deepcopy(thing)
             if isinstance(thing, _COPYABLE_ITERATORS):
-                with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                with no_warnings(DeprecationWarning):
                     return copy.copy(thing)
             if is_plain_data(thing, self._packages):
                 parts = parts_of(thing)

@@ -9,7 +9,6 @@ import itertools
 import math
 import re
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from html import escape
@@ -20,7 +19,7 @@ import torch
 from torch import nn
 
 from ..diagnose.diagnosis import GraphOp
-from ..errors import UsageError
+from ..errors import UsageError, no_warnings
 from ..health.headroom import HeadroomRow, Survey, bits_text, computed
 from ..health.monitor import LOW_HEADROOM_BITS
 from ..measure.modes import ModuleStack
@@ -118,7 +117,7 @@ class _Wiring(Probe):
         limit = sys.getrecursionlimit()
         try:
             sys.setrecursionlimit(limit + len(nodes))  # torchviz calls itself once for each op in a chain
-            with warnings.catch_warnings(action="ignore"):  # it uses distutils, which warns
+            with no_warnings():  # it uses distutils, which warns
                 from torchviz import make_dot
 
                 source = make_dot(loss).source

@@ -66,7 +66,7 @@ def picture(figure: Plot, description: str, portable: bool) -> str:
 
 
 # %% ../../nbs/ui/02_pictures.ipynb #axes-helpers
-POWERS = FuncFormatter(lambda exponent, _: f"2^{exponent:zg}")
+POWERS = FuncFormatter(lambda exponent, _: f"2^{exponent + 0:g}")
 
 
 def step_axis(axes: Axes, steps: Sequence[int]) -> None:

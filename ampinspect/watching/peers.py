@@ -87,6 +87,8 @@ class Board:
 
 # %% ../../nbs/watching/35_peers.ipynb #peers
 _STARTED = collections.Counter[str]()
+if hasattr(os, "register_at_fork"):  # a forked rank counts as the process that forked it does
+    os.register_at_fork(after_in_child=_STARTED.clear)
 
 
 class Peers:

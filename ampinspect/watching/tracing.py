@@ -348,7 +348,7 @@ class LiveTrace:
             return
         self._is_closed = True
         try:
-            if self.is_on and not self._trace.recorder.is_stopped:
+            if self.is_on and self._trace.recorder.is_recording:
                 with self._trace.looking() as harms:
                     self._last_look(harms, error)
         finally:

@@ -8,7 +8,6 @@ import os
 import pickle
 import random
 import shutil
-import warnings
 import zipfile
 
 import numpy as np
@@ -21,6 +20,7 @@ from torch import nn
 import ampinspect
 from ampinspect import Inspector
 from ampinspect.checkpoints.reading import non_finite_weights, read_checkpoint
+from ampinspect.errors import no_warnings
 
 SAMPLES = TESTS / "data" / "checkpoints"
 TRUE = json.loads((SAMPLES / "true_values.json").read_text())
@@ -255,7 +255,7 @@ def as_distributed(weights, adam, folder):
     names = [name for name, _ in healthy_job()["model"].named_parameters()]
     state = {names[number]: moments for number, moments in adam["state"].items()}
     optimizer = {"state": state, "param_groups": [adam["param_groups"][0] | {"params": names[::-1]}]}
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         dcp.save(
             {"app": {"model": weights, "optim": optimizer, "scaler": {"scale": 64.0}}, "step": 3}, checkpoint_id=folder
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.errors import no_warnings
 from ampinspect.numerics.autocast import cuda_numerics
 
 
@@ -70,7 +70,7 @@ def experts(net, x):
 
 
 def silently(make):
-    with warnings.catch_warnings(action="ignore"):  # torch's own deprecations
+    with no_warnings():  # torch's own deprecations
         return make()
 
 

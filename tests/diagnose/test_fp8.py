@@ -1,7 +1,6 @@
 """Casts to fp8, by hand and in torchao's emulation."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from helpers import Apply, losses
 from torch import nn
 
 from ampinspect import Inspector
+from ampinspect.errors import no_warnings
 from ampinspect.numerics.autocast import cuda_numerics
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torchao")
@@ -46,7 +46,7 @@ def test_a_cast_that_saturates_is_not_called_healthy():
 
 
 def emulated():
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         float8 = pytest.importorskip("torchao.float8", exc_type=(ImportError, AttributeError))
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))

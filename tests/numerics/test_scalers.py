@@ -1,5 +1,4 @@
 import json
-import warnings
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.errors import no_warnings
 from ampinspect.numerics.scalers import make_scaler
 
 TRACES = json.loads((TESTS / "data/scaler_traces.json").read_text())
@@ -66,7 +66,7 @@ def test_torchs_scaler_is_matched(overflows, window):
 
 
 def test_a_cuda_scaler_works_on_a_laptop():
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         scaler = torch.amp.GradScaler("cuda")
     assert Inspector(**healthy_job(init_scale=None), scaler=scaler).step().scale == 65536
 

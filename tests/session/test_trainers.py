@@ -1,7 +1,6 @@
 """Hugging Face, PEFT, Accelerate and Lightning, as their users hold them."""
 
 import json
-import warnings
 from pathlib import Path
 
 import pytest
@@ -12,8 +11,9 @@ from trainer_jobs import WO, InOrder, Task, gpt2, t5, trainer_of, trains_in_fp16
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.errors import no_warnings
 
-with warnings.catch_warnings(action="ignore"):  # on older releases its import warns
+with no_warnings():  # on older releases its import warns
     pass
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("in_a_new_folder", "fresh_accelerate")]

@@ -3,7 +3,6 @@
 import copy
 import functools
 import random
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from usual_loop import train
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.errors import no_warnings
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
@@ -265,7 +265,7 @@ def test_what_the_loader_shares_with_the_loss_is_not_rewound():
 
 def test_a_tensor_over_a_file_that_is_mapped_read_only():
     np.save("table.npy", np.ones(3, np.float32))
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         table = torch.from_numpy(np.load("table.npy", mmap_mode="r"))
     inspector = Inspector(**healthy_job(loss_fn=lambda model, batch: (model(batch[0]) * table).mean()))
     assert inspector.run(1) is None and inspector.headroom()

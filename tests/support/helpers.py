@@ -3,7 +3,6 @@
 import copy
 import os
 import re
-import warnings
 from pathlib import Path
 
 import plain_loop
@@ -14,6 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ampinspect import Inspector
+from ampinspect.errors import no_warnings
 from ampinspect.patch.rules import Patch
 
 SUPPORT = Path(__file__).parent
@@ -36,7 +36,7 @@ def need(condition, reason):
 def scripted(module):
     if not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         return torch.jit.script(module)
 
 

@@ -1,14 +1,14 @@
 """Small models for the real trainers."""
 
-import warnings
-
 import lightning
 import torch
 import transformers
 from helpers import classify, overflowing_job
 from torch import nn
 
-with warnings.catch_warnings(action="ignore"):  # on older releases its import warns
+from ampinspect.errors import no_warnings
+
+with no_warnings():  # on older releases its import warns
     import peft
 
 WO = "encoder.block.0.layer.1.DenseReluDense.wo"

@@ -14,7 +14,6 @@ import sys
 import threading
 import time
 import types
-import warnings
 import weakref
 from contextlib import nullcontext
 
@@ -28,6 +27,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 
 import ampinspect
+from ampinspect.errors import no_warnings
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
@@ -298,7 +298,7 @@ def test_the_fast_path_stays_on(watching_it):
         model = nn.ModuleDict(dict(head=nn.Linear(8, 1), encoder=encoder if watching_it else None))
         with ampinspect.watch(model) if watched else nullcontext():
             for _ in range(3):
-                with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                with torch.no_grad(), no_warnings():
                     states = encoder(torch.randn(2, 4, 8), src_key_padding_mask=torch.arange(8).view(2, 4) > 5)
                 model["head"](states).sum().backward()
         return states

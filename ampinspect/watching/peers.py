@@ -70,11 +70,11 @@ class Board:
                 return json.loads(self._store.compare_set(f"first/{key}", "", json.dumps(message)))
         return message
 
-    def sign_off(self, waits: bool) -> None:
-        """This rank has posted all that it saw. If it `waits`, the others get a few seconds to do the same."""
-        self.count("done", 1)
+    def sign_off(self, stage: str, waits: bool) -> None:
+        """This rank has posted all that it has at this stage. If it `waits`, the others get a moment to do so."""
+        self.count(stage, 1)
         deadline = time.monotonic() + ROLL_CALL
-        while waits and self.count("done") < self.count("opened") and time.monotonic() < deadline:
+        while waits and self.count(stage) < self.count("opened") and time.monotonic() < deadline:
             time.sleep(0.01)
 
     @contextlib.contextmanager
@@ -87,6 +87,8 @@ class Board:
 
 # %% ../../nbs/watching/35_peers.ipynb #peers
 _STARTED = collections.Counter[str]()
+if hasattr(os, "register_at_fork"):  # a forked rank counts as the process that forked it does
+    os.register_at_fork(after_in_child=_STARTED.clear)
 
 
 class Peers:

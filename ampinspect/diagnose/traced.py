@@ -55,7 +55,7 @@ class Harm:
 
 
 # %% ../../nbs/diagnose/05_traced.ipynb #advice
-_TO_PROVE = "A run without --trace compares with fp32 when it ends, and searches for a fix."
+_TO_PROVE = "A run without --trace compares with fp32 when it ends, and searches for a fix, if it can replay the step."
 _MASTER_WEIGHTS = "Let the optimizer update fp32 weights, with fp32 state."
 _OUTSIDE = (
     "No traced op made it. It may be older than the trace, or come from a file, NumPy, another process or thread, "
@@ -66,6 +66,11 @@ _NO_SENDER = (
     "It came out of this collective, and no rank was seen to send any. Either the sum over the ranks overflowed, or "
     "the sender was not traced."
 )
+
+
+def as_unasked(diagnosis: Diagnosis) -> Diagnosis:
+    """The same, from a trace that has started by itself. That run is one without --trace already."""
+    return replace(diagnosis, advice=diagnosis.advice.replace(f" {_TO_PROVE}", ""))
 
 
 def _for_overflow(failure: Failure) -> str:

@@ -14,10 +14,12 @@ from ampinspect.torch_internals import (
     unsaved_buffers,
 )
 
+from ..backends import bare_name
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.traced import Harm, describe_harm
 from ..errors import Raised
 from ..nested import tensors_in
+from ..numerics.op_facts import Ops
 from ..trace.blame import Node, Origin
 from ..trace.exceptions import damaged_behind, refused_constant, surely_refused
 from ..trace.graph import RECEIVED
@@ -48,6 +50,12 @@ class HarmLog:
 
 
 # %% ../../nbs/watching/21_harms.ipynb #harms
+def _may_be_a_placeholder(tensor: torch.Tensor, node: Node) -> bool:
+    """Some models keep a buffer of one unwritten number, only to know their dtype. If it is used, that will show."""
+    is_cast = bool(node.origin and node.origin.node.kernel in Ops.CASTS)
+    return is_cast and tensor.numel() == 1 and not isinstance(tensor, nn.Parameter)
+
+
 def _earliest(harms: list[Harm]) -> Harm | None:
     return min(harms, key=lambda harm: harm.origin.node.index, default=None)
 
@@ -138,9 +146,9 @@ class Harms:
         unsaved = unsaved_buffers(model)
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             node = None if name in unsaved else self.graph.damaged(tensor)
-            if node:
+            if node and not _may_be_a_placeholder(tensor, node):
                 owner = self._locator.name_of(model.get_submodule(name.rpartition(".")[0]))
-                yield self._harm(node, name, owner)
+                yield self._harm(node, bare_name(name, keep_module=True), owner)
 
     def _saw_read(self, read: Node) -> None:
         node = damaged_behind([read])

@@ -50,7 +50,8 @@ def last_line(run: WatchedRun) -> str:
     report = run.results.path_of(REPORT_NAME)
     if report is None and not run.reporter.speaks_for(first):
         report = run.results.folder / REPORT_NAME  # that rank has written it
-    sentences = [f"{headline(first)}.", _fix_status(run)]
+    where = f", on rank {first.rank}" if run.reporter.news.peers.board else ""
+    sentences = [f"{headline(first)}{where}.", _fix_status(run)]
     if len(failures) > 1:
         sentences.append(f"The last of {len(failures)} failures: {headline(failures[-1])}.")
     if first.cause is None and not run.trace:

@@ -16,7 +16,7 @@ from ..replay.update import all_finite, gradients_of
 from ..torch_internals import unsaved_buffers
 from ..trace.ops import Place
 from .calls import is_broken
-from .claims import claim_of
+from .claims import Claim, claim_of
 from .policy import Sign, sign_of_skip
 from .recorder import Pass, PassKind, Recorder
 from .recordings import recipe_of
@@ -83,7 +83,7 @@ def _side_of_the_model(done: Pass, outputs: list[Range]) -> str:
         return "The model's output is finite."
     if not any(map(is_broken, outputs)):
         return "The model's output holds -inf, which may be a mask."
-    if any(call.got_nan() for call in done.calls):
+    if claim_of(done) is Claim.INPUT:
         return "The model's input holds NaN or inf already."
     return "The model's output is not finite, and its input has no NaN."
 

@@ -13,6 +13,7 @@ import torch
 from ..backends import Backend, Whole, is_alone, own_rank
 from ..diagnose.advice import USE_TRACE
 from ..diagnose.failure import Unexplained
+from ..diagnose.traced import as_unasked
 from ..errors import Error, error_text, log
 from ..measure.hooks import StepRecord
 from ..numerics.scalers import LossScaler, with_torch_state
@@ -253,7 +254,7 @@ class Tracing:
         if not self._run.findings.is_explained_at(window.since):
             evidence = (*traced._evidence, f"This was traced in step {traced.step:,}, which failed in the same way.")
             traced = replace(traced, step=min(window.since, traced.step), _evidence=evidence)
-        self._run.reporter.report(with_growth(traced, self._triage.updates.facts().growth))
+        self._run.reporter.report(with_growth(as_unasked(traced), self._triage.updates.facts().growth))
         window.since = None
 
 

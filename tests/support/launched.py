@@ -1,6 +1,9 @@
 """Runs small scripts under the launcher in this process, which saves importing torch for each."""
 
 import logging
+import os
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -38,6 +41,17 @@ def launching(monkeypatch):
 
     yield run
     log.setLevel(level)
+
+
+def on_two_ranks(script, *arguments):
+    """Run a script of this folder under torchrun, on loopback and under a time limit."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [*torchrun, f"--master-port={port}", Path(__file__).with_name(f"{script}.py"), *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
 
 
 OVERFLOWS, BAD_INPUT = "train(model, batch(loud=True))\n", "train(model, batch() * torch.nan)\n"

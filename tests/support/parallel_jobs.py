@@ -9,10 +9,10 @@ import logging
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from helpers import CPU_FSDP2
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -68,7 +68,7 @@ class Block(nn.Module):
         hidden = nn.functional.leaky_relu(self.up(self.before(x)))
         update = self.down(hidden)  # overflow
         size = update.float().square().sum(-1, keepdim=True).sqrt()  # sqrt
-        return x + self.after(update) + size * 1e-3  # sum
+        return x + self.after(update) + size * 1e-3
 
 
 class Net(nn.Module):
@@ -174,13 +174,15 @@ def watched(scenario, out, printed):
     bare = train(scenario)
     middle = collectives()
     printed.clear()
-    with ampinspect.watch(out=out, trace=scenario.trace) as watcher:
+    spy = mock.patch.object(dist, "gather", wraps=dist.gather)
+    with spy as gather, ampinspect.watch(out=out, trace=scenario.trace) as watcher:
         losses = train(scenario)
     added = collectives() - middle - (middle - start)
     dist.barrier()
     return dict(
         is_unharmed=losses == bare,
         added_collectives=added,
+        has_gathered=any(call.args[1] for call in gather.call_args_list),
         failures=[[one.step, one.rank, one.module, one.line, one.cause] for one in watcher.failures],
         printed=list(printed),
         text=str(watcher),
@@ -204,7 +206,8 @@ SCENARIOS = [
     Scenario("ddp", None, "scaler"),
     Scenario("ddp", None, "scaler", trace=True),
 ]
-SCENARIOS = [one for one in SCENARIOS if CPU_FSDP2 or one.kind not in ("fsdp2", "pipeline")]
+if torch.__version__ < "2.6":  # its FSDP2 needs CUDA, and its pipeline the shapes beforehand
+    SCENARIOS = [one for one in SCENARIOS if one.kind not in ("fsdp2", "pipeline")]
 
 
 def main(out):

@@ -120,6 +120,22 @@ def with_a_short_timeout(out):
     return dict(failures=len(watcher.failures), capture=bool(watcher.capture))
 
 
+def with_a_closure(out):
+    """As under Lightning, backward runs inside the optimizer's step. Rank 1 takes the root of 0 in step 2."""
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def closure():
+        optimizer.zero_grad()
+        gain = 0 if (step, torch.distributed.get_rank()) == (2, 1) else 1
+        (model(torch.ones(2)) * gain).square().sqrt().backward()
+
+    with ampinspect.watch(out=out) as watcher:
+        for step in range(4):  # noqa: B007 - the closure reads it
+            optimizer.step(closure)
+    return dict(found=[[found.step, found.rank, found.op, found.cause] for found in watcher.failures])
+
+
 SCENARIOS = {
     "ddp unwatched": dict(kind="ddp", watching=()),
     "ddp": dict(kind="ddp"),
@@ -148,6 +164,7 @@ if __name__ == "__main__":
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     results = {name: train(out=f"{sys.argv[1]}/{name}", **options) for name, options in SCENARIOS.items()}
     results |= {kind: on_one_rank(kind, f"{sys.argv[1]}/{kind}") for kind in ("validation", "joined")}
+    results["closure"] = with_a_closure(f"{sys.argv[1]}/closure")
     results["short timeout"] = with_a_short_timeout(f"{sys.argv[1]}/short timeout")
     with open(f"{sys.argv[1]}/rank{torch.distributed.get_rank()}.json", "w") as file:
         json.dump(results, file)

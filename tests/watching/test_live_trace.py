@@ -488,3 +488,21 @@ def test_no_replay_runs_the_model_once_a_step(launcher_leaves_no_trace, capsys):
     )
     assert main(["run", "--no-replay", "train.py"]) == 0
     assert capsys.readouterr().out == "called\n" * 3 and Path("ampinspect-out/diagnosis.json").exists()
+
+
+def test_a_buffer_that_only_tells_the_dtype_may_overflow():
+    model = nn.Linear(2, 1)
+    with ampinspect.watch(trace=True) as watcher:
+        model.register_buffer("like", torch.full([1], 1e9))
+        model.half()(torch.ones(2).half()).backward()
+    assert not watcher.failures
+
+
+def test_a_weight_may_be_freed_right_after_its_op():
+    model = nn.Linear(2, 1, bias=False)
+    with ampinspect.watch(trace=True) as watcher:
+        gathered = torch.zeros(2) / 0
+        scaled = gathered * 2
+        gathered.untyped_storage().resize_(0)
+        model(scaled).backward()
+    assert watcher.diagnosis.op == "div" and "resize_" not in vars(torch.UntypedStorage)

@@ -2,15 +2,12 @@
 
 import json
 import math
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import two_ranks
+from launched import on_two_ranks
 
 from ampinspect import Inspector
 from ampinspect.watching.ranks import Ranks
@@ -23,13 +20,7 @@ GATE = [3, 1, "encoder.moe.gate", "exp"]
 def ranks(tmp_path_factory):
     """For each scenario, what each of the two ranks saw."""
     out = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [*torchrun, f"--master-port={port}", two_ranks.__file__, out]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    on_two_ranks("two_ranks", out)
     each = [json.loads((out / f"rank{rank}.json").read_text()) for rank in (0, 1)]
     return {name: [results[name] for results in each] for name in each[0]}
 
@@ -69,6 +60,10 @@ def test_all_ranks_heal_with_one_patch(ranks, name):
     assert all(map(math.isfinite, of("last_loss", ranks[name])))  # on the rare token again
 
 
+def test_a_loss_from_a_closure_is_judged_before_its_update(ranks):
+    assert of("found", ranks["closure"]) == [[[2, 1, "sqrt", "invalid_op"]]] * 2
+
+
 def test_back_off_is_quiet(ranks):
     assert of("found", ranks["ddp back-off"]) == [None, None]
 
@@ -94,3 +89,10 @@ def test_a_rank_that_dies_while_it_examines_is_not_waited_for(monkeypatch):
     store = torch.distributed.HashStore()
     alive, _ = Ranks(store, 0, 2), Ranks(store, 1, 2)
     assert alive.share("mine") == ["mine"]
+
+
+def test_a_rank_that_is_slow_is_waited_for_only_so_long():
+    store = torch.distributed.HashStore()
+    waiting, slow = Ranks(store, 0, 2, longest_wait=0.1), Ranks(store, 1, 2)
+    with slow.at_work():
+        assert waiting.share("mine") == ["mine"]

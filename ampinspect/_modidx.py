@@ -1323,6 +1323,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'ampinspect.launcher._launch_script': ('launcher.html#_launch_script', 'ampinspect/launcher.py'),
                                      'ampinspect.launcher._let_the_children_end': ( 'launcher.html#_let_the_children_end',
                                                                                     'ampinspect/launcher.py'),
+                                     'ampinspect.launcher._let_the_tracker_end': ( 'launcher.html#_let_the_tracker_end',
+                                                                                   'ampinspect/launcher.py'),
                                      'ampinspect.launcher._speaks': ('launcher.html#_speaks', 'ampinspect/launcher.py'),
                                      'ampinspect.launcher._unfinished': ('launcher.html#_unfinished', 'ampinspect/launcher.py'),
                                      'ampinspect.launcher._wait_for': ('launcher.html#_wait_for', 'ampinspect/launcher.py'),

@@ -70,6 +70,22 @@ def _let_the_children_end(job: LaunchedJob, has_children: bool) -> None:
     _wait_for(job, Stage.WORKING, Stage.CLOSING)
 
 
+def _let_the_tracker_end(job: LaunchedJob) -> None:
+    """The resource tracker of `multiprocessing` warns of what a killed child has left, and would do so after us."""
+    tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None)
+    was_killed = any(entry.stage != Stage.ENDED for entry in latest(_history(job)))
+    if not (tracker and tracker._pid and was_killed) or _unfinished(job):
+        return
+    atexit._run_exitfuncs()  # which may still need it
+    pid = tracker._pid
+    os.close(tracker._fd)
+    tracker._fd = None
+    tracker._pid = None
+    deadline = time.monotonic() + _PATIENCE[Stage.WORKING]
+    while _is_alive(pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
 # %% ../nbs/15_launcher.ipynb #conclude
 HEALTHY = 0
 FAILURE_FOUND = 1
@@ -126,6 +142,8 @@ class _OwnProcess:
                 self._show_late_failure()
             with contextlib.suppress(KeyboardInterrupt):
                 _let_the_children_end(self._job, has_children=bool(self._awaited()))
+                if status:
+                    _let_the_tracker_end(self._job)
         return _conclude(self._job, [*_history(self._job), member.entry], status)
 
     def _awaited(self) -> set[object]:

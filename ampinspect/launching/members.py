@@ -223,7 +223,6 @@ def _drop(member: Member) -> None:
     member.hooks.close()
     if member.watch:
         if member.watch.run.trace:
-            member.watch.run.trace._trace.recorder.is_stopped = True  # its last look would run torch's ops
             member.watch.run.trace.close(None)
         member.watch.following.detach()
     member.entry = replace(member.entry, stage=Stage.ENDED)

@@ -170,6 +170,15 @@ def test_no_word_of_health_if_a_child_was_killed(ending):
     assert "no verdict" in last and "without a failure" not in done.stderr and done.returncode == 0
 
 
+@pytest.mark.long
+def test_the_last_line_follows_the_warning_of_what_a_killed_child_has_leaked():
+    lock = "multiprocessing.get_context('spawn').Lock()"
+    done, last = launched(
+        f"{lock}; in_a_child('fork', task=lambda: ({lock}, train(), os.kill(os.getpid(), 9))).join(); sys.exit(3)"
+    )
+    assert "leaked semaphore" in done.stderr and "no verdict" in last and done.returncode == 3
+
+
 @pytest.mark.parametrize(
     ("module", "status", "said"),
     [

@@ -34,6 +34,7 @@ class MoETransformer(TransformerModel):
     def build_encoder(cls, args, *rest):
         encoder = super().build_encoder(args, *rest)
         encoder.layers.insert(1, fsdp_wrap(MixtureOfExperts(args.encoder_embed_dim)))
+        encoder.embed_positions._float_tensor.fill_(1e30)  # fairseq leaves it uninitialised, and never reads it
         return encoder
 
 

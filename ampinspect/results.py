@@ -18,7 +18,8 @@ from .patch.rules import Patch, select_modules
 # %% ../nbs/08_results.ipynb #is-result
 DIAGNOSIS_NAME = "diagnosis.json"
 REPORT_NAME = "report.html"
-_NAMES = (DIAGNOSIS_NAME, REPORT_NAME, CONFIG_NAME, DIFF_NAME)
+FINDINGS_NAME = "findings.json"
+_NAMES = (DIAGNOSIS_NAME, REPORT_NAME, CONFIG_NAME, DIFF_NAME, FINDINGS_NAME)
 
 
 def _content_of(path: Path) -> bytes | None:
@@ -29,14 +30,16 @@ def _content_of(path: Path) -> bytes | None:
 
 
 def _is_result(path: Path) -> bool:
-    """Whether this file is a diagnosis, a report or a fix, as its name says."""
+    """Whether this file is a diagnosis, findings, a report or a fix, as its name says."""
     content = _content_of(path) or b""
     try:
         if path.name == CONFIG_NAME:
             return bool(parse_config(content).patch)
         if path.name == DIAGNOSIS_NAME:
             return {"step", "cause"} <= set(json.loads(content))
-    except (Error, ValueError, TypeError, RecursionError):
+        if path.name == FINDINGS_NAME:
+            return {"kind", "step", "message"} <= set(json.loads(content)[0])
+    except (Error, ValueError, TypeError, LookupError, RecursionError):
         return False
     return (b"<title>ampinspect: " if path.name == REPORT_NAME else b"ampinspect.fp32()") in content
 

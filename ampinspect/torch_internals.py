@@ -142,6 +142,72 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+# %% ../nbs/05_torch_internals.ipynb #audit-facts
+def has_own_values(tensor: torch.Tensor) -> bool:
+    """Like `is_dense`, but also true of a subclass that leaves its ops to torch. It is false of a freed tensor."""
+    if dispatches_itself(type(tensor)) or tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+        return False
+    if tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
+        return False
+    return torch._C._has_storage(tensor) and bool(tensor.untyped_storage().nbytes() or not tensor.numel())
+
+
+def is_trainable_leaf(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and not tensor._is_view() and tensor.is_leaf
+
+
+def is_accumulating_gradient() -> bool:
+    """Whether backward is adding to a `.grad`."""
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name().endswith("AccumulateGrad")
+
+
+def module_being_cast(frame: FrameType | None) -> torch.nn.Module | None:
+    """The module whose own tensors `Module.to` or its like is converting, on this frame's stack."""
+    while frame and frame.f_code is not torch.nn.Module._apply.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
+class _Noticed:
+    """Stands for a method of `Tensor`, and calls `notices` first."""
+
+    def __init__(self, name: str) -> None:
+        self.displaced = vars(torch.Tensor).get(name)
+        self.method = getattr(torch.Tensor, name)
+        self.notices: list[Callable[[torch.Tensor], None]] = []
+
+    def __get__(self, tensor: torch.Tensor | None, _: object = None) -> Any:
+        if tensor is None:
+            return self.method
+        for notice in list(self.notices):
+            notice(tensor)
+        return self.method.__get__(tensor)
+
+
+def _stop_noticing(name: str, noticed: _Noticed, notice: Callable[[torch.Tensor], None]) -> None:
+    noticed.notices.remove(notice)
+    if noticed.notices or vars(torch.Tensor).get(name) is not noticed:
+        return
+    if noticed.displaced is None:
+        delattr(torch.Tensor, name)
+    else:
+        setattr(torch.Tensor, name, noticed.displaced)
+
+
+@contextlib.contextmanager
+def noticing_exports(notice: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Inside the block, `notice` gets each tensor that is printed, or read by `tolist` or `numpy`, in any thread."""
+    with contextlib.ExitStack() as undo:
+        for name in ("tolist", "numpy", "__repr__"):
+            present = vars(torch.Tensor).get(name)
+            noticed = present if isinstance(present, _Noticed) else _Noticed(name)
+            noticed.notices.append(notice)
+            undo.callback(_stop_noticing, name, noticed, notice)
+            setattr(torch.Tensor, name, noticed)
+        yield
+
+
 # %% ../nbs/05_torch_internals.ipynb #list-facts
 def versions_of(tensors: list[torch.Tensor]) -> list[int]:
     """How often each tensor has been written in place."""
@@ -604,6 +670,14 @@ def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
 def is_module_call(frame: FrameType) -> bool:
     """Whether this is the frame of `Module.__call__`, which reads `CALL_SLOT`."""
     return frame.f_code is torch.nn.Module._wrapped_call_impl.__code__
+
+
+def arguments_of_call(frame: FrameType | None) -> tuple[Any, Any]:
+    """The `args` and `kwargs` of the innermost module call on this stack. A global hook is not given the latter."""
+    while frame and frame.f_code is not torch.nn.Module._call_impl.__code__:
+        frame = frame.f_back
+    assert frame
+    return frame.f_locals["args"], frame.f_locals["kwargs"]
 
 
 def idle_table(module: torch.nn.Module) -> dict[int, Any]:

@@ -42,6 +42,7 @@ from .watching.signals import is_from_signal_handler
 
 if TYPE_CHECKING:
     from ampinspect.inspector import Inspector
+from .health.finding import Finding
 
 # %% ../nbs/14_watcher.ipynb #watcher-class
 _OPEN: "weakref.WeakValueDictionary[frozenset[int], Watch]" = weakref.WeakValueDictionary()  # by the models' ids
@@ -105,9 +106,17 @@ class Watch:
         finally:
             self.following.detach()
             unfollow(loop)  # a fault of ours detaches inside a call, where the tape cannot be taken off
-            if self.run.trace:
-                with contextlib.suppress(TrainingFailure) if leaving else contextlib.nullcontext():
-                    self.run.trace.close(error)
+            self._close_trace(error, leaving)
+        is_stopped = is_pre_empted or isinstance(error, KeyboardInterrupt)
+        if self.run.audit and self.run.settings.replay and not (is_stopped or self.run.findings.failures):
+            self.run.audit.search_for_fix(self.run.results)
+
+    def _close_trace(self, error: BaseException | None, leaving: bool) -> None:
+        if self.run.audit:
+            self.run.audit.live.close()  # its mode lies on the trace's
+        if self.run.trace:
+            with contextlib.suppress(TrainingFailure) if leaving else contextlib.nullcontext():
+                self.run.trace.close(error)
 
     def _make_room_beside(self, other: "Watch") -> None:
         settings = self.run.settings
@@ -187,6 +196,11 @@ class Watcher(Readable):
         """The first warning of each kind."""
         return list(self._run.journal.warnings.values())
 
+    @property
+    def findings(self) -> list[Finding | NumericWarning]:
+        """Every finding of the audit and every warning so far, the worst first."""
+        return self._run.alerts
+
     def metrics(self) -> dict[str, float]:
         """The latest loss scale and the headroom of the tightest module, for a logger."""
         records = self._run.journal.history.records
@@ -258,13 +272,14 @@ def _check(model: Models | None, out: object, on_failure: object, replay: object
         raise UsageError('on_failure="heal" finds its patch by replay, so it cannot go with replay=False.')
 
 
-def _check_trace(trace: object, steps: object, on_failure: object) -> None:
-    if not isinstance(trace, bool):
-        raise UsageError(f"trace must be True or False, not {trace!r}.")
-    if on_failure == "heal" and trace:
-        raise UsageError('on_failure="heal" finds its patch by replay, so it cannot go with trace=True.')
-    if steps is not None and not trace:
-        raise UsageError("steps says which steps to trace, so it needs trace=True.")
+def _check_trace(trace: object, audit: object, steps: object, on_failure: object) -> None:
+    for name, value in dict(trace=trace, audit=audit).items():
+        if not isinstance(value, bool):
+            raise UsageError(f"{name} must be True or False, not {value!r}.")
+        if on_failure == "heal" and value:
+            raise UsageError(f'on_failure="heal" finds its patch by replay, so it cannot go with {name}=True.')
+    if steps is not None and not (trace or audit):
+        raise UsageError("steps says which steps to trace, so it needs trace=True or audit=True.")
     if steps is not None and not (isinstance(steps, range) and steps.step == 1 and 0 <= steps.start < steps.stop):
         raise UsageError(f"steps must be like range(100, 110), not {steps!r}.")
 
@@ -280,6 +295,7 @@ def watch(
     first_step: int = 0,
     replay: bool = True,
     trace: bool = False,
+    audit: bool = False,
     steps: range | None = None,
 ) -> Watcher:
     """Watch a training loop, from now until the watcher is closed or its `with` block ends.
@@ -289,22 +305,23 @@ def watch(
             the scaler are found when the loop first calls a model.
         optimizer: One, or a list. It tells where a step ends. With neither it nor a scaler, each backward pass is one.
         scaler: The loop's `GradScaler`. A trainer's own scaler need not be given.
-        out: The folder for captures. It is made at the first failure.
+        out: The folder for captures. It is made at the first failure, or at an audit's first finding.
         on_failure: `warn` logs the diagnosis and lets training go on. `raise` also raises `TrainingFailure`. `heal`
             searches for modules to keep in fp32, patches the live model, and writes `precision.json` to `out`.
         max_captures: How many captures this run may keep: its first and its newest. With 0, none is written.
         first_step: The number of the next step, for a run that has been resumed.
         replay: With `False` your code is never run again. A failure only gets a capture, diagnosed when it is opened.
         trace: Follow every NaN and inf from its birth, through all torch ops of this thread, and replay nothing.
-        steps: The steps to trace, such as `range(100, 110)`. The default is the whole run.
+        audit: Trace, and also measure rounding against fp32 shadows. What does harm is in `findings`.
+        steps: The steps to trace or audit, such as `range(100, 110)`. The default is the whole run.
     """
     _check(model, out, on_failure, replay)
-    _check_trace(trace, steps, on_failure)
+    _check_trace(trace, audit, steps, on_failure)
     if model is None and not (optimizer is None and scaler is None):
         raise UsageError(
             "Give watch the model too, or no arguments at all: then it finds the optimizer and the scaler."
         )
     max_captures = whole_number("max_captures", max_captures, 0)
     first_step = whole_number("first_step", first_step, 0)
-    settings = Settings(Path(out).expanduser(), on_failure, max_captures, first_step, replay, trace, steps)
+    settings = Settings(Path(out).expanduser(), on_failure, max_captures, first_step, replay, trace, steps, audit)
     return Watcher(None if model is None else Backend(model, optimizer, scaler), settings)

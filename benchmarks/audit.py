@@ -1,51 +1,54 @@
-"""What a probe and the search for a line cost on distilgpt2, in its bare fp32 steps."""
+"""What an audited step of distilgpt2 costs, in time and in memory. Each way of running has a process of its own."""
 
+import contextlib
+import multiprocessing
+import resource
 import statistics
+import sys
+import time
 
 import torch
 from common import DEVICE, MACHINE, bare_step, seconds
-from real import distilgpt2, flan_t5_small
+from real import distilgpt2
 
-from ampinspect import Inspector
-from ampinspect.health.gradient_error import ProbedStep, find_culprit
+import ampinspect
 
-
-def add_positions(_, inputs, hidden):
-    """A planted fault: autocast rounds these angles."""
-    positions = 4000.0 + torch.arange(hidden.shape[1], device=DEVICE)
-    angles = positions[:, None] @ torch.linspace(0, 1, hidden.shape[2], device=DEVICE)[None]
-    return hidden + 0.1 * angles.sin()
+STEPS = 5
+WAYS = ["bare fp32", "bare bf16", "watch(trace=True)", "watch(audit=True)", "Inspector.audit()"]
 
 
-def build(faulty=False):
+def timed(work):
+    """On a CPU, the time of this process alone, so that other work on the machine counts less."""
+    start = time.process_time()
+    elapsed = seconds(work)
+    return elapsed if DEVICE.type == "cuda" else time.process_time() - start
+
+
+def peak_bytes():
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated(DEVICE)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def measure(way):
     torch.manual_seed(0)
     job = distilgpt2.build()
     job["model"].to(DEVICE)
-    if faulty:
-        job["model"].transformer.drop.register_forward_hook(add_positions)
-    return job | dict(batches=[torch.cat(job["batches"]).repeat(1, 4)[:4].to(DEVICE)])
-
-
-def costs(job, base):
-    with Inspector(**job) as inspector, inspector._session.run.trials(from_last=False) as trials:
-        found = []
-        probing = seconds(lambda: found.extend([step := ProbedStep(trials.first), step.measure(trials.first.batches)]))
-        step, measured = found
-        print(f"  error {measured.error:.1%}, floor {measured.floor:.1%}: a probe takes {probing / base:.1f} steps")
-        if measured.is_harmful:
-            naming = seconds(lambda: found.append(find_culprit(step, step.mode.sites, measured.error)))
-            print(f"  naming {found[-1].sites[0].source!r} takes {naming / base:.1f} steps")
+    job["batches"] = [torch.cat(job["batches"]).repeat(1, 4)[:4].to(DEVICE)]
+    if way == "Inspector.audit()":
+        with ampinspect.Inspector(**job) as inspector:
+            return timed(lambda: inspector.audit(STEPS)) / STEPS, peak_bytes()
+    dtype = None if way == "bare fp32" else torch.bfloat16
+    is_watched = way.startswith("watch")
+    with ampinspect.watch(trace=True, audit="audit" in way) if is_watched else contextlib.nullcontext():
+        times = [timed(lambda: bare_step(job, dtype)) for _ in range(STEPS)]
+    return statistics.median(times[1:]), peak_bytes()
 
 
 if __name__ == "__main__":
-    job = build()
-    base = statistics.mean([seconds(lambda: bare_step(job)) for _ in range(7)][2:])
-    print(f"distilgpt2 on {MACHINE}: fp32 step {base:.2f} s")
-    for faulty in (False, True):
-        costs(job := build(faulty), base)
-    with Inspector(**build()) as inspector:
-        print(f"  the whole audit of the sound model takes {seconds(inspector.audit) / base:.0f} steps")
-    for case in (distilgpt2, flan_t5_small):
-        torch.manual_seed(0)
-        with Inspector(**case.build() | dict(precision="bf16-mixed")) as inspector:
-            print(case.NAME, inspector.audit())
+    print(f"distilgpt2 on {MACHINE}, with a batch of 4 x 64")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        figures = dict(zip(WAYS, pool.map(measure, WAYS, chunksize=1), strict=True))
+    for way, (step, peak) in figures.items():
+        in_fp32, in_bf16 = (step / figures[bare][0] for bare in WAYS[:2])
+        print(f"  {way:18} {step:5.2f} s, {in_fp32:4.1f} fp32 steps, {in_bf16:4.1f} bf16 steps, {peak / 2**30:.1f} GiB")

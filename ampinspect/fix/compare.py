@@ -18,9 +18,9 @@ from ..measure.hooks import StepRecord
 from ..numerics.formats import FP32, RECIPES, Recipe
 from ..patch.rules import Patch
 from ..replay.job import Job
+from ..shadow.store import nudge_factors
 from ..text import html_table, text_table
 from ..torch_internals import is_dense
-from ..trace.shadow import nudge_factors
 
 
 # %% ../../nbs/fix/02_compare.ipynb #counterpart-recipes

@@ -9,33 +9,74 @@ import math
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..diagnose.judging import Tick, Trials
-from ..health.audit import Audit, audit, probed_step
-from ..health.gradient_error import LEAST_ERROR, Culprit, GradientError, ProbedStep, find_culprit, line_of
+from ..health.audit import Audit, audit
+from ..health.probing import ShadowProbe
 from ..numerics.formats import FORMATS, RECIPES, Recipe
 from ..patch.rules import Patch, Selector
 from ..replay.casting import patch_of, use_patch
 from ..replay.job import Job
+from ..replay.replays import Replay
 from ..replay.state import preserved
+from ..shadow.blame import Culprit, culprits_in
+from ..shadow.verdicts import LEAST_ERROR, Exit, figures_of, limit_for
 from ..text import count, module_label, percent
-from ..trace.shadow import Unrounded
 from .candidates import CallStacks, is_whole_model
 from .search import CANNOT_RUN
 from .suggest import Fix, fix_of
 
 
+# %% ../../nbs/fix/04_rounding.ipynb #measuring
+class _Measured(NamedTuple):
+    """The error at one exit, under one patch."""
+
+    error: float
+    floor: float = 0.0
+    culprit: Culprit | None = None
+    modules_on_line: tuple[str | None, ...] = ()  # all that run the culprit's line, guilty or not
+
+
+class _Trial(NamedTuple):
+    """A step in which an exit was too wrong."""
+
+    replay: Replay
+    scale: float
+    exit: Exit
+    tick: Tick
+
+    def measure(self, patch: Patch) -> _Measured:
+        use_patch(self.replay.job, patch)
+        probe = ShadowProbe(self.replay.job)
+        try:
+            outcome = self.replay.run(probe=probe, scale=self.scale)
+        except CANNOT_RUN:  # some code does not run in fp32
+            return _Measured(math.inf)
+        self.tick(f"probing step {self.replay.step}")
+        if outcome.symptom or probe.mode.ending:
+            return _Measured(math.inf)
+        tracks = [track for exit, track in probe.ledger.tracks.items() if exit._replace(source=None) == self.exit]
+        sightings = [sighting for track in tracks for sighting in track.window]
+        if not sightings:  # nothing rounds on the way there any more
+            return _Measured(0.0)
+        worst = max(sightings, key=lambda one: figures_of(self.exit.kind, one.gap))
+        culprit = next(iter(culprits_in(worst.blame)), None)
+        sites = probe.mode.carrier.sites.on_line_of(culprit.sites[0]) if culprit else []
+        modules = tuple(dict.fromkeys(site.place.module for site in sites))
+        return _Measured(*figures_of(self.exit.kind, worst.gap), culprit, modules)
+
+
 # %% ../../nbs/fix/04_rounding.ipynb #candidates-function
-def _candidates(step: ProbedStep, culprit: Culprit) -> Iterator[list[Selector]]:
+def _candidates(replay: Replay, culprit: Culprit, modules_on_line: Iterable[str | None]) -> Iterator[list[Selector]]:
     """Groups of modules or statements to try. The members of a group are added together."""
-    own = list(dict.fromkeys(site.module for site in culprit.sites))
-    first = culprit.sites[0]
-    if first.phase == "input":  # a kept module's buffers are not cast, but a batch always is
-        yield [name for name in own if name]
-        return
+    places = [site.place for site in culprit.sites]
+    own = list(dict.fromkeys(place.module for place in places))
     yield [name for name in own if name]
-    yield [name for name in culprit.modules_on_line if name]
-    stacks = [] if step.replay.job.source_changed else CallStacks(step.replay).at(culprit.sites)
+    if places[0].phase == "input":  # a kept module's buffers are not cast, but a batch always is
+        return
+    yield [name for name in modules_on_line if name]
+    stacks = [] if replay.job.source_changed else CallStacks(replay).at(places)
     yield list(dict.fromkeys(stack[0] for stack in stacks))
     for up in range(1, max((name or "").count(".") for name in own) + 1):
         yield list(dict.fromkeys(name.rsplit(".", up)[0] for name in own if name))
@@ -43,13 +84,13 @@ def _candidates(step: ProbedStep, culprit: Culprit) -> Iterator[list[Selector]]:
         yield [caller]
 
 
-def _is_usable(step: ProbedStep, patch: Patch, members: list[Selector]) -> bool:
+def _is_usable(replay: Replay, patch: Patch, members: list[Selector]) -> bool:
     if all(patch.covering(one) is not None if isinstance(one, str) else one in patch.lines for one in members):
         return False
     larger = patch | Patch.of(dict.fromkeys(members, ""))
     if larger.lines:
-        return not CallStacks(step.replay).runs_the_model(larger)
-    return not is_whole_model(step.replay.job.model, larger.modules)
+        return not CallStacks(replay).runs_the_model(larger)
+    return not is_whole_model(replay.job.model, larger.modules)
 
 
 # %% ../../nbs/fix/04_rounding.ipynb #search-function
@@ -57,89 +98,73 @@ _MOST_ROUNDS = 8
 _MOST_AUDITS = 3
 
 
-def _error_with(step: ProbedStep, patch: Patch) -> float:
-    use_patch(step.replay.job, patch)
-    try:
-        return step.error()
-    except CANNOT_RUN:  # some code does not run in fp32
-        return math.inf
-
-
 def _joined(given: Patch, groups: Iterable[Patch]) -> Patch:
     return functools.reduce(operator.or_, groups, given)
 
 
 def _first_that_runs(
-    step: ProbedStep, patch: Patch, candidates: Iterator[list[Selector]], reason: str
-) -> tuple[Patch, float] | None:
+    trial: _Trial, patch: Patch, candidates: Iterator[list[Selector]], reason: str
+) -> tuple[Patch, _Measured] | None:
     """The next group that can be added to `patch`, and the error with it."""
+    use_patch(trial.replay.job, patch)
     for members in candidates:
-        use_patch(step.replay.job, patch)
-        if _is_usable(step, patch, members):
+        if _is_usable(trial.replay, patch, members):
             group = Patch.of(dict.fromkeys(members, reason))
-            error = _error_with(step, patch | group)
-            if error < math.inf:
-                return group, error
+            measured = trial.measure(patch | group)
+            if measured.error < math.inf:
+                return group, measured
+            use_patch(trial.replay.job, patch)
     return None
 
 
-def _goal(measured: GradientError) -> float:
-    return max(LEAST_ERROR, measured.limit / 2)
+def _goal(floor: float) -> float:
+    return max(LEAST_ERROR, limit_for(floor) / 2)
 
 
-def _grow(
-    step: ProbedStep, given: Patch, measured: GradientError, culprit: Culprit | None
-) -> tuple[list[Patch], float]:
+def _grow(trial: _Trial, given: Patch, start: _Measured) -> tuple[list[Patch], float]:
     """Add a group for one culprit after another. Returns the groups, and the error with all of them."""
-    job = step.replay.job
-    error = measured.error
+    now = start
     groups: list[Patch] = []
     candidates: dict[object, Iterator[list[Selector]]] = {}  # those not yet tried, by line
-    for _ in range(_MOST_ROUNDS):
-        patch = _joined(given, groups)
-        use_patch(job, patch)
-        if culprit is None:
-            mode = Unrounded(job.model)
-            step.error(mode)
-            culprit = find_culprit(step, mode.sites, error)
-        if culprit is None or culprit.error <= _goal(measured):
-            break
-        where = replace(culprit.sites[0], op=None)  # the line's ops were measured together
-        reason = f"rounding in {where} put the gradient off by {percent(culprit.error)} at step {measured.step:,}"
-        untried = candidates.setdefault(line_of(culprit.sites[0]), _candidates(step, culprit))
-        found = _first_that_runs(step, patch, untried, reason)
+    while now.culprit and now.error > _goal(start.floor) and len(groups) < _MOST_ROUNDS:
+        site = now.culprit.sites[0]
+        where = replace(site.place, op=None, derivative=False)
+        reason = f"rounding in {where} put {trial.exit.what} off by {percent(now.error)} at step {trial.replay.step:,}"
+        untried = candidates.setdefault(site.line, _candidates(trial.replay, now.culprit, now.modules_on_line))
+        found = _first_that_runs(trial, _joined(given, groups), untried, reason)
         if found is None:
             break
-        group, error = found
+        group, now = found
         groups.append(group)
-        culprit = None
-        if error <= _goal(measured):
-            break
-    return groups, error
+    return groups, now.error
 
 
-def _search(step: ProbedStep, given: Patch, measured: GradientError, culprit: Culprit | None) -> tuple[Patch, float]:
+def _search(trial: _Trial, given: Patch, start: _Measured) -> tuple[Patch, float]:
     """What to add to `given`, and the error with it. The patch is empty if none takes the error below the limit."""
-    groups, error = _grow(step, given, measured, culprit)
-    if error > measured.limit:
-        return Patch(), measured.error
+    groups, error = _grow(trial, given, start)
+    if error > limit_for(start.floor):
+        return Patch(), start.error
     for group in groups[:-1]:
         rest = [other for other in groups if other is not group]
-        error_without = _error_with(step, _joined(given, rest))
-        if error_without <= max(_goal(measured), error):
+        error_without = trial.measure(_joined(given, rest)).error
+        if error_without <= max(_goal(start.floor), error):
             groups = rest
             error = error_without
     return _joined(given, groups).without(dict(given.rules)), error
 
 
 def _cure_rounding(trials: Trials, patch: Patch, found: Audit, tick: Tick) -> tuple[Patch, str]:
-    worst = next(one for one in found.findings if one.kind == "rounding")
-    measured = next(one for one in found.probes if one.step == worst.step)
+    worst = next(one._verdict for one in found.findings if one._verdict)
     *_, (replay, outcome) = trials.run(patch, worst.step - trials.first.step + 1)
     with preserved(replay.job, similar=replay.before):
-        added, error = _search(probed_step(replay, outcome, tick), patch, measured, worst._culprit)
-    change = f"falls from {percent(measured.error)} to {percent(error)}"
-    return added, f"The gradient's error at step {worst.step:,} {change}. The noise floor is {percent(measured.floor)}."
+        trial = _Trial(replay, outcome.best_scale, worst.exit._replace(source=None), tick)
+        start = trial.measure(patch)
+        added, error = _search(trial, patch, start)
+    change = f"falls from {percent(start.error)} to {percent(error)}"
+    return (
+        added,
+        f"The error of {worst.exit.what} at step {worst.step:,} {change}. The noise floor is {percent(start.floor)}.",
+    )
 
 
 # %% ../../nbs/fix/04_rounding.ipynb #other-cures
@@ -165,7 +190,7 @@ def _by_precision(trials: Trials, patch: Patch, left: Audit, tick: Tick) -> str:
     """What to do about the findings that no patch has cured."""
     recipe = trials.first.recipe
     worst = left.findings[0]
-    has_rounding = worst.kind == "rounding"
+    has_rounding = worst.kind != "lost_update"
     where = f" in {module_label(worst.module)}" if worst.modules else ""
     what = f"the {'rounding' if has_rounding else 'lost updates'}{where}"
     for other in _safer_recipes(recipe, has_rounding):
@@ -173,7 +198,7 @@ def _by_precision(trials: Trials, patch: Patch, left: Audit, tick: Tick) -> str:
             again = audit(trials, left.steps, patch, tick, other, probe=has_rounding)
             if again.complete and not again.findings:
                 error = max((one.error for one in again.probes), default=None)
-                after = f"the gradient's error falls from {percent(worst.error)} to {percent(error)}"
+                after = f"the audit finds nothing, and the gradient's error is at most {percent(error)}"
                 after = after if has_rounding else f"no update is lost, where {percent(worst.surviving)} survived"
                 tried = f"tried for {count(left.steps, 'step')}"
                 return f'No patch cures {what}, but precision = "{other.name}" does: {after} ({tried}).'
@@ -200,7 +225,7 @@ def cure(trials: Trials, found: Audit, tick: Tick) -> Fix:
         added = _cure_buffers(job, patch, found)
         against_rounding = Patch()
         improvement = ""
-        if any(one.kind == "rounding" for one in found.findings):
+        if any(one.kind != "lost_update" for one in found.findings):
             against_rounding, improvement = _cure_rounding(trials, patch, found, tick)
             added |= against_rounding
         if not added:

@@ -5,110 +5,29 @@
 # %% ../../nbs/health/06_audit.ipynb #imports
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from html import escape
-from typing import Any, Literal, NamedTuple
-
-from ampinspect.health.gradient_error import (
-    LEAST_ERROR,
-    Culprit,
-    GradientError,
-    ProbedStep,
-    error_from,
-    find_culprit,
-    line_of,
-    output_errors,
-)
+from typing import NamedTuple
 
 from ..diagnose.examine import pass_on_unless_numeric
 from ..diagnose.judging import Tick, Trials
-from ..errors import OutOfBatches, some_of
 from ..numerics.formats import Recipe
 from ..patch.rules import Patch
-from ..patch.statements import location_of
 from ..replay.replays import Replay
 from ..replay.state import preserved
-from ..replay.step import Outcome
-from ..text import Readable, count, module_label, percent, prose_html
-from ..trace.ops import Phase
+from ..shadow.exits import GradientError
+from ..text import Readable, count, percent, prose_html
+from .finding import Finding, report_of, what_was_checked
 from .lost_updates import LostUpdate, UpdateTally, surviving_share
+from .probing import ShadowProbe, output_errors
 from .writes import Write, WriteProbe, may_lose_updates
 
 
 # %% ../../nbs/health/06_audit.ipynb #finding-class
-@dataclass(frozen=True, repr=False)
-class Finding(Readable):
-    """Rounding that harms training. `module` is the first of `modules`, which share the line.
-
-    A `rounding` has the gradient's `error` when only its line rounds, and the noise `floor`. A `lost_update` has the
-    `surviving` share of the updates.
-    """
-
-    kind: Literal["rounding", "lost_update"]
-    phase: Phase
-    module: str | None
-    file: str | None
-    line: int | None
-    message: str
-    step: int
-    modules: tuple[str | None, ...] = ()
-    error: float | None = None
-    floor: float | None = None
-    surviving: float | None = None
-    _culprit: Culprit | None = field(default=None, compare=False)
-    _source: str = ""
-
-    def __str__(self) -> str:
-        what = "Rounding" if self.kind == "rounding" else "Lost updates"
-        where = f" in {some_of([module_label(name) for name in self.modules], limit=2)}" if self.modules else ""
-        source = [f"{self._source}    {location_of(self.file, self.line)}".strip()] if self.file else []
-        return "\n  ".join([f"{what}{where} ({self.phase})", *source, self.message])
-
-
 def _lost_update(lost: LostUpdate, step: int) -> Finding:
     place = lost.write.place
     where = ("optimizer", place.module, place.file, place.line)
     return Finding("lost_update", *where, str(lost), step, lost.modules, surviving=lost.surviving, _source=place.source)  # type: ignore[arg-type]
-
-
-# %% ../../nbs/health/06_audit.ipynb #rounding-findings
-_MOST_LINES = 3
-
-
-def _rounding(step: ProbedStep, measured: GradientError, culprit: Culprit) -> Finding:
-    site = culprit.sites[0]
-    shown = step.mode.sites[culprit.sites[0]]
-    ops = some_of(list(dict.fromkeys("a cast" if one.op == "to_copy" else str(one.op) for one in culprit.sites)), 4)
-    what = f"The cast of {site.op}, which this line reads," if site.phase == "input" else f"Rounding here ({ops})"
-    message = (
-        f"{what} puts the gradient of step {measured.step:,} off by {percent(culprit.error)}, with nothing else "
-        f"rounding. The noise floor is {percent(measured.floor)}."
-    )
-    modules = tuple(dict.fromkeys(step.mode.sites[one].module for one in culprit.sites))
-    where = (site.phase, shown.module, shown.file, shown.line)
-    return Finding(
-        "rounding", *where, message, measured.step, modules, culprit.error, measured.floor, None, culprit, shown.source
-    )
-
-
-def _rounding_findings(step: ProbedStep, measured: GradientError) -> list[Finding]:
-    sites = list(step.mode.sites)
-    error = measured.error
-    found = list[Finding]()
-    while len(found) < _MOST_LINES and (culprit := find_culprit(step, sites, error)) and culprit.error > measured.limit:
-        found.append(_rounding(step, measured, culprit))
-        sites = [site for site in sites if line_of(site) != line_of(culprit.sites[0])]
-        error = error_from(step, sites)
-        if not replace(measured, error=error).is_harmful:
-            break
-    message = (
-        f"Rounding puts the gradient of step {measured.step:,} off by {percent(measured.error)}, and the noise floor "
-        f"is {percent(measured.floor)}. No single line explains it. compare() shows whether training suffers."
-    )
-    unplaced = Finding(
-        "rounding", "forward", None, None, None, message, measured.step, (), measured.error, measured.floor
-    )
-    return sorted(found, key=lambda one: -(one.error or 0)) or [unplaced]
 
 
 # %% ../../nbs/health/06_audit.ipynb #audit-class
@@ -126,11 +45,11 @@ class Audit(Readable):
     _lost: tuple[str, ...] = ()  # the tensors that lose their updates
 
     def __str__(self) -> str:
-        return "\n".join([self._headline(), *map(str, self.findings), *(f"  {line}" for line in self._evidence())])
+        return "\n".join([self._headline(), *map(str, self.findings), *(f"  {line}" for line in self._notes)])
 
     def _repr_html_(self) -> str:
         findings = "".join(f'<div style="margin:4px 0">{one._repr_html_()}</div>' for one in self.findings)
-        evidence = "".join(f"<div>{prose_html(line)}</div>" for line in self._evidence())
+        evidence = "".join(f"<div>{prose_html(line)}</div>" for line in self._notes)
         return f"<div><b>{escape(self._headline())}</b>{findings}{evidence}</div>"
 
     def _headline(self) -> str:
@@ -140,24 +59,8 @@ class Audit(Readable):
             result = "no finding" if self.complete else "no verdict"
         return f"Audit of {count(self.steps, 'step')} in {self.precision}, from step {self.first_step:,}: {result}."
 
-    def _evidence(self) -> list[str]:
-        figures = "; ".join(
-            f"{percent(one.error)} at step {one.step:,} (floor {percent(one.floor)})" for one in self.probes
-        )
-        return [f"The whole gradient's error from rounding: {figures}."] * bool(figures) + list(self._notes)
 
-
-def _what_was_checked(probes: list[GradientError], always_round: set[str], tally: UpdateTally) -> Iterator[str]:
-    over = [one for one in probes if one.error > one.limit]
-    if probes and not over:
-        yield f"That is ordinary. An error counts if it is above {LEAST_ERROR:.0%} and several times the floor."
-    elif over and 2 * len(over) <= len(probes):
-        yield "That is too high on some steps, but not on most. Audit more steps to be sure."
-    elif over and not _show_harm(probes, len(probes)):
-        noise = percent(max(one.batch_noise or 0 for one in over))
-        yield f"That is above the floor, but small beside the change from one batch to the next (up to {noise})."
-    if always_round:
-        yield f"Not checked, since they cannot be repeated in fp32: {some_of(sorted(always_round))}."
+def _about_updates(tally: UpdateTally) -> Iterator[str]:
     if shares := tally.judged:
         name = min(shares, key=shares.__getitem__)
         least = f"The lowest surviving share is {percent(shares[name])}, for {name}."
@@ -170,23 +73,7 @@ def _what_was_checked(probes: list[GradientError], always_round: set[str], tally
         yield "The optimizer's updates were left out while the learning rate was rising, or under half of its peak."
 
 
-def _show_harm(probes: list[GradientError], planned: int) -> bool:
-    return 2 * sum(one.error > one.limit for one in probes) > planned and any(one.is_harmful for one in probes)
-
-
 # %% ../../nbs/health/06_audit.ipynb #audit-function
-def probed_step(replay: Replay, outcome: Outcome, tick: Tick) -> ProbedStep:
-    """The step, ready to be measured at a loss scale that does not overflow."""
-    return ProbedStep(replay, outcome.best_scale, tick)
-
-
-def _next_batches(trials: Trials, ahead: int) -> list[Any] | None:
-    try:
-        return list(trials.batches_of(ahead + 1))
-    except OutOfBatches:
-        return None
-
-
 def audit(
     trials: Trials, steps: int, patch: Patch, tick: Tick, recipe: Recipe | None = None, probe: bool = True
 ) -> Audit:
@@ -196,37 +83,37 @@ def audit(
     """
     job = trials.first.job
     first = trials.first.step
-    planned = {0, steps // 2, steps - 1} if probe else set()
     tally = UpdateTally(kept=64)
     writes = WriteProbe(job)
-    probes = list[GradientError]()
-    findings = list[Finding]()
-    always_round = set[str]()
-    notes = list[str]()
+    shadows = ShadowProbe(job, beside=writes)
+    shadows.begin_step(first)
+    stops = list[str]()
     done = 0
-    for ahead, (replay, outcome) in enumerate(trials.run(patch, steps, recipe, probe=writes)):
+    for replay, outcome in trials.run(patch, steps, recipe, probe=shadows if probe else writes):
         tick(f"loss {outcome.loss:.4g}")
         pass_on_unless_numeric(replay, outcome)
         if outcome.failed:
-            notes.append(f"Step {replay.step:,} fails, so the audit stopped there. run() diagnoses that failure.")
+            stops.append(f"Step {replay.step:,} fails, so the audit stopped there. run() diagnoses that failure.")
             break
         tally.end_step(job.optimizers, writes.meter.read())
         done += 1
-        if ahead in planned:
+        if probe and outcome.cured:
+            shadows.begin_step(replay.step)
             with preserved(job, similar=replay.before):
-                step = probed_step(replay, outcome, tick)
-                if step.has_gradient:
-                    probes.append(step.measure(_next_batches(trials, ahead)))
-                    always_round |= step.mode.always_round
-                if not findings and _show_harm(probes, len(planned)):
-                    findings = _rounding_findings(step, probes[-1])
-                del step  # it holds a gradient
-    if probe and not (probes or notes):
-        notes.append("The unrounded gradient is zero or not finite, so its error cannot be measured.")
+                replay.run(probe=shadows, scale=outcome.best_scale)
+            writes.meter.read()
+        shadows.begin_step(replay.step + 1)
+
+    shadows.ledger.close()
+    probes = list(shadows.ledger.probes)
+    if probe and not (probes or stops or shadows.mode.ending):
+        stops.append("Without a gradient to compare, the audit has no verdict on the training.")
+    findings, notes = report_of(shadows.ledger)
     findings += [_lost_update(lost, first + done - 1) for lost in tally.lost()]
-    checked = _what_was_checked(probes, always_round, tally) if done else ()
+    checked = [*(what_was_checked(shadows.mode, notes) if probe else ()), *_about_updates(tally)] if done else []
     name = (recipe or trials.first.recipe).name
-    return Audit(findings, probes, name, first, done, not notes, (*checked, *notes), tuple(tally.losing))
+    is_complete = not (stops or shadows.mode.ending)
+    return Audit(findings, probes, name, first, done, is_complete, (*checked, *stops), tuple(tally.losing))
 
 
 # %% ../../nbs/health/06_audit.ipynb #module-rounding

@@ -6,7 +6,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from torch.optim import Optimizer
 
@@ -17,6 +17,8 @@ from ..numerics.op_facts import Ops
 from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..text import Readable, module_label, number, percent, scale_text
 from ..trace.blame import Node
+from ..trace.ops import Place
+from .finding import fields_of
 from .forecast import Forecast, soonest_forecast
 from .headroom import Survey, bits_text, computed
 from .lost_updates import UpdateTally
@@ -46,6 +48,11 @@ class NumericWarning(Readable):
     message: str
     step: int
     modules: tuple[str | None, ...]
+    file: str | None = None
+    line: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return fields_of(self)
 
     def __str__(self) -> str:
         return f"Step {self.step:,}: {self.message}"
@@ -54,19 +61,22 @@ class NumericWarning(Readable):
 # %% ../../nbs/health/02_monitor.ipynb #grouped
 def _grouped(kind: WarningKind, step: int, findings: Iterable[tuple[Node, str]]) -> list[NumericWarning]:
     """Warnings from findings that come worst first."""
-    groups: dict[object, tuple[str, list[str | None]]] = {}
+    groups: dict[object, tuple[str, list[str | None], Place]] = {}
     for node, message in findings:
         key = (node.place.op, node.place.file, node.place.line)
         if key not in groups and len(groups) == MOST_PER_KIND:
             key = next(reversed(groups))  # type: ignore[assignment]
-        groups.setdefault(key, (message, []))[1].append(node.place.module)
-    return [_warning(kind, step, message, modules) for message, modules in groups.values()]
+        groups.setdefault(key, (message, [], node.place))[1].append(node.place.module)
+    return [_warning(kind, step, *group) for group in groups.values()]
 
 
-def _warning(kind: WarningKind, step: int, message: str, modules: Iterable[str | None]) -> NumericWarning:
+def _warning(
+    kind: WarningKind, step: int, message: str, modules: Iterable[str | None], place: Place | None = None
+) -> NumericWarning:
     first, *others = unique = tuple(dict.fromkeys(modules))
     likewise = f" Likewise in {some_of([module_label(other) for other in others], limit=2)}." if others else ""
-    return NumericWarning(kind, first, message + likewise, step, unique)
+    line = (place.file, place.line) if place else (None, None)
+    return NumericWarning(kind, first, message + likewise, step, unique, *line)
 
 
 # %% ../../nbs/health/02_monitor.ipynb #warning-kinds
@@ -196,7 +206,7 @@ class Monitor:
         if writes:
             self._found = {key: one for key, one in self._found.items() if one.kind != "lost_update"}
             lost = self.updates.lost()[:MOST_PER_KIND]
-            self._note(_warning("lost_update", step, str(one), one.modules) for one in lost)
+            self._note(_warning("lost_update", step, str(one), one.modules, one.write.place) for one in lost)
 
     def wants_survey(self, step: int, stats: StepStats) -> bool:
         return bool(_signs(stats) - self._surveyed) or (step + 1) % SURVEY_EVERY == 0

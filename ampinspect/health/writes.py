@@ -21,13 +21,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ampinspect.torch_internals import (
-    dispatch_mode_active,
     function_mode,
     inside_transform,
     is_dense,
+    is_faking,
     is_freed,
     is_tracing,
     local_shard,
+    untraced,
 )
 
 from ..measure.histograms import sample_of
@@ -273,10 +274,10 @@ class WriteMeter(ObservingMode):
 
     def observe(self, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
         kind, writes = _kind_of(str(getattr(func, "__name__", "")))
-        if not (args and (kind or writes)) or inside_transform() or dispatch_mode_active() or is_tracing():
+        if not (args and (kind or writes)) or inside_transform() or is_faking() or is_tracing():
             return run(*args, **kwargs)
         repeated = []
-        with contextlib.suppress(Exception), torch.no_grad():  # a call that cannot be repeated is not measured
+        with contextlib.suppress(Exception), untraced(), torch.no_grad():  # what cannot be repeated is not measured
             repeated = _Repetition(func, self._samples, self.in_optimizer).results(args, kwargs)
         result = run(*args, **kwargs)
         returned = iter(op_tensors([result]))

@@ -66,7 +66,18 @@ class Ops(Fact):
     HALF_ONLY = "*cudnn_attention* *flash_attention* -*for_cpu*"
     FUSED_LAYER = "transformer_encoder_layer_fwd native_multi_head_attention"  # torch's attention layers in eval mode
     RECURRENT = "*rnn*"
-    DRAWS_A_MASK = "*bernoulli*"
+    NEEDS_PROBABILITIES = "binary_cross_entropy binary_cross_entropy_backward"
+    HAS_NO_TWIN = f"record_stream is_pinned assert* amp_update_scale item allclose {GIVES_PYTHON_A_VALUE}"
+
+    # What it does with a rounding error
+    ROUNDS_ONLY_ITS_RESULT = "mm bmm addmm baddbmm linear matmul convolution* conv?d *attention*"
+    PASSES_ABSOLUTE_ERRORS = "add sub rsub cat stack where copy lerp index_add index_put index_copy scatter scatter_add"
+    CANCELS = "add sub rsub sum mean cumsum dot mm mv bmm addmm matmul linear"
+    ACCUMULATES = "add sum cumsum index_add index_put scatter_add"
+    COUNTS = "to_copy copy clone cat stack sum mean cumsum any all where masked_fill fill zero count_nonzero"
+    CHOOSES = "argmax argmin max min topk sort argsort"
+    LOOKS_UP = "embedding index index_select gather"
+    READS_A_NUMBER = "local_scalar_dense item"
 
     # Where its indices point
     INDEXES_ONE_DIM = """gather index_select index_add index_copy index_fill index_reduce

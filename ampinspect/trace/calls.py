@@ -113,7 +113,7 @@ class Call:
     def name(self) -> str:
         return op_name(self.op)
 
-    @property
+    @cached_property
     def written(self) -> list[torch.Tensor]:
         arguments = self.arguments
         names = sorted(op_signature(self.op)[2])

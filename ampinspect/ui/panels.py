@@ -15,12 +15,12 @@ from ..diagnose.diagnosis import Diagnosis, details_html, headline
 from ..diagnose.wording import offering
 from ..fix.suggest import without_next_call
 from ..health.audit import ModuleRounding
-from ..health.gradient_error import LEAST_ERROR
 from ..health.lost_updates import MOST_SURVIVING
 from ..patch.edits import edit_html
 from ..patch.rules import members_text
 from ..session.timeline import Setting, what_failed
 from ..session.view import View, health, verdict
+from ..shadow.verdicts import LEAST_ERROR
 from ..text import module_label, number, percent
 from .colours import BLUE, ORANGE
 from .graphs import graph_html

@@ -35,6 +35,22 @@ from .updates import spoiled_state
 MOST_SEARCHES = 8
 
 
+def add_fix_files(results: Results, fix: Fix, precision: str) -> str:
+    """Add the fix to the results. Returns what to tell the user."""
+    said = []
+    if fix.modules:  # they include those that the model already keeps
+        config = PrecisionConfig(Patch.of(fix._patch.reasons), precision)
+        path = results.add(CONFIG_NAME, config.to_json())
+        said.append(f"Wrote {path}. Give it to `ampinspect run --patch`, or to ampinspect.apply(model, path).")
+    if fix.lines:
+        try:
+            path = results.add(DIFF_NAME, diff_of(fix._patch.lines))
+            said.append(f"Wrote {path}. To edit your code, run: git apply {shlex.quote(str(path))}")
+        except Error as error:
+            log.error("ampinspect could not write the fix: %s", error)
+    return " ".join(said)
+
+
 @dataclass
 class FixFinder:
     """Searches for the fixes of one run, and adds them to its results. Unless it `heals`, it stops at the first."""
@@ -55,7 +71,10 @@ class FixFinder:
             return {}
         try:
             fix, why_not = self._search(examined, diagnosis)
-            files = self._add_files(fix, examined) if fix else ""
+            files = ""
+            if fix and examined.staged:
+                self.fix = fix
+                files = add_fix_files(self.results, fix, examined.staged.recording.recipe.name)
         except Exception as error:  # whatever the user's code does in a trial, their run goes on
             log.debug("A search for a fix raised.", exc_info=True)
             fix = None
@@ -92,22 +111,6 @@ class FixFinder:
         if not fix._patch.without(dict(given.rules)):
             return None, fix.advice if not fix.verified_steps else "The failure does not repeat."
         return fix, ""
-
-    def _add_files(self, fix: Fix, examined: Examined) -> str:
-        assert examined.staged
-        self.fix = fix
-        said = []
-        if fix.modules:  # they include those that the model already keeps
-            config = PrecisionConfig(Patch.of(fix._patch.reasons), examined.staged.recording.recipe.name)
-            path = self.results.add(CONFIG_NAME, config.to_json())
-            said.append(f"Wrote {path}. Give it to `ampinspect run --patch`, or to ampinspect.apply(model, path).")
-        if fix.lines:
-            try:
-                path = self.results.add(DIFF_NAME, diff_of(fix._patch.lines))
-                said.append(f"Wrote {path}. To edit your code, run: git apply {shlex.quote(str(path))}")
-            except Error as error:
-                log.error("ampinspect could not write the fix: %s", error)
-        return " ".join(said)
 
 
 # %% ../../nbs/watching/27_healing.ipynb #applier-class

@@ -5,10 +5,12 @@
 # %% ../../nbs/watching/34_last_line.ipynb #imports
 from ..diagnose.diagnosis import headline
 from ..errors import some_of
+from ..health.finding import headline_of
 from ..patch.config import CONFIG_NAME
 from ..patch.edits import DIFF_NAME
-from ..results import REPORT_NAME
-from .run import WatchedRun, summary
+from ..results import FINDINGS_NAME, REPORT_NAME
+from ..text import count
+from .run import WatchedRun, silent_damage, summary
 
 
 # %% ../../nbs/watching/34_last_line.ipynb #last-line
@@ -35,6 +37,23 @@ def _fix_status(run: WatchedRun) -> str:
 _NOT_CHECKED = "Checked for NaN: losses, gradients, outputs and weights. Not checked: rounding."
 
 
+def _about_findings(run: WatchedRun) -> str:
+    damage = silent_damage(run)
+    if not (damage and run.audit):
+        return ""
+    worst = "finding:" if len(damage) == 1 else "findings. The worst:"
+    sentences = [f"The audit has {len(damage):,} {worst} {headline_of(damage[0])}."]
+    paths = [run.results.path_of(name) for name in (CONFIG_NAME, DIFF_NAME)]
+    if run.audit.fix and any(paths):
+        sentences.append(
+            f"A fix, verified on one call of the model, is in {' and '.join(map(str, filter(None, paths)))}."
+        )
+    sentences.append(run.audit.live.ending or "")
+    path = run.results.path_of(FINDINGS_NAME)
+    sentences.append(f"The findings are in {path}" if path else "")
+    return " ".join(filter(None, sentences))
+
+
 def has_seen_anything(run: WatchedRun) -> bool:
     return bool(run.job or run.trace or run.unsupported or run.journal.blind_spot)
 
@@ -42,6 +61,8 @@ def has_seen_anything(run: WatchedRun) -> bool:
 def last_line(run: WatchedRun) -> str:
     """What the launcher says when a process that has seen some training or some NaN ends."""
     failures = run.findings.failures
+    if not failures and silent_damage(run):
+        return _about_findings(run)
     if not failures:
         verdict, newline, notes = summary(run).partition("\n")
         is_watched = run.journal.history.records and not (run.trace or run.journal.blind_spot)
@@ -55,6 +76,8 @@ def last_line(run: WatchedRun) -> str:
         sentences.append(f"The last of {len(failures)} failures: {headline(failures[-1])}.")
     if first.cause is None and not run.trace:
         sentences.append("To find its origin, add --trace.")
+    if run.audit and run.audit.live.findings:
+        sentences.append(f"The audit has {count(len(run.audit.live.findings), 'finding')} too.")
     if report:
         sentences.append(f"The report is {report}")
     return " ".join(filter(None, sentences))

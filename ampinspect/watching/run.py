@@ -8,15 +8,21 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from torch import nn
 
-from ..backends import Backend
+from ..backends import Backend, is_distributed, own_rank
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import Error, TrainingFailure, log, some_of
+from ..health.finding import Finding
+from ..health.monitor import NumericWarning, WarningKind
 from ..patch.config import CONFIG_NAME
-from ..results import DIAGNOSIS_NAME, Results, is_in_force
+from ..patch.edits import DIFF_NAME
+from ..results import DIAGNOSIS_NAME, FINDINGS_NAME, REPORT_NAME, Results, is_in_force
+from ..text import count
 from ..torch_internals import untraced
+from .audit_reports import AuditReporter
 from .examiner import Examiner, Reporter
 from .findings import Findings, Journal
 from .healing import FixFinder
@@ -43,6 +49,9 @@ class Settings:
     after_failure: Callable[["WatchedRun"], None] = lambda _: None  # may add to the results
     patch: Path | None = None  # the config that the run was started with
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "trace", self.trace or self.audit)
+
     @property
     def turn(self) -> int:
         """Of the watchers of one model, those that only look go first, while the failed step can still be held."""
@@ -66,27 +75,41 @@ class WatchedRun:
         self.results = results
         heals = settings.on_failure == "heal"
         self.finder = FixFinder(results, heals) if heals or settings.launched else None
-        self.journal = Journal(settings.first_step)
+        self.journal = Journal(settings.first_step, on_warning=self._publish_findings)
         self.reporter = Reporter(CaptureFiles(settings.out, settings.max_captures), self._publish)
         self.examiner = Examiner(self.journal, self.reporter, self.finder)
         self.job: weakref.ref[Backend] | None = None  # the latest, once one has been found
         self.unsupported: str | None = None  # why that cannot be watched
         self.configs_in_use: set[Path] = set()
         self.trace: LiveTrace | None = None
+        self.audit: AuditReporter | None = None
 
     @property
     def findings(self) -> Findings:
         return self.reporter.findings
 
+    @property
+    def alerts(self) -> list[Finding | NumericWarning]:
+        """The audit's findings and then the warnings, each the worst first."""
+        warnings = sorted(self.journal.warnings.values(), key=lambda one: get_args(WarningKind).index(one.kind))
+        found = self.audit.live.findings if self.audit else []
+        has_line = any(one.kind == "swallowed_overflow" for one in found)
+        return [*found, *(one for one in warnings if not (has_line and one.kind == "swallowed_overflow"))]
+
     def start_trace(self) -> None:
-        def step() -> int | None:
-            return self.journal.step if self.job else None
+        """Start the trace, and the audit if one is wanted."""
+        settings = self.settings
 
         def name_of(module: nn.Module) -> str | None:
-            backend = self.job() if self.job else None
+            backend = self._backend()
             return backend.name_of(module) if backend else None
 
-        self.trace = LiveTrace(self._saw_harm, step, name_of, self.settings.first_step, self.settings.steps)
+        trace = self.trace = LiveTrace(self._saw_harm, self._read_clock, name_of, settings.first_step, settings.steps)
+        if settings.audit:
+            wants_fix = settings.launched and settings.replay
+            self.audit = AuditReporter(
+                self._publish_findings, lambda: trace.is_on, self._backend, settings.first_step, wants_fix
+            )
 
     def examine(self, is_over: bool) -> None:
         """Replay what waits, although its job may be gone."""
@@ -109,25 +132,62 @@ class WatchedRun:
         if failure:
             raise failure
 
+    def _backend(self) -> Backend | None:
+        return self.job() if self.job else None
+
+    def _read_clock(self) -> int | None:
+        """The trace asks this just before it may switch itself off."""
+        if self.audit is None:
+            return self.journal.step if self.job else None
+        live = self.audit.live
+        step = self.journal.step if self.job else self.settings.first_step + live.updates
+        live.ledger.step = step
+        if self.settings.steps and step not in self.settings.steps:
+            live.make_way()
+        return step
+
+    def _publish_findings(self) -> None:
+        if self.settings.launched or self.audit:
+            self._publish()
+
     def _publish(self) -> None:
-        settings = self.settings
-        results = self.results
-        first = next(iter(self.findings.failures), None)
-        is_wanted = settings.launched or settings.max_captures > 0
-        # With the diagnosis, a later fix of this rank's joins the other rank's files.
-        if first and is_wanted and (first.rank == self.reporter.rank or results.has_news):
-            results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
-        config = results.folder / CONFIG_NAME
-        backend = self.job() if self.job else None
-        for path in filter(None, [config, settings.patch]):
+        _add_files(self)
+        config = self.results.folder / CONFIG_NAME
+        backend = self._backend()
+        for path in filter(None, [config, self.settings.patch]):
             if backend and is_in_force(path, backend.model):
                 self.configs_in_use.add(path)
-        settings.after_failure(self)
-        is_used = config.resolve() == settings.patch or config in self.configs_in_use
+        self.settings.after_failure(self)
         try:
-            results.publish(keep=[CONFIG_NAME] if is_used else [])
+            self.results.publish(keep=_files_to_keep(self))
         except Error as error:
             log.error("ampinspect could not write its results: %s", error)
+
+
+# %% ../../nbs/watching/29_run.ipynb #file-functions
+def _add_files(run: WatchedRun) -> None:
+    settings = run.settings
+    results = run.results
+    if not (settings.launched or settings.max_captures > 0):
+        return
+    alerts = run.alerts
+    rank = run.audit.rank if run.audit else own_rank()
+    if alerts and (settings.launched or run.audit) and not rank:
+        results.add(FINDINGS_NAME, json.dumps([one.to_dict() for one in alerts], indent=2) + "\n")
+    first = next(iter(run.findings.failures), None)
+    # With the diagnosis, a later fix of this rank's joins the other rank's files.
+    if first and (first.rank == run.reporter.rank or results.has_news):
+        results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
+
+
+def _files_to_keep(run: WatchedRun) -> list[str]:
+    is_one_of_several = is_distributed() or (run.audit is not None and run.audit.rank is not None)
+    if not run.findings.failures:
+        return [CONFIG_NAME, DIFF_NAME, *([DIAGNOSIS_NAME, REPORT_NAME] if is_one_of_several else [])]
+    config = run.results.folder / CONFIG_NAME
+    kept = [FINDINGS_NAME] if is_one_of_several else []
+    is_used = config.resolve() == run.settings.patch or config in run.configs_in_use
+    return [*kept, CONFIG_NAME] if is_used else kept
 
 
 # %% ../../nbs/watching/29_run.ipynb #summary-functions
@@ -156,9 +216,30 @@ def what_was_healed(findings: Findings) -> list[str]:
     return [f"Healed: {one}." for one in patched]
 
 
+def silent_damage(run: WatchedRun) -> list[Finding | NumericWarning]:
+    """What an audited run has been found to suffer from, with no NaN to show for it."""
+    kinds = ("rounding", "swallowed_overflow", "lost_update")
+    return [one for one in run.alerts if one.kind in kinds] if run.audit else []
+
+
+def _about_rounding(run: WatchedRun) -> list[str]:
+    if run.audit is None:
+        return []
+    lines = run.audit.live.evidence
+    if run.audit.rank is not None:
+        lines.append(f"This is the audit of rank {run.audit.rank}. Each rank prints its own findings.")
+    return lines
+
+
 def summary(run: WatchedRun) -> str:
-    """Each failure or, if there is none, the verdict."""
+    """Each failure and finding or, if there is none, the verdict."""
     failures = [str(TrainingFailure(report.diagnosis, report.capture)) for report in run.findings.reports]
     if failures:
-        return "\n".join([*failures, *what_was_healed(run.findings)])
-    return "\n  ".join([_verdict(run), *run.journal.notes()])
+        found = map(str, run.audit.live.findings if run.audit else ())
+        return "\n".join([*failures, *what_was_healed(run.findings), *found])
+    damage = silent_damage(run)
+    if damage:
+        evidence = (f"  {line}" for line in _about_rounding(run))
+        return "\n".join([f"The audit has {count(len(damage), 'finding')}.", *map(str, run.alerts), *evidence])
+    verdict = f"{_verdict(run)} {run.audit.live.headline}" if run.audit else _verdict(run)
+    return "\n  ".join([verdict, *run.journal.notes(), *_about_rounding(run)])

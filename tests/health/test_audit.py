@@ -56,8 +56,8 @@ def test_the_kind_the_module_and_the_line(name, seed):
 @pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")  # torch 2.11, of RMSNorm
 def test_a_sound_job_gets_no_finding_and_is_told_what_was_checked(name, seed):
     audit = inspect_silent(name, seed, **dict(fixed=True) if name in FAULTY else {}).audit()
-    assert audit.findings == [] and audit.complete and [probe.step for probe in audit.probes] == [0, 10, 19]
-    assert "no finding" in str(audit) and "at step 19 (floor" in str(audit)
+    assert audit.findings == [] and audit.complete and [probe.step for probe in audit.probes] == [*range(20)]
+    assert "no finding" in str(audit) and "over 20 updates" in str(audit)
 
 
 def final_loss(job, patch=None, **options):

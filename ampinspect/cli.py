@@ -34,7 +34,7 @@ def log_command(path: str, plot: Path | None) -> int:
     if plot:
         write_atomically(plot, sealed(result.plot()._repr_png_(), "log"))
         print(f"Wrote {plot}")
-    fine = result.kind in ("normal_backoff", "no_failure", "inconclusive") and not result.reached_minimum
+    fine = result.kind in ("normal_backoff", "no_failure", "inconclusive", "spike") and not result.reached_minimum
     return HEALTHY if fine else FAILURE_FOUND
 
 

@@ -82,9 +82,14 @@ class Watch:
     def is_open(self) -> bool:
         return _OPEN.get(self._key) is self
 
+    @property
+    def may_look(self) -> bool:
+        """Whether the caller is the loop's own code, or the run is over."""
+        return not (THREAD.inside or (self.is_open and threading.current_thread() is not self.following.thread))
+
     def catch_up(self, asks: bool) -> None:
         """Look at what is still unread and, if the user `asks`, replay what waits."""
-        if THREAD.inside or (self.is_open and threading.current_thread() is not self.following.thread):
+        if not self.may_look:
             return
         loop = self.following.loop
         if self.is_open and loop:
@@ -103,6 +108,8 @@ class Watch:
                 if loop:
                     unseen(functools.partial(loop.finish, error, leaving, is_over=not is_pre_empted))
                 self.run.examine(is_over=not is_pre_empted)
+                if not (is_pre_empted or isinstance(error, KeyboardInterrupt)):
+                    self.run.examine_spikes()
         finally:
             self.following.detach()
             unfollow(loop)  # a fault of ours detaches inside a call, where the tape cannot be taken off
@@ -193,12 +200,14 @@ class Watcher(Readable):
 
     @property
     def warnings(self) -> list[NumericWarning]:
-        """The first warning of each kind."""
+        """Each spike and each misuse, and the first warning of every other kind."""
         return list(self._run.journal.warnings.values())
 
     @property
     def findings(self) -> list[Finding | NumericWarning]:
-        """Every finding of the audit and every warning so far, the worst first."""
+        """The audit's findings and the warnings so far, the worst first. Reading it replays a spike that waits."""
+        if self._watch.may_look:
+            self._run.examine_spikes()
         return self._run.alerts
 
     def metrics(self) -> dict[str, float]:

@@ -23,6 +23,7 @@ from ..replay.state import preserved
 from ..shadow.blame import Culprit, culprits_in
 from ..shadow.verdicts import LEAST_ERROR, Exit, figures_of, limit_for
 from ..text import count, module_label, percent
+from ..trace.ops import Place
 from .candidates import CallStacks, is_whole_model
 from .search import CANNOT_RUN
 from .suggest import Fix, fix_of
@@ -45,12 +46,13 @@ class _Trial(NamedTuple):
     scale: float
     exit: Exit
     tick: Tick
+    forward_only: bool = False
 
     def measure(self, patch: Patch) -> _Measured:
         use_patch(self.replay.job, patch)
         probe = ShadowProbe(self.replay.job)
         try:
-            outcome = self.replay.run(probe=probe, scale=self.scale)
+            outcome = self.replay.run(probe=probe, scale=self.scale, forward_only=self.forward_only)
         except CANNOT_RUN:  # some code does not run in fp32
             return _Measured(math.inf)
         self.tick(f"probing step {self.replay.step}")
@@ -165,6 +167,17 @@ def _cure_rounding(trials: Trials, patch: Patch, found: Audit, tick: Tick) -> tu
         added,
         f"The error of {worst.exit.what} at step {worst.step:,} {change}. The noise floor is {percent(start.floor)}.",
     )
+
+
+# %% ../../nbs/fix/04_rounding.ipynb #cure-loss
+def cure_loss(replay: Replay) -> tuple[Place | None, Patch]:
+    """Where the error in this step's loss is rounded, and what to add to the patch. Either may not be found."""
+    given = patch_of(replay.job)
+    trial = _Trial(replay, 1.0, Exit("loss", "the loss"), lambda _: None, forward_only=True)
+    start = trial.measure(given)
+    if start.culprit is None:
+        return None, Patch()
+    return start.culprit.sites[0].place, _search(trial, given, start)[0]
 
 
 # %% ../../nbs/fix/04_rounding.ipynb #other-cures

@@ -27,6 +27,8 @@ from .writes import Write
 # %% ../../nbs/health/02_monitor.ipynb #warning-class
 WarningKind = Literal[  # warnings are listed in this order, the gravest first
     "swallowed_overflow",
+    "misuse",
+    "spike",
     "collapsing_scale",
     "low_headroom",
     "shrinking_headroom",
@@ -56,6 +58,10 @@ class NumericWarning(Readable):
 
     def __str__(self) -> str:
         return f"Step {self.step:,}: {self.message}"
+
+
+def gravest_first(warnings: Iterable[NumericWarning]) -> list[NumericWarning]:
+    return sorted(warnings, key=lambda one: get_args(WarningKind).index(one.kind))
 
 
 # %% ../../nbs/health/02_monitor.ipynb #grouped
@@ -249,7 +255,7 @@ class Monitor:
             found = soonest_forecast(steps, bits, self.history.modules)
             self._forecast = [_shrinking(found, self.history)] if found else []
         shown: list[NumericWarning] = []
-        for one in sorted([*self._found.values(), *self._forecast], key=lambda w: get_args(WarningKind).index(w.kind)):
+        for one in gravest_first([*self._found.values(), *self._forecast]):
             if not any(other.kind == one.kind and one.module in other.modules for other in shown):
                 shown.append(one)
         return shown

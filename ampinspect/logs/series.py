@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..spikes.rule import Jump, Jumps
 from .entries import HELD_OUT_NAME, Entry, Trust
 
 
@@ -128,6 +129,34 @@ class ScalePath:
             self.drops += 1
 
 
+# %% ../../nbs/logs/07_series.ipynb #spikes-class
+_MOST_LOSSES = 20
+_MOST_SPIKES = 3
+
+
+class Spikes:
+    """The jumps of a log's losses."""
+
+    def __init__(self) -> None:
+        self.first: list[tuple[Mark, Jump]] = []
+        self.count = 0
+        self._jumps: dict[str, Jumps] = {}
+
+    def add(self, entry: Entry, loss: float, at: Mark) -> None:
+        name = "".join(entry.loss_names[:1])
+        if name not in self._jumps:
+            if entry.format.trust == Trust.UNNAMED or len(self._jumps) >= _MOST_LOSSES:
+                return
+            self._jumps[name] = Jumps()
+        jump = self._jumps[name].add(loss)
+        if jump:
+            self.count += 1
+            self.first = [*self.first, (at, jump)][:_MOST_SPIKES]
+
+    def start_again(self) -> None:
+        self._jumps.clear()
+
+
 # %% ../../nbs/logs/07_series.ipynb #losses-class
 _SMALL_LOSS = 0.01  # a loss that was below this may have reached 0 by learning
 _PATIENCE = 50  # records of other losses, after which a NaN one is taken to be over
@@ -155,6 +184,7 @@ class Losses:
     recent: deque[tuple[float, float | None]] = field(default_factory=lambda: deque(maxlen=30))  # finite loss, norm
     gaps: dict[str, tuple[int, int]] = field(default_factory=dict)  # records since each was finite; the most before
     unused: str = ""  # a part of the loss that was NaN from the start, beside a finite total
+    spikes: Spikes = field(default_factory=Spikes)
     _maybe_began: Mark | None = None
     _good_before: Mark | None = None
     _others: int = 0
@@ -199,6 +229,7 @@ class Losses:
         self.bad_norms_since = (self.bad_norms_since or at) if self.bad_norms else None
 
     def _finite(self, entry: Entry, loss: float, at: Mark, steps: int | None) -> None:
+        self.spikes.add(entry, loss, at)
         self._others += 1
         if self.nan_since and self.nan_name not in ("", *entry.loss_names) and self._others < _PATIENCE:
             return

@@ -292,7 +292,10 @@ class Tally:
         clock.records += 1
         steps = clock.set(entry)
         at = Mark(entry.step, entry.epoch, clock.records, clock.entries)
+        is_same_epoch = entry.epoch is None or entry.epoch <= (self._repeats.last.epoch or 0)
         covered = self._repeats.recorded(entry, at)
+        if is_same_epoch and (covered or 0) < 0:
+            self.losses.spikes.start_again()
         if entry.role == "summary" and self._has_progress and not entry.nan_loss:
             entry = Entry(entry.format, entry.role, entry.step, scale=entry.scale)  # the mean repeats earlier records
         self._has_progress |= entry.role == "progress"

@@ -24,6 +24,7 @@ Kind = Literal[
     "nan_loss",
     "nan_gradients",
     "range_error",
+    "spike",
 ]
 
 _HOPELESS_SCALE = 2**-6  # fairseq's summed losses train well at 1/8
@@ -288,6 +289,12 @@ def judge(tally: Tally, damaged: bool = False) -> Verdict:
     if doubt:
         advice = f"Read more of the log, or step the last checkpoint with {_REPLAY}."
         return Verdict("inconclusive", f"Inconclusive: {doubt}.", advice)
+    if tally.losses.spikes.first:
+        at, jump = tally.losses.spikes.first[0]
+        advice = (
+            "Run the job under `ampinspect run`, which tells whether it is the precision, the batch or the weights."
+        )
+        return Verdict("spike", f"A spike{_at('at', at)}: the loss {jump}, and stayed finite.", advice)
     if overflow_events(tally) or tally.scales.falls:
         now = "" if tally.scales.last is None else f", and the loss scale ends at {scale_text(tally.scales.last)}"
         finding = f"Normal back-off: the scaler skipped some steps to find a scale that fits{now}."
@@ -318,6 +325,16 @@ def _about_the_loss(tally: Tally, kind: Kind) -> Iterator[str]:
         yield "The loss is logged as exactly 0, which is how the Hugging Face Trainer prints NaN."
     if losses.first_nan and losses.first_nan != losses.nan_since and (losses.nan_since or kind != "nan_loss"):
         yield f"The loss was NaN at {losses.first_nan}, and finite again afterwards."
+
+
+def _about_spikes(tally: Tally, kind: Kind) -> Iterator[str]:
+    spikes = tally.losses.spikes
+    for at, jump in spikes.first[1:] if kind == "spike" else spikes.first:
+        yield f"The loss {jump}{_at('at', at)}."
+    if spikes.count > len(spikes.first):
+        yield f"The log has {spikes.count:,} spikes in all."
+    if kind == "spike" and tally.losses.recent:
+        yield f"The last loss is {number(tally.losses.recent[-1][0])}."
 
 
 def _about_the_scale(tally: Tally, kind: Kind) -> Iterator[str]:
@@ -352,13 +369,14 @@ def evidence(tally: Tally, kind: Kind) -> Iterator[str]:
     losses = tally.losses
     scale = _judged_path(tally).scale
     yield from _about_the_loss(tally, kind)
+    yield from _about_spikes(tally, kind)
     yield from _about_the_scale(tally, kind)
     yield from _about_the_ending(tally)
     if losses.nan_validation:
         yield f"Validation gives NaN{_at('from', losses.nan_validation)}, and it uses no loss scale."
     if tally.ending.clue:
         yield f"fairseq's own detector says: {tally.ending.clue}"
-    if kind not in ("normal_backoff", "no_failure"):
+    if kind not in ("normal_backoff", "no_failure", "spike"):
         yield from _rise("loss", [loss for loss, _ in losses.recent], 2)
         yield from _rise("gradient norm", [norm for _, norm in losses.recent if norm is not None], 20)
     elif scale is not None and scale < 1:

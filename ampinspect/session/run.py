@@ -29,6 +29,7 @@ from ..replay.surroundings import find_references
 from ..replay.update import optimizer_tensors
 from ..state.rng import RngState
 from ..state.saved_tensors import SavedTensors
+from .spikes import SpikeLog
 from .store import StateStore
 from .timeline import EVALUATION, Setting, Timeline
 
@@ -53,6 +54,7 @@ class Run:
 
     def _go_to_start(self) -> None:
         self.monitor = Monitor(name for name, _ in self.job.model.named_modules())
+        self.spikes = SpikeLog(self.job)
         self.next_step = self.first_step
         self.pending = False  # whether that step was begun and rolled back
         self.timeline.restart()
@@ -121,8 +123,16 @@ class Run:
         """Tell the timeline how a step went, and keep the batches of the failures that it can replay."""
         self.timeline.add_result(replay.step, self.setting, diagnosis, replay if self.job.room_on_device else None)
         if diagnosis:
-            firsts = map(self.position_of, self.timeline.replays())
-            self.batches.pin(first + ahead for first in firsts for ahead in range(self.job.accumulate))
+            self._pin_batches()
+
+    def keep_spike(self, replay: Replay) -> None:
+        if self.job.room_on_device:
+            self.timeline.add_spike(replay)
+            self._pin_batches()
+
+    def _pin_batches(self) -> None:
+        firsts = map(self.position_of, self.timeline.replays())
+        self.batches.pin(first + ahead for first in firsts for ahead in range(self.job.accumulate))
 
     def reset(self) -> None:
         """Go back to the first step. The precision and the patch stay as they are."""

@@ -24,7 +24,7 @@ from ..fix.rounding import cure
 from ..fix.suggest import Fix, suggest_fix
 from ..health.audit import Audit, ModuleRounding, audit, rounding_by_module
 from ..health.headroom import ScaleWindow, Survey, survey
-from ..health.monitor import NumericWarning
+from ..health.monitor import NumericWarning, gravest_first
 from ..interrupts import Restoring, deferring_sigint
 from ..measure.hooks import StepRecord
 from ..numerics.autocast import cuda_policy
@@ -120,7 +120,8 @@ def _current_warnings(run: Run, patch: Patch) -> list[NumericWarning]:
             has_moved_on or patch.covering(warning.module or "") is not None
         )
 
-    return [warning for warning in [*run.monitor.warnings, *unrestored] if not is_overtaken(warning)]
+    found = [*run.monitor.warnings, *run.spikes.found.values(), *unrestored]
+    return gravest_first(warning for warning in found if not is_overtaken(warning))
 
 
 def _with_what_is_left(fix: Fix, run: Run, one_step_only: bool) -> Fix:

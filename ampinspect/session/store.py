@@ -50,8 +50,8 @@ class StateStore:
         if step not in kept:
             steps = sorted({*kept, *([self.latest.step] if self.latest else [])})
             raise UsageError(
-                f"The state from before step {step:,} has not been kept. Only the last step and a few failed ones can "
-                f"be replayed: {', '.join(map(str, steps)) or 'none so far'}."
+                f"The state from before step {step:,} has not been kept. Only the last step and a few that failed or "
+                f"spiked can be replayed: {', '.join(map(str, steps)) or 'none so far'}."
             )
         return kept[step]
 

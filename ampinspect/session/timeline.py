@@ -65,6 +65,7 @@ class Timeline:
         self._most_states = min(max(_ROOM_FOR_STATES // max(state_size, 1), 2), MOST_STATES)
         self.failed_with: dict[Setting, int] = {}  # the first step that failed with each. A restart keeps these.
         self.failures: dict[int, PastFailure] = {}
+        self.spikes: dict[int, Replay] = {}  # the first and the latest
         self.ahead: dict[int, PastFailure] = {}  # from before a restart, at steps that the run has not reached again
         self.settings: list[tuple[int, Setting]] = []
 
@@ -94,18 +95,22 @@ class Timeline:
             if self.failed_with.get(setting) == step:
                 del self.failed_with[setting]
 
+    def add_spike(self, replay: Replay) -> None:
+        self.spikes = dict([*self.spikes.items()][:1]) | {replay.step: replay}
+
     def replays(self) -> dict[int, Replay]:
-        """The failures that still have their state, by step."""
-        return {step: failure.replay for step, failure in self.failures.items() if failure.replay}
+        """The failures and spikes that still have their state, by step."""
+        return self.spikes | {step: failure.replay for step, failure in self.failures.items() if failure.replay}
 
     def holds(self, state: TrainingState) -> bool:
-        """Whether a failure needs this state, so that it must not be written over."""
-        return any(one.replay and one.replay.before is state for one in self.failures.values())
+        """Whether a failure or a spike needs this state, so that it must not be written over."""
+        return any(replay.before is state for replay in self.replays().values())
 
     def drop_states(self, only: int | None = None) -> None:
         """Free the states of all failures, or that of one step."""
         dropped = {at: replace(one, replay=None) for at, one in self.failures.items() if only in (None, at)}
         self.failures = self.failures | dropped
+        self.spikes = {at: replay for at, replay in self.spikes.items() if only not in (None, at)}
 
     def _bounded(self, failures: list[PastFailure]) -> dict[int, PastFailure]:
         first = failures[0]

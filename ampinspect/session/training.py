@@ -32,6 +32,7 @@ def _begin(run: Run) -> Replay:
     may_run_out = run.job.accumulate > 1 and run.batches.is_iterator  # in mid-step
     replay = run.states.begin(run.next_step, batches, keep_finished=may_run_out)
     run.pending = True
+    run.spikes.rates.add(run.job.optimizers)
     return replay
 
 
@@ -94,6 +95,8 @@ def _step(run: Run, hold_failure: bool) -> StepRecord:
         _record(run, replay, outcome, diagnosis, probe)
         if not (diagnosis and hold_failure):
             _go_past(run, replay, outcome)
+    if not diagnosis and run.spikes.add(replay, outcome.loss, run.history, partial(run.trials, from_last=True)):
+        run.keep_spike(replay)
     large_norm = job.updates_in_fp16 and monitor.wants_update_survey(outcome.grad_norm)
     if job.room_on_device and not diagnosis and (large_norm or monitor.wants_survey(replay.step, outcome.stats)):
         survey_of(run)

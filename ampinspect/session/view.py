@@ -54,6 +54,11 @@ class View:
     failed_with: Mapping[Setting, int]
     last_failure: Diagnosis | None
     latest_step: int | None  # which can be replayed, as can the failures that have a state
+    kept_spikes: frozenset[int] = frozenset()  # and the spikes at these steps
+
+    @property
+    def spikes(self) -> list[NumericWarning]:
+        return [warning for warning in self.warnings if warning.kind == "spike"]
 
     @property
     def setting(self) -> Setting:
@@ -136,6 +141,7 @@ def view_of(session: Session) -> View:
         failures_ahead=() if repeats else tuple(run.timeline.ahead.values()),
         failed_with=dict(run.timeline.failed_with),
         last_failure=run.last_failure,
+        kept_spikes=frozenset(run.timeline.spikes),
         latest_step=run.latest.step if run.latest else None,
     )
 
@@ -197,6 +203,8 @@ def _finding(view: View, record: StepRecord) -> str:
         return f"No NaN shows {when}, but an overflow{where} has been swallowed"
     if view.source == "evaluation":
         return f"The evaluation is finite{warnings}"
+    if view.spikes and not (harm or view.stale or view.source == "replay"):
+        return f"No NaN through step {step} ({loss}), but the loss spiked at step {view.spikes[0].step:,}"
     if harm:
         return f"No NaN shows at step {step} ({loss}), but {harm}"
     if view.one_step_only and not in_replay:

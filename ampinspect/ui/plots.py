@@ -57,7 +57,9 @@ def _scale_axes(axes: Axes, records: Sequence[StepRecord], floor: float, window:
     )
 
 
-def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window: ScaleWindow | None) -> Plot:
+def loss_scale_figure(
+    records: Sequence[StepRecord], floor: float | None, window: ScaleWindow | None, spikes: Sequence[int] = ()
+) -> Plot:
     """The trajectory of a run. `floor` is `None` where there is no loss scaling."""
     with drawing():
         figure = Plot(figsize=(4.3, 3.5))
@@ -67,6 +69,10 @@ def loss_scale_figure(records: Sequence[StepRecord], floor: float | None, window
         if floor is not None:
             _scale_axes(scale[0], records, floor, window)
         _series(loss, records, [record.loss for record in records], "loss")
+        for step in spikes:
+            loss.axvline(step, color=ORANGE, lw=1, ls="--", zorder=0)
+        if spikes:
+            loss.set_title(f"{loss.get_title(loc='left')}   (dashed: a spike)", pad=4)
         _series(norm, records, [record.grad_norm for record in records], "gradient norm, unscaled")
         step_axis(norm, [record.step for record in records])
     return figure
@@ -150,7 +156,8 @@ def history_figures(view: View) -> tuple[Plot, Plot]:
     floor = view.lowest_scale if was_scaled(view) else None
     window = survey.window if survey else None
     order = [row.module for row in survey.rows] if survey else history.modules
-    return loss_scale_figure(history.records, floor, window), drift_figure(history, order)
+    spikes = [spike.step for spike in view.spikes]
+    return loss_scale_figure(history.records, floor, window, spikes), drift_figure(history, order)
 
 
 # %% ../../nbs/ui/03_plots.ipynb #module-figures

@@ -51,7 +51,17 @@ def _failure_html(view: View, failure: PastFailure) -> str:
 
 
 def can_replay(view: View, step: int) -> bool:
-    return step == view.latest_step or any(one.step == step and one.replay for one in view.failures)
+    if step == view.latest_step or step in view.kept_spikes:
+        return True
+    return any(one.step == step and one.replay for one in view.failures)
+
+
+def _places(view: View) -> list[tuple[str, int | None]]:
+    """What the list offers: a label and a step for each failure and spike."""
+    failures = [(headline(one.diagnosis), one.step) for one in view.failures]
+    spikes = [(f"Step {one.step:,}: a spike", one.step) for one in view.spikes]
+    title = "Go to a failure or a spike…" if spikes else "Go to a failure…"
+    return [(title, None), *sorted(failures + spikes, key=lambda place: place[1])]
 
 
 def step_panel(view: View, step: int) -> str:
@@ -66,6 +76,7 @@ def step_panel(view: View, step: int) -> str:
         kept = some_of(sorted(module_label(str(member)) for member in setting.kept))
         lines.append(f"Trained in {setting.precision}{f', with {kept} in fp32' * bool(setting.kept)}.")
     lines.append(_tightest(view, record.step))
+    lines += [spike.message for spike in view.spikes if spike.step == step]
     return "".join(f"<div>{escape(line)}</div>" for line in lines) + (_failure_html(view, failure) if failure else "")
 
 
@@ -108,13 +119,13 @@ class TimelinePanel:
                 self.slider.min = records[0].step
                 self.slider.max = records[-1].step
                 self.slider.value = step
-            options = [("Go to a failure…", None), *((headline(one.diagnosis), one.step) for one in view.failures)]
+            options = _places(view)
             if list(self.failures.options) != options:
                 self.failures.options = options
             self.failures.index = next((i for i, (_, at) in enumerate(options) if at == step), 0) * self._is_open
         finally:
             self._drawing = False
-        self.failures.layout.display = None if view.failures else "none"
+        self.failures.layout.display = None if view.failures or view.spikes else "none"
         self._replay.description = replay_label(step)
         self._replay.disabled = view.closed or not can_replay(view, step)
         self._panel.value = step_panel(view, step) if self._is_open else ""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..diagnose.diagnosis import Diagnosis, place_of
+from ..spikes.sources import Spike
 from .findings import Report, is_unexplained
 from .incidents import Incident
 from .peers import Peers
@@ -68,6 +69,7 @@ class News:
 
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
+        self.on_spike: Callable[[str, Spike], None] = lambda *_: None  # another rank's, with its key
         self.blind_spot: str | None = None  # another rank's
         self.trace_wanted: tuple[int, int] | None = None  # by another rank: its first failed step, and its latest
 
@@ -84,6 +86,9 @@ class News:
     def ask_for_trace(self, since: int, step: int) -> None:
         self._post(dict(trace=[since, step]))
 
+    def warn(self, key: str, spike: Spike) -> None:
+        self._post(dict(key=key, spike=spike.to_dict(), speaker=self.peers.rank))
+
     def admit(self, blind_spot: str) -> None:
         """The job gets no verdict of health if any rank has none."""
         self._post(dict(blind_spot=f"On rank {self.peers.rank}: {blind_spot}"))
@@ -97,7 +102,11 @@ class News:
                 self.trace_wanted = tuple(message["trace"])
             elif "blind_spot" in message:
                 self.blind_spot = self.blind_spot or message["blind_spot"]
-            elif message["speaker"] != self.peers.rank:
+            elif message["speaker"] == self.peers.rank:
+                continue
+            elif "spike" in message:
+                self.on_spike(message["key"], Spike.from_dict(message["spike"]))
+            else:
                 reports.append(Said.from_message(message))
         return reports
 

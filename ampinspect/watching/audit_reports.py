@@ -55,7 +55,7 @@ class AuditReporter:
         with ignoring_faults(), untraced(), torch.inference_mode(False):
             self.fix = unseen(lambda: proved_fix(kept, finding))
         if self.fix:
-            log.warning("%s\n  %s", self.fix, add_fix_files(results, self.fix, kept.recipe.name))
+            log.warning("%s\n  %s", self.fix, add_fix_files(results, self.fix._patch, kept.recipe.name))
             self._publish()
         else:
             log.warning("No patch could be proved on the one call that was kept.")

@@ -107,6 +107,9 @@ class Findings:
 
 
 # %% ../../nbs/watching/24_findings.ipynb #journal-class
+_GRAVE = {"spike": "the loss spiked", "misuse": "mixed precision is used wrongly, as seen"}
+
+
 @dataclass
 class Journal:
     """All that the watcher knows of a run, but for its failures."""
@@ -114,7 +117,7 @@ class Journal:
     step: int  # the one that is under way
     history: History = field(default_factory=lambda: History(()))
     tightest: Peak | None = None
-    warnings: dict[str, NumericWarning] = field(default_factory=dict)  # the first of each kind
+    warnings: dict[str, NumericWarning] = field(default_factory=dict)  # by kind, or by a key of their own
     has_named_a_swallowed_overflow: bool = False
     unchecked_skips: int = 0
     unchecked_results: int = 0  # other passes that only a replay could have cleared
@@ -127,6 +130,13 @@ class Journal:
             self.warnings[warning.kind] = warning
             log.warning("%s", warning)
             self.on_warning()
+
+    def note(self, key: str, warning: NumericWarning, is_said: bool = True) -> None:
+        """Add one of several warnings of a kind, or replace it by one that says more."""
+        self.warnings[key] = warning
+        if is_said:
+            log.warning("%s", warning)
+        self.on_warning()
 
     def mark_failed(self, step: int, and_the_skips_after: bool) -> None:
         """A replay has shown that this step failed."""
@@ -152,6 +162,9 @@ class Journal:
         if self.unchecked_results:
             results = count(self.unchecked_results, "result")
             return f"None of the {steps} failed, but no replay has checked {results} with NaN or inf."
+        grave = [f"{_GRAVE[one.kind]} at step {one.step:,}" for one in self.warnings.values() if one.kind in _GRAVE]
+        if grave:
+            return f"None of the {steps} failed, but {grave[0]}."
         return f"Watched {steps} without a failure."
 
     def notes(self) -> list[str]:

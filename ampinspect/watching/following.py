@@ -63,6 +63,11 @@ def _guarded_step(alive: "weakref.ref[Loop]", guard: Any, proceed: Callable[...,
     return _untaped(proceed, args, kwargs)
 
 
+def _unscale(alive: "weakref.ref[Loop]", proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    _tell(alive, lambda loop: loop.before_unscale(args[0] if args else kwargs.get("optimizer")))
+    return _untaped(proceed, args, kwargs)
+
+
 def _hook_optimizers(loop: Loop) -> None:
     """With a scaler too, since a loop may go round it."""
     alive = weakref.ref(loop)
@@ -102,6 +107,7 @@ def _attach(loop: Loop, lasting: contextlib.ExitStack, turn: int) -> None:
             loop.undo.callback(intercept(module, CALL_SLOT, functools.partial(outermost_call, module)))
     if backend.scaler:
         lasting.callback(intercept(backend.scaler, "step", functools.partial(_guarded_step, alive, None)))
+        lasting.callback(intercept(backend.scaler, "unscale_", functools.partial(_unscale, alive)))
     for guard in backend.guards:
         loop.undo.callback(intercept(guard, "step", functools.partial(_guarded_step, alive, guard)))
     for parameter in (one for one in backend.model.parameters() if one.requires_grad and backend.guards):

@@ -35,16 +35,16 @@ from .updates import spoiled_state
 MOST_SEARCHES = 8
 
 
-def add_fix_files(results: Results, fix: Fix, precision: str) -> str:
+def add_fix_files(results: Results, patch: Patch, precision: str) -> str:
     """Add the fix to the results. Returns what to tell the user."""
     said = []
-    if fix.modules:  # they include those that the model already keeps
-        config = PrecisionConfig(Patch.of(fix._patch.reasons), precision)
+    if patch.modules:  # they include those that the model already keeps
+        config = PrecisionConfig(Patch.of(patch.reasons), precision)
         path = results.add(CONFIG_NAME, config.to_json())
         said.append(f"Wrote {path}. Give it to `ampinspect run --patch`, or to ampinspect.apply(model, path).")
-    if fix.lines:
+    if patch.lines:
         try:
-            path = results.add(DIFF_NAME, diff_of(fix._patch.lines))
+            path = results.add(DIFF_NAME, diff_of(patch.lines))
             said.append(f"Wrote {path}. To edit your code, run: git apply {shlex.quote(str(path))}")
         except Error as error:
             log.error("ampinspect could not write the fix: %s", error)
@@ -74,7 +74,7 @@ class FixFinder:
             files = ""
             if fix and examined.staged:
                 self.fix = fix
-                files = add_fix_files(self.results, fix, examined.staged.recording.recipe.name)
+                files = add_fix_files(self.results, fix._patch, examined.staged.recording.recipe.name)
         except Exception as error:  # whatever the user's code does in a trial, their run goes on
             log.debug("A search for a fix raised.", exc_info=True)
             fix = None

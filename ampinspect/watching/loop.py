@@ -113,6 +113,8 @@ def _observed(steps: Steps, guard: Guard, module: nn.Module, call: ModuleCall, w
     gauges = steps.gauges
     if call.grad and call.training and gauges.sampler.is_due(steps.clock.now.number):
         work = partial(gauges.sampler.observed, call.name, module, work)
+    if call.grad:
+        work = partial(steps.spikes.observed, work)
     tables = call.layout.hook_tables if call.layout else []
     has_hooks = any(tables) and not (has_compiled_anything() or any(map(hides_calls, module.modules())))
     steps.responder.window.before_call()
@@ -219,6 +221,7 @@ class Loop:
         self.copies = weakref.WeakValueDictionary[str, nn.Module]()  # of its models, such as an average, by name
         self.undo = contextlib.ExitStack()  # for whatever is put on the model and the optimizers
         self.undo.callback(self.steps.gauges.writes.close)
+        self.undo.callback(self.steps.misuse.scaler.stop)
         self._owner = owner
         self._updates = Updates(self.steps, owner.run)
         self._guard = Guard(self.steps, owner.run, owner.detach)
@@ -252,6 +255,8 @@ class Loop:
         with self._guard():
             self.steps.end_if_skipped()
             scale = self.recorder.start_pass(loss)
+            if loss is not None:
+                self.steps.misuse.before_backward(loss)
         try:
             result = work()
         except Exception as error:
@@ -268,20 +273,22 @@ class Loop:
         return result
 
     def before_update(self, optimizer: Any, guarded: bool = False, has_closure: bool = False) -> None:
-        if not self._guard.is_capturing():
-            with self._guard():
-                self._updates.before(optimizer, guarded, has_closure)
+        self._unless_capturing(partial(self._updates.before, optimizer, guarded, has_closure))
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if not self._guard.is_capturing():
-            with self._guard():
-                self._updates.after(optimizer)
+        self._unless_capturing(partial(self._updates.after, optimizer))
+
+    def before_unscale(self, optimizer: Any) -> None:
+        self._unless_capturing(partial(self.steps.misuse.scaler.before_unscale, optimizer))
 
     def after_zero_grad(self) -> None:
-        """Ranks meet here, since a pipeline's stages do not reach their next calls together."""
-        if self.steps.ranks and not self._guard.is_capturing():
+        if self.steps.ranks:  # they meet here, since a pipeline's stages do not reach their next calls together
+            self._unless_capturing(self.steps.end_if_cleared)
+
+    def _unless_capturing(self, work: Callable[[], None]) -> None:
+        if not self._guard.is_capturing():
             with self._guard():
-                self.steps.end_if_cleared()
+                work()
 
     def saw_wrapper(self, wrapper: nn.Module) -> None:
         with self._guard(raising=False):
@@ -314,6 +321,8 @@ class Loop:
                 self.steps, run, run.settings.stage(is_over), error, leaving, is_last=True, ends_the_run=is_over
             )
             _check_weights(self.steps, run, self.copies)
+            if is_over and run.settings.replay and not isinstance(error, KeyboardInterrupt):
+                run.spikes.examine()
             if is_over:
                 _sign_off(self.steps, run, "examined")
         self._guard.is_over = True

@@ -41,7 +41,7 @@ class Staged(NamedTuple):
     generators: frozenset[str]  # the global ones to rewind
 
 
-def _staged(
+def staged_from(
     held: HeldStep, capture: Capture, all_hooks: bool, deadline: float, buffers: Mapping[str, torch.Tensor]
 ) -> Staged:
     assert capture.device
@@ -133,14 +133,14 @@ def _blames_uncopied_buffer(failure: Failure, staged: Staged) -> bool:
 
 
 def _replayed(held: HeldStep, capture: Capture, all_hooks: bool, deadline: float) -> Examined:
-    examined = _played(_staged(held, capture, all_hooks, deadline, {}))
+    examined = _played(staged_from(held, capture, all_hooks, deadline, {}))
     if not (examined.failure and examined.staged and _blames_uncopied_buffer(examined.failure, examined.staged)):
         return examined
     zeroed = {}
     for name, buffer in held.copy.model.named_buffers():
         if buffer.numel() > LARGEST_COPIED and not range_of(buffer).finite:
             zeroed[name] = buffer.nan_to_num(0, 0, 0)
-    without = _played(_staged(held, capture, all_hooks, deadline, zeroed))
+    without = _played(staged_from(held, capture, all_hooks, deadline, zeroed))
     if without.failure is None:
         return examined
     origin = without.failure.origin.node

@@ -7,8 +7,8 @@ import json
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import get_args
 
 from torch import nn
 
@@ -16,20 +16,22 @@ from ..backends import Backend, is_distributed
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import Error, TrainingFailure, log, some_of
 from ..health.finding import Finding
-from ..health.monitor import NumericWarning, WarningKind
+from ..health.monitor import NumericWarning, gravest_first
 from ..patch.config import CONFIG_NAME
 from ..patch.edits import DIFF_NAME
+from ..patch.rules import Patch
 from ..results import DIAGNOSIS_NAME, FINDINGS_NAME, REPORT_NAME, Results, is_in_force
 from ..text import count
 from ..torch_internals import untraced
 from .audit_reports import AuditReporter
 from .examiner import Examiner
 from .findings import Findings, Journal
-from .healing import FixFinder
+from .healing import FixFinder, add_fix_files
 from .intercept import unseen
 from .policy import Run
 from .reporter import Reporter
 from .saving import CaptureFiles
+from .spiking import Spikes
 from .tracing import LiveTrace
 
 
@@ -79,6 +81,7 @@ class WatchedRun:
         self.journal = Journal(settings.first_step, on_warning=self._publish_findings)
         self.reporter = Reporter(CaptureFiles(settings.out, settings.max_captures), self._publish)
         self.examiner = Examiner(self.journal, self.reporter, self.finder)
+        self.spikes = Spikes(self.journal, self.reporter.news, partial(_write_fix, weakref.proxy(self)))
         self.job: weakref.ref[Backend] | None = None  # the latest, once one has been found
         self.configs_in_use: set[Path] = set()
         self.trace: LiveTrace | None = None
@@ -91,7 +94,7 @@ class WatchedRun:
     @property
     def alerts(self) -> list[Finding | NumericWarning]:
         """The audit's findings and then the warnings, each the worst first."""
-        warnings = sorted(self.journal.warnings.values(), key=lambda one: get_args(WarningKind).index(one.kind))
+        warnings = gravest_first(self.journal.warnings.values())
         found = self.audit.live.findings if self.audit else []
         has_line = any(one.kind == "swallowed_overflow" for one in found)
         return [*found, *(one for one in warnings if not (has_line and one.kind == "swallowed_overflow"))]
@@ -118,6 +121,11 @@ class WatchedRun:
         if self.examiner.waiting and self.settings.stage(is_over) is Run.MAY_REPLAY:
             with untraced():
                 unseen(self.examiner.examine)
+
+    def examine_spikes(self) -> None:
+        if self.settings.replay:
+            with untraced():
+                unseen(self.spikes.examine)
 
     def failure_to_raise(self) -> TrainingFailure | None:
         """The newest failure, once, if the user wants it raised."""
@@ -148,7 +156,7 @@ class WatchedRun:
         return step
 
     def _publish_findings(self) -> None:
-        if self.settings.launched or self.audit:
+        if _writes_findings(self):
             self._publish()
 
     def _publish(self) -> None:
@@ -166,6 +174,20 @@ class WatchedRun:
 
 
 # %% ../../nbs/watching/29_run.ipynb #file-functions
+def _write_fix(run: WatchedRun, patch: Patch, precision: str) -> str:
+    """The launcher writes down the first patch that cures a spike, unless it has a failure's to write."""
+    results = run.results
+    if not run.settings.launched or run.findings.failures or results.path_of(CONFIG_NAME) or results.path_of(DIFF_NAME):
+        return ""
+    return add_fix_files(results, patch, precision)
+
+
+def _writes_findings(run: WatchedRun) -> bool:
+    """A plain watcher makes no folder for a mere forecast."""
+    is_grave = any(one.kind in ("spike", "misuse") for one in run.journal.warnings.values())
+    return bool(run.settings.launched or run.audit or is_grave)
+
+
 def _json_of(diagnosis: Diagnosis) -> str:
     return json.dumps(diagnosis.to_dict(), indent=2) + "\n"
 
@@ -177,7 +199,7 @@ def _add_files(run: WatchedRun) -> None:
         return
     alerts = run.alerts
     rank = run.reporter.rank
-    if alerts and (settings.launched or run.audit) and not rank:
+    if alerts and _writes_findings(run) and not rank:
         results.add(FINDINGS_NAME, json.dumps([one.to_dict() for one in alerts], indent=2) + "\n")
     first = next(iter(run.findings.failures), None)
     # With the diagnosis, a later fix of this rank's joins the other rank's files.

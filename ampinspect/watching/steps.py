@@ -22,10 +22,12 @@ from .clock import Step, StepClock
 from .findings import Journal
 from .healing import Healer
 from .intercept import TAPE
+from .misuse import Misuse
 from .policy import Run
 from .recorder import Pass, PassKind, Recorder
 from .run import WatchedRun
 from .sampler import Sampler
+from .spiking import SpikeLookout
 from .triage import Responder, Triage
 from .updates import CompiledUpdates, UpdateCheck, WriteSampler, updates_half_weights
 
@@ -70,6 +72,10 @@ class Steps:
         self.healer = Healer(recorder, run.findings)
         self.triage = Triage(recorder, self.weights, run)
         self.responder = Responder(self.triage, run, lambda report: self.healer.heal(report, self.clock.now))
+        self.misuse = Misuse(recorder, run.journal)
+        self.spikes = SpikeLookout(
+            recorder, run.spikes, lambda: run.settings.stage(is_over=False) is not Run.NEVER_REPLAYS
+        )
         self.last_skip: Pass | None = None  # of the latest step, if that counted as back-off
         self.was_sampled = False  # the latest step
         self._run = run
@@ -109,6 +115,8 @@ class Steps:
             now.failed |= self.responder.act_alone(self.triage.case_of(done, now.number, run))
         elif now.suspect and self.is_in_closure and not now.is_answered:  # the step ends only after its update
             self._respond(now, now.suspect)
+        self.misuse.saw_pass(done, now.number)
+        self.spikes.saw_pass(now, done, self._run.journal.history)
         self.weights.look_first()
         if not (self.recorder.backend.optimizers or self.recorder.backend.scaler):
             self.clock.end_step()
@@ -135,6 +143,8 @@ class Steps:
         record = now.record()
         self.last_skip = now.suspect if record.skipped and not record.failed else None
         self.gauges.end_step(record)
+        self.spikes.end_step(record, len(now.outcomes))
+        self.misuse.end_step(record.skipped)
         self._count(record)
 
     def _respond(self, now: Step, suspect: Pass) -> None:
@@ -174,6 +184,10 @@ class Updates:
         steps.weights.look_first()
         steps.healer.updating = None if guarded else optimizer
         steps.healer.withhold_gradients(now.number)
+        if guarded:
+            steps.misuse.scaler.before_unscale(optimizer)
+        else:
+            steps.misuse.scaler.before_update(optimizer)
         self._read_gradients(now, optimizer, guarded)
         if guarded and not (now.outcomes or self._run.journal.history.records or self._has_warned_of_no_call):
             self._has_warned_of_no_call = True
@@ -189,6 +203,7 @@ class Updates:
         steps.healer.updating = None
         steps.healer.return_gradients()
         self.compiled.saw_hook(optimizer)
+        steps.misuse.cache.after_update(optimizer)
         steps.gauges.writes.in_update(False)
         took_failed_gradients = steps.clock.now.failed and not steps.clock.now.gradients_finite  # of its closure
         self._end_step(optimizer)

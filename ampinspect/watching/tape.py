@@ -320,6 +320,7 @@ class Tape(ObservingMode):
         self.in_forward = False  # whether a graph has been begun since the last backward pass
         self.in_module = False  # whether the calls come from a small module that is not watched
         self.meter: Callable[[], WriteMeter | None] = lambda: None  # a weak reference to one that wants the calls too
+        self.after_call: Callable[[], None] | None = None  # for a check that looks for the line that changes a tensor
         self._listeners = listeners
         self._on_fault = on_fault
 
@@ -340,6 +341,8 @@ class Tape(ObservingMode):
                 for listener in self._listeners():
                     self._safely(listener.saw_error, call, error)
             raise
+        if self.after_call:
+            self._safely(self.after_call)
         if call:
             self._safely(self._finish, call, args, result)
             return result

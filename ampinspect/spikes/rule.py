@@ -34,6 +34,7 @@ class Jumps:
         self._recent = deque[float](maxlen=WINDOW)
         self._highest = -math.inf
         self._noise = 1.0
+        self._count = 0
 
     def of(self, loss: float) -> Jump | None:
         """The jump that this loss would be. Only one that beats all 64 costs more than a comparison."""
@@ -43,7 +44,8 @@ class Jumps:
         spread = self._highest - usual
         if min(self._recent) <= 0:  # a signed loss may swing either way
             spread = max(spread, usual - min(self._recent))
-        limit = usual + max(3 * spread, size / 2, size * (self._noise**2 - 1))
+        power = 2 + 24 / self._count
+        limit = usual + max(3 * spread, size / 2, size * (self._noise**power - 1))
         return Jump(loss, usual, limit) if size and loss > limit else None
 
     def add(self, loss: float) -> Jump | None:
@@ -53,9 +55,10 @@ class Jumps:
         jump = self.of(loss)
         if loss > self._highest and not jump and len(recent) >= _FEWEST_FOR_NOISE:
             usual, size = self._usual()
-            self._noise = max(self._noise, min(1 + (loss - usual) / size, 1e100) if size else 1)
+            self._noise = max(self._noise, min(1 + (loss - usual) / size, 1e30) if size else 1)
         highest_leaves = len(recent) == WINDOW and recent[0] == self._highest
         recent.append(loss)
+        self._count += 1
         self._highest = max(recent) if highest_leaves else max(self._highest, loss)
         return jump
 

@@ -49,17 +49,26 @@ class HarmLog:
             self.found.append(harm)
 
 
-# %% ../../nbs/watching/21_harms.ipynb #harms
+# %% ../../nbs/watching/21_harms.ipynb #state-functions
 def _may_be_a_placeholder(tensor: torch.Tensor, node: Node) -> bool:
     """Some models keep a buffer of one unwritten number, only to know their dtype. If it is used, that will show."""
     is_cast = bool(node.origin and node.origin.node.kernel in Ops.CASTS)
     return is_cast and tensor.numel() == 1 and not isinstance(tensor, nn.Parameter)
 
 
+def _damaged_state(graph: LiveGraph, model: nn.Module) -> Iterator[tuple[str, Node]]:
+    unsaved = unsaved_buffers(model)
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        node = None if name in unsaved else graph.damaged(tensor)
+        if node and not _may_be_a_placeholder(tensor, node):
+            yield name, node
+
+
 def _earliest(harms: list[Harm]) -> Harm | None:
     return min(harms, key=lambda harm: harm.origin.node.index, default=None)
 
 
+# %% ../../nbs/watching/21_harms.ipynb #harms
 class Harms:
     """Looks at the places that matter. Call it with the trace off."""
 
@@ -143,12 +152,9 @@ class Harms:
         return self._harm(node, f"an exception at {place.location} ({text})", raised=text) if node else None
 
     def _in_model(self, model: nn.Module) -> Iterator[Harm]:
-        unsaved = unsaved_buffers(model)
-        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            node = None if name in unsaved else self.graph.damaged(tensor)
-            if node and not _may_be_a_placeholder(tensor, node):
-                owner = self._locator.name_of(model.get_submodule(name.rpartition(".")[0]))
-                yield self._harm(node, bare_name(name, keep_module=True), owner)
+        for name, node in _damaged_state(self.graph, model):
+            owner = self._locator.name_of(model.get_submodule(name.rpartition(".")[0]))
+            yield self._harm(node, bare_name(name, keep_module=True), owner)
 
     def _saw_read(self, read: Node) -> None:
         node = damaged_behind([read])

@@ -186,6 +186,12 @@ def _sign_off(steps: Steps, run: WatchedRun, stage: str) -> None:
         journal.blind_spot = news.blind_spot
 
 
+def _end_the_run(steps: Steps, run: WatchedRun, error: BaseException | None) -> None:
+    if not isinstance(error, KeyboardInterrupt):
+        run.examine_spikes()
+    _sign_off(steps, run, "examined")
+
+
 def _check_weights(steps: Steps, run: WatchedRun, copies: Mapping[str, nn.Module]) -> None:
     step = steps.clock.now.number
     is_known = steps.weights.is_over or steps.triage.has_not_recovered(step)
@@ -321,10 +327,8 @@ class Loop:
                 self.steps, run, run.settings.stage(is_over), error, leaving, is_last=True, ends_the_run=is_over
             )
             _check_weights(self.steps, run, self.copies)
-            if is_over and run.settings.replay and not isinstance(error, KeyboardInterrupt):
-                run.spikes.examine()
             if is_over:
-                _sign_off(self.steps, run, "examined")
+                _end_the_run(self.steps, run, error)
         self._guard.is_over = True
 
     def __del__(self) -> None:

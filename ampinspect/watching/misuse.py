@@ -182,7 +182,7 @@ def _autocast_block(lines: list[Line]) -> Line:
         for block in ast.walk(tree):
             if isinstance(block, ast.With) and block.lineno <= (line or 0) <= (block.end_lineno or 0):
                 items = " ".join(map(ast.unparse, block.items))
-                if re.search(r"(?i)autocast|\bamp|ctx", items):
+                if re.search(r"(?i)autocast|\bamp(\b|_)|ctx", items):
                     return file, block.lineno
     return lines[0] if lines else (None, None)
 

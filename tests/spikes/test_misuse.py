@@ -10,6 +10,8 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import ampinspect
 
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
 
 def findings_of(loop, **options):
     def run():

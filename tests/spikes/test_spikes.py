@@ -21,6 +21,8 @@ from ampinspect.ui.plots import history_figures
 from ampinspect.ui.timeline import can_replay, step_panel
 from ampinspect.watching import budget
 
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
 
 def by_watch(job, **options):
     with ampinspect.watch() as watcher:
@@ -64,11 +66,12 @@ def test_the_weights_get_what_changed(drive):
 
 
 def test_a_second_moment_that_was_lost():
-    job = jobs.regression()
+    job = jobs.regression(lambda _: 10)
 
     def lose_it(step):
         for state in job["optimizer"].state.values() if step == SPIKE - 1 else ():
             state["exp_avg_sq"].zero_()
+            state["step"] += 10_000  # as late in a run, when the bias correction no longer softens it
 
     (spike,) = by_watch(job, before_step=lose_it)
     assert (spike.step, spike.source) == (SPIKE, "weights") and "gone to zero" in spike.message
@@ -95,13 +98,18 @@ def test_the_run_is_unharmed_and_nothing_is_replayed_until_it_ends(build):
         assert len(calls) == len(job["batches"]) and "spiked" in str(watcher)
 
 
-def test_an_inspector_trains_as_if_nothing_had_been_replayed():
-    torch.manual_seed(0)
-    bare = train(jobs.other_units())
-    torch.manual_seed(0)
-    with Inspector(**jobs.other_units(), precision="bf16-mixed", like_cuda=False) as inspector:
-        inspector.run(SPIKE + 5)
-        assert [record.loss for record in inspector.history] == bare
+def test_an_inspector_trains_as_if_nothing_had_been_replayed(monkeypatch):
+    def losses():
+        torch.manual_seed(0)
+        job = jobs.other_units()
+        job["model"].append(torch.nn.Dropout(0.01))
+        with Inspector(**job, precision="bf16-mixed") as inspector:
+            inspector.run(SPIKE + 5)
+            return [record.loss for record in inspector.history], len(inspector.warnings)
+
+    with_replays, spikes = losses()
+    monkeypatch.setattr(Jumps, "of", lambda *_: None)
+    assert spikes == 1 and losses() == (with_replays, 0)
 
 
 @pytest.mark.parametrize(("build", "sign"), [(jobs.other_units, "were sound"), (jobs.rate_leaps, "it lasts")])
@@ -109,9 +117,6 @@ def test_an_inspector_trains_as_if_nothing_had_been_replayed():
 def test_with_no_replay_the_following_steps_are_given(monkeypatch, build, sign, limit):
     monkeypatch.setattr(budget, "free_memory", lambda: 100 if limit == "memory" else math.inf)
     job = build()
-    job["optimizer"].register_step_pre_hook(
-        lambda *_: (torch.nn.utils.clip_grad_norm_(job["model"].parameters(), 1), None)[1]
-    )
     with ampinspect.watch(replay=limit != "replay") as watcher:
         train(job)
     (spike,) = watcher.findings

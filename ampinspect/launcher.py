@@ -71,10 +71,10 @@ def _let_the_children_end(job: LaunchedJob, has_children: bool) -> None:
 
 
 def _let_the_tracker_end(job: LaunchedJob) -> None:
-    """The resource tracker of `multiprocessing` warns of what a killed child has left, and would do so after us."""
+    """The resource tracker of `multiprocessing` warns of what failed children have left, and would do so after us."""
     tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None)
-    was_killed = any(entry.stage != Stage.ENDED for entry in latest(_history(job)))
-    if not (tracker and tracker._pid and was_killed) or _unfinished(job):
+    had_children = any(entry.pid != os.getpid() for entry in _history(job))
+    if not (tracker and tracker._pid and had_children) or _unfinished(job):
         return
     atexit._run_exitfuncs()  # which may still need it
     pid = tracker._pid

@@ -1414,6 +1414,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'ampinspect/launching/members.py'),
                                               'ampinspect.launching.members.Member._tell': ( 'launching/members.html#member._tell',
                                                                                              'ampinspect/launching/members.py'),
+                                              'ampinspect.launching.members.Member._would_displace_a_failure': ( 'launching/members.html#member._would_displace_a_failure',
+                                                                                                                 'ampinspect/launching/members.py'),
                                               'ampinspect.launching.members.Member.close': ( 'launching/members.html#member.close',
                                                                                              'ampinspect/launching/members.py'),
                                               'ampinspect.launching.members.Member.start': ( 'launching/members.html#member.start',

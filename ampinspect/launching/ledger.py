@@ -31,6 +31,7 @@ class Seen(IntEnum):
     WARNING = 3
     DOUBT = 4
     BLIND_SPOT = 5
+    DAMAGE = 6  # an audit's finding
 
 
 @dataclass(frozen=True)

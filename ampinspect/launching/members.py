@@ -72,8 +72,11 @@ class _ReportWriter:
 # %% ../../nbs/launching/05_members.ipynb #entry-functions
 def _seen_by(run: "WatchedRun") -> Seen:
     from ampinspect.watching.last_line import has_seen_anything
+    from ampinspect.watching.run import silent_damage
 
     journal = run.journal
+    if silent_damage(run):
+        return Seen.DAMAGE
     if journal.blind_spot or (run.trace and run.trace.blind_spot):
         return Seen.BLIND_SPOT
     if journal.doubt or journal.unchecked_results or run.examiner.waiting:
@@ -91,7 +94,8 @@ def _with_run(entry: Entry, run: "WatchedRun") -> Entry:
     is_a_rank = run.reporter.ranks or (failures and run.reporter.news.peers.board)
     entry = replace(entry, rank=run.reporter.rank if is_a_rank else entry.rank, seen=_seen_by(run))
     if not failures:
-        return replace(entry, line=last_line(run)) if entry.stage == Stage.ENDED and entry.seen else entry
+        has_a_line = entry.seen == Seen.DAMAGE or (entry.stage == Stage.ENDED and entry.seen != Seen.NOTHING)
+        return replace(entry, line=last_line(run)) if has_a_line else entry
     first = failures[0]
     return replace(
         entry,
@@ -184,9 +188,15 @@ class Member:
             self._tell()
 
     def _publish(self, proceed: Callable[..., None], args: Any, kwargs: Any) -> None:
-        if self._may_speak():
+        if self._may_speak() and not self._would_displace_a_failure():
             proceed(*args, **kwargs)
-            self._tell()  # the line says where the files are
+        self._tell()  # the line says where the files are
+
+    def _would_displace_a_failure(self) -> bool:
+        """A process with only warnings would take another's diagnosis for an earlier run's, and move it away."""
+        if self.entry.failed_step is not None or self.entry.rank is not None:
+            return False
+        return first_failure(self.job.ledger.history()) is not None
 
     def _may_speak(self, _: object = None) -> bool:
         if not (self.watch and self.watch.run.findings.failures):

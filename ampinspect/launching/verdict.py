@@ -63,10 +63,12 @@ def job_line(history: Sequence[Entry]) -> str:
     first = first_failure(history)
     if first:
         return _failure_line(first, entries)
+    speaker = max(entries, key=lambda entry: entry.seen, default=None)
+    if speaker and speaker.seen == Seen.DAMAGE:
+        return speaker.line
     missing = _what_is_missing(entries)
     if missing:
         return f"There is no verdict on this run. {missing}"
-    speaker = max(entries, key=lambda entry: entry.seen, default=None)
     if speaker is None or speaker.seen == Seen.NOTHING:
         return NO_TRAINING
     trained = sum(entry.seen >= Seen.HEALTH for entry in entries)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import SUPPORT
 
 OUT = Path("ampinspect-out")
 LAUNCHER = (sys.executable, "-m", "ampinspect", "run")
@@ -156,6 +157,14 @@ def test_of_independent_children_the_earliest_step_is_the_jobs():
     done, last = launched("[in_a_child('fork', step).join() for step in (None, 2, 3)]", "--trace")
     assert last.startswith(FOUND) and "Another process failed too. Step 3" in last and diagnosis() == (2, 0, "0")
     assert done.stderr.count("[ampinspect]") == 2, done.stderr
+
+
+@pytest.mark.slow
+def test_a_childs_rounding_outweighs_its_parents_health(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)
+    child = "import rounding_programs; rounding_programs.timesteps_are_cast(False)"
+    done, last = launched(f"train(); subprocess.run([sys.executable, '-c', {child!r}])", "--audit")
+    assert last.startswith("[ampinspect] The audit has") and (OUT / "findings.json").exists(), done.stderr
 
 
 @pytest.mark.parametrize(

@@ -214,6 +214,8 @@ def _about_gradients(ledger: Ledger) -> Iterator[str]:
     over = sum(one.error > one.limit for one in probes)
     if over:
         yield f"That is too high on {count(over, 'update')}, but not on several in a row."
+    elif statistics.median(one.limit for one in probes) > 1:
+        yield "The floor is too high to judge by: any small change of the weights gives another gradient."
     else:
         yield f"That is ordinary. An error counts if it is above {LEAST_ERROR:.0%} and several times the floor."
 

@@ -14,7 +14,7 @@ import torch
 from ..nested import op_tensors
 from ..numerics.formats import HALF_DTYPES
 from ..numerics.op_facts import Ops
-from ..torch_internals import OpOverload, has_own_values
+from ..torch_internals import OpOverload, has_own_values, op_signature
 from ..trace.calls import Call, calls_of, op_name
 from ..trace.ops import Place
 from .choices import as_gather, changed_picks, is_choice
@@ -164,7 +164,8 @@ class Carrier:
     def begin(self, call: Call, place: Place) -> Finish | None:
         """Call this before the op runs, and what it returns with the op's result."""
         tensors = op_tensors(call.arguments.values())
-        is_half = call.arguments.get("dtype") in HALF_DTYPES or any(one.dtype in HALF_DTYPES for one in tensors)
+        dtypes = [call.arguments.get("dtype"), torch.get_default_dtype(), *(tensor.dtype for tensor in tensors)]
+        is_half = any(dtype in HALF_DTYPES for dtype in dtypes)
         self.has_seen_half |= is_half
         if self.is_dormant:
             return None
@@ -222,6 +223,8 @@ class Carrier:
         wanted = [which for which, real in enumerate(results) if _wants_shadow(call, real, operands)]
         if not wanted:
             return
+        if results[0].dtype in HALF_DTYPES and "dtype" in op_signature(call.op)[1]:  # it may be the default one
+            call = replace(call, arguments=call.arguments | {"dtype": results[0].dtype})
         twins = Twins(call, operands, self.sites.at(place))
         self.shadowed_ops += 1
         stories = {}

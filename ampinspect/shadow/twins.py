@@ -115,7 +115,7 @@ def run_twin(call: Call, read: Read) -> list[torch.Tensor]:
         return (Call(call.op, arguments, dropout_mask=call.dropout_mask).rerun() or [])[:1]
     if call.name in Ops.HALF_ONLY:
         return wide_attention(call.name, arguments)
-    return results_of(Call(call.op, arguments), call.op(**arguments))
+    return list(map(widened, results_of(Call(call.op, arguments), call.op(**arguments))))
 
 
 # %% ../../nbs/shadow/03_twins.ipynb #twins-class

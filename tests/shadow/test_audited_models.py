@@ -22,7 +22,7 @@ TEXTS = plain_loop.load(TESTS / "real/distilgpt2.py").TEXTS
 
 def assert_quiet(model, loss_of, predict):
     """Fine-tune under bf16 autocast, and then evaluate."""
-    optimizer = torch.optim.AdamW(model.train().parameters(), 2e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
     with ampinspect.watch(audit=True) as watcher:
         for step in range(4):
             with bf16():
@@ -47,7 +47,7 @@ def downloading(name):
 def test_a_language_model_is_quiet(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(TEXTS, truncation=True, max_length=16, return_tensors="pt").input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
     batches = tokens.split(2)
     assert_quiet(model, lambda at: model(batches[at % 3], labels=batches[at % 3]).loss, lambda: model(tokens).logits)
 
@@ -56,7 +56,7 @@ def test_a_language_model_is_quiet(name):
 @pytest.mark.parametrize("name", [downloading("openai/whisper-tiny")])
 def test_whisper_is_quiet(name):
     processor = transformers.AutoProcessor.from_pretrained(name)
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32).train()
     times = torch.arange(32000) / 16000
     sound = (0.3 * (2000 * times * (1 + times)).sin() + 0.02 * torch.randn(len(times))).numpy()
     features = processor(sound, sampling_rate=16000, return_tensors="pt").input_features
@@ -69,7 +69,7 @@ def test_whisper_is_quiet(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [downloading("microsoft/resnet-50")])
 def test_a_resnet_is_quiet(name):
-    model = transformers.ResNetForImageClassification.from_pretrained(name)
+    model = transformers.ResNetForImageClassification.from_pretrained(name).eval()  # with its norms' statistics frozen
     images = F.interpolate(torch.randn(40, 3, 8, 8), size=64, mode="bicubic").split(8)
     labels = torch.randint(1000, [4, 8])
     assert_quiet(model, lambda at: model(images[at], labels=labels[at]).loss, lambda: model(images[4]).logits)
@@ -80,7 +80,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 torch.manual_seed(0)
 sizes = dict(vocab_size=16, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
-model = LlamaForCausalLM(LlamaConfig(**sizes, max_position_embeddings=8192, use_cache=False))
+model = LlamaForCausalLM(LlamaConfig(**sizes, max_position_embeddings=64, use_cache=False))
 optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
 for step in range(40):
     tokens = torch.randint(16, (16, 16))

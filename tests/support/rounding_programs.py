@@ -90,6 +90,16 @@ def positions_index_a_table(fixed):
 
 
 @faulty
+def the_default_dtype_is_bf16(fixed):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        positions = torch.arange(2048.0, dtype=torch.float32 if fixed else None)  # origin
+        return positions.float().cos().tolist()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@faulty
 def sequence_logps_are_summed(fixed):
     policy = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 32))
     reference = copy.deepcopy(policy).requires_grad_(False)

@@ -164,9 +164,9 @@ class Carrier:
     def begin(self, call: Call, place: Place) -> Finish | None:
         """Call this before the op runs, and what it returns with the op's result."""
         tensors = op_tensors(call.arguments.values())
-        dtypes = [call.arguments.get("dtype"), torch.get_default_dtype(), *(tensor.dtype for tensor in tensors)]
-        is_half = any(dtype in HALF_DTYPES for dtype in dtypes)
+        is_half = call.arguments.get("dtype") in HALF_DTYPES or any(one.dtype in HALF_DTYPES for one in tensors)
         self.has_seen_half |= is_half
+        is_half |= torch.get_default_dtype() in HALF_DTYPES
         if self.is_dormant:
             return None
         reads_integers = is_arithmetic(call)

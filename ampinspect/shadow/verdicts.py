@@ -37,6 +37,7 @@ class Sighting(NamedTuple):
 
 
 LEAST_ERROR = 0.05
+HARMFUL_ERROR = 0.2
 LARGE_ERROR = 0.3
 SHARE_OF_BATCH_NOISE = 0.3
 _LEAST_SHARE = 0.3
@@ -108,7 +109,7 @@ def _of_gradients(exit: Exit, window: Sequence[Sighting], is_last: bool) -> Verd
         return None
     verdict = _verdict(exit, over, len(window))
     noise = math.inf if verdict.noise is None and len(over) < _ENOUGH else verdict.noise or 0
-    return verdict._replace(is_lesser=verdict.error < min(SHARE_OF_BATCH_NOISE * noise, LARGE_ERROR))
+    return verdict._replace(is_lesser=verdict.error < min(SHARE_OF_BATCH_NOISE * noise, HARMFUL_ERROR))
 
 
 # %% ../../nbs/shadow/05_verdicts.ipynb #number-rule
@@ -167,7 +168,6 @@ def _of_losses(exit: Exit, window: Sequence[Sighting], _: bool) -> Verdict | Non
 # %% ../../nbs/shadow/05_verdicts.ipynb #choice-rule
 _ENOUGH_PICKS = 128
 _LEAST_WRONG_PICKS = 12
-HARMFUL_SHARE_OF_PICKS = 0.2
 
 
 def _of_choices(exit: Exit, window: Sequence[Sighting], is_last: bool) -> Verdict | None:
@@ -178,7 +178,7 @@ def _of_choices(exit: Exit, window: Sequence[Sighting], is_last: bool) -> Verdic
         return None
     blame = mixed([Part(one.gap.error, one.blame) for one in window])
     verdict = Verdict(exit, window[-1].step, error, whole.floor / whole.size, blame, round(whole.error), whole.entries)
-    return verdict._replace(is_lesser=error < HARMFUL_SHARE_OF_PICKS or not verdict.culprits)
+    return verdict._replace(is_lesser=error < HARMFUL_ERROR or not verdict.culprits)
 
 
 # %% ../../nbs/shadow/05_verdicts.ipynb #track-class

@@ -217,7 +217,9 @@ class LiveAudit:
             return "There is no verdict on its rounding."
         if mode.carrier.has_seen_half and not self.ledger.tracks:
             return "There is no verdict on its rounding: no gradient, read number, choice or output could be compared."
-        return f"The audit of {count(mode.carrier.shadowed_ops, 'op')} has no finding."
+        notes = self.report.notes
+        besides = f", but {count(len(notes), 'lesser note')}" if notes else ""
+        return f"The audit of {count(mode.carrier.shadowed_ops, 'op')} has no finding{besides}."
 
     @property
     def evidence(self) -> list[str]:

@@ -215,7 +215,7 @@ def a_target_network_follows_quickly():
             torch._foreach_lerp_(list(target.parameters()), list(model.parameters()), 0.2)
             model[0].weight.clamp_(-0.5, 0.5)
         x = torch.randn(32, 8).bfloat16()
-        return F.mse_loss(model(x), x[:, :1] + 0.5 * target(x.flip(1)))
+        return (model(x) - x[:, :1] - 0.5 * target(x.flip(1))).square().mean()
 
     return fit(model, loss, steps=20)
 
@@ -272,7 +272,7 @@ def a_hinge_on_single_samples():
 def a_fit_converges():
     model = nn.Linear(4, 1).bfloat16()
     x = torch.randn(64, 4).bfloat16()
-    return fit(model, lambda: F.mse_loss(model(x), x.sum(1, keepdim=True)), steps=40, lr=0.3)
+    return fit(model, lambda: (model(x) - x.sum(1, keepdim=True)).square().mean(), steps=40, lr=0.3)
 
 
 @healthy

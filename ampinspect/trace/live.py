@@ -16,31 +16,46 @@ from ampinspect.torch_internals import (
     OpOverload,
     dispatches_itself,
     is_capturing_graph,
+    is_dense,
     is_faking,
+    is_freed,
     is_tracing,
+    local_shard,
+    no_autocast,
+    no_function_modes,
+    untraced,
 )
 
+from ..backends import plain_names
 from ..interrupts import WeakTable
+from ..measure.ranges import range_of
 from ..replay.step import stepping
 from .blame import Node, Origin
-from .calls import Call
+from .calls import Call, op_name
 from .exceptions import damaged_behind
-from .graph import Graph
+from .graph import CUSTOM_KERNEL, RECEIVED, Graph, is_part
+from .opaque import flow_of
 from .ops import Locator, Place, Running
 from .tracer import OpRecorder
 
 
 # %% ../../nbs/trace/11_live.ipynb #live-graph
 class LiveGraph(Graph):
-    """Keeps a node for each storage, and nothing of the past but origins. `on_read` gets what `.item()` takes."""
+    """Keeps a node for each storage, and nothing of the past but origins.
 
-    def __init__(self, on_read: Callable[[Node], None] = lambda _: None) -> None:
+    `on_read` gets what `.item()` takes. `on_send` gets the damaged values that a collective is about to send.
+    """
+
+    def __init__(
+        self, on_read: Callable[[Node], None] = lambda _: None, on_send: Callable[[list[Node]], None] = lambda _: None
+    ) -> None:
         super().__init__()
         self.step = 0  # of the ops that are read next
         self.births = weakref.WeakKeyDictionary[Origin, int]()  # the step of each
         self.latest_nan: Origin | None = None  # of those that an op computed
         self.first_nan: Origin | None = None  # the same, but not in backward, where a loss scale makes many
         self._on_read = on_read
+        self.on_send = on_send
         self._forgotten = 0
 
     @property
@@ -54,6 +69,27 @@ class LiveGraph(Graph):
         self._forgotten += len(self.nodes)
         self.nodes.clear()
         self.storages.of_custom_kernels.clear()
+
+    def damaged(self, tensor: torch.Tensor) -> Node | None:
+        """The tensor's node, if it has an origin and still holds NaN or inf."""
+        if nn.parameter.is_lazy(tensor):
+            return None
+        tensor = local_shard(tensor)
+        node = self.get(tensor) if is_dense(tensor) and not is_freed(tensor) else None
+        return node if node and node.origin and not range_of(tensor).finite else None
+
+    def damaged_among(self, tensors: list[torch.Tensor]) -> list[Node]:
+        """Among an op's arguments. A part of a buffer counts if the buffer was damaged in this step."""
+        self.catch_up()
+        nodes = list(map(self.storages.known, tensors))
+        self.catch_up()
+        found = []
+        for tensor, node in zip(tensors, nodes, strict=True):
+            if node and node.origin and node.is_damaged:
+                is_new = self.births.get(node.origin) == self.step
+                if (is_new and is_part(tensor)) or not range_of(tensor).finite:
+                    found.append(node)
+        return found
 
     def _enter_op(self, call: Call, place: Place, outputs: list[torch.Tensor] | None) -> None:
         super()._enter_op(call, place, outputs)
@@ -109,8 +145,9 @@ class LiveLocator(Locator):
 
     def _adopt(self, root: nn.Module) -> None:
         if root not in self._learned and next(root.parameters(), None) is not None:
+            names_in_root = plain_names(root)
             for name, part in root.named_modules():
-                self._learned[part] = name
+                self._learned[part] = names_in_root[name]
         names = {id(part): self.name_of(part) for part in root.modules()}
         self.names = {key: name for key, name in names.items() if name is not None}
 
@@ -147,6 +184,7 @@ class LiveRecorder(OpRecorder):
     """Records the ops of the real program, until it `is_stopped`. `on_fault` gets any other exception than an op's."""
 
     supports_higher_order_operators = True
+    _graph: LiveGraph
 
     def __init__(self, locator: LiveLocator, graph: LiveGraph, on_fault: Callable[[Exception], None]) -> None:
         super().__init__(locator, graph, None)
@@ -159,6 +197,15 @@ class LiveRecorder(OpRecorder):
         if self.is_stopped or os.getpid() != self._process:
             return False
         return not (stepping() or is_capturing_graph() or is_tracing() or is_faking() or torch.compiler.is_compiling())
+
+    def catch_up(self) -> None:
+        """Read what has been recorded, because its memory is about to go."""
+        if self.is_recording:
+            try:
+                with self._lock, untraced(), no_function_modes(), no_autocast():
+                    self._graph.catch_up()
+            except Exception as error:
+                self._on_fault(error)
 
     def ignores(self, op: OpOverload) -> bool:
         return not (self.is_recording and isinstance(op, OpOverload))
@@ -176,13 +223,44 @@ class LiveRecorder(OpRecorder):
 
     def _try_to_record(self, op: OpOverload, args: Any, kwargs: Any, run: _Once) -> None:
         try:
+            if op is torch.ops.aten.copy_.default and self._ends_a_collective(*args[:2]):
+                return
             if op.namespace == "aten":
                 self.record(op, args, kwargs, run)
-            elif op.namespace != "profiler":
-                with self._lock:
-                    self._graph.catch_up()  # the op may write to a tensor that is yet to be read
+            elif op.namespace not in ("profiler", "prim"):
+                self._record_opaque(op, args, kwargs, run)
         except Exception as error:
             if error is run.error:
                 raise
             self._on_fault(error)
             self.is_stopped = True
+
+    def _ends_a_collective(self, target: torch.Tensor, source: torch.Tensor) -> bool:
+        """A backend may receive into a buffer of its own, and copy from that when the result is waited for."""
+        storages = self._graph.storages
+        with self._lock:
+            if not (is_dense(target) and is_dense(source) and storages.is_awaited(target)):
+                return False
+            self._graph.catch_up()
+            return storages.is_awaited(target) and storages.known(source) is None
+
+    def _record_opaque(self, op: OpOverload, args: Any, kwargs: Any, run: _Once) -> None:
+        """The lock is not held while the op runs, since a collective may wait for another thread's."""
+        graph = self._graph
+        flow = flow_of(op, args, kwargs)
+        with self._lock:
+            damaged = graph.damaged_among(flow.read)
+            blank = Node(graph.next_index, self._locator.here(op_name(op)), torch.float32, ())
+            if flow.is_collective:
+                graph.on_send(damaged)
+        result = run()
+        if flow.is_collective:
+            blank.kernel = RECEIVED
+        elif damaged:
+            blank.kernel = CUSTOM_KERNEL
+            blank.parents = tuple(damaged)
+        else:
+            return
+        with self._lock:
+            for tensor in flow.outputs(result):
+                graph.storages.overwritten(tensor, blank)

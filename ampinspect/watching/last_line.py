@@ -55,7 +55,7 @@ def _about_findings(run: WatchedRun) -> str:
 
 
 def has_seen_anything(run: WatchedRun) -> bool:
-    return bool(run.job or run.trace or run.unsupported or run.journal.blind_spot)
+    return bool(run.job or run.trace or run.journal.blind_spot)
 
 
 def last_line(run: WatchedRun) -> str:
@@ -69,9 +69,10 @@ def last_line(run: WatchedRun) -> str:
         return f"{verdict} {_NOT_CHECKED}{newline}{notes}" if is_watched else summary(run)
     first = failures[0]
     report = run.results.path_of(REPORT_NAME)
-    if report is None and first.rank != run.reporter.rank:
+    if report is None and not run.reporter.speaks_for(first):
         report = run.results.folder / REPORT_NAME  # that rank has written it
-    sentences = [f"{headline(first)}.", _fix_status(run)]
+    where = f", on rank {first.rank}" if run.reporter.news.peers.board else ""
+    sentences = [f"{headline(first)}{where}.", _fix_status(run)]
     if len(failures) > 1:
         sentences.append(f"The last of {len(failures)} failures: {headline(failures[-1])}.")
     if first.cause is None and not run.trace:

@@ -95,6 +95,20 @@ class Guard:
 
 
 # %% ../../nbs/watching/32_loop.ipynb #observed-function
+def _begun(steps: Steps, name: str, args: Any, kwargs: Any) -> ModuleCall | None:
+    """Look at what has come before this call, and note it. `None` for another thread's call without gradients."""
+    pending = steps.recorder.pending
+    if torch.is_grad_enabled():
+        steps.end_if_skipped()
+        steps.last_skip = None
+    elif not is_taping_thread():
+        return None
+    raised = pending.ending(None)
+    steps.saw_passes([*filter(None, [raised]), *pending.piled_up(now=steps.responder.window.is_near)])
+    steps.responder.tracing.join_the_others()
+    return steps.recorder.begin(name, args, kwargs)
+
+
 def _observed(steps: Steps, guard: Guard, module: nn.Module, call: ModuleCall, work: Callable[[], Any]) -> Any:
     gauges = steps.gauges
     if call.grad and call.training and gauges.sampler.is_due(steps.clock.now.number):
@@ -123,7 +137,13 @@ _SKIPS_WORTH_A_LAST_LOOK = 3
 
 
 def _look_at_the_rest(
-    steps: Steps, run: WatchedRun, stage: Run, error: BaseException | None, leaving: bool, is_last: bool
+    steps: Steps,
+    run: WatchedRun,
+    stage: Run,
+    error: BaseException | None,
+    leaving: bool,
+    is_last: bool,
+    ends_the_run: bool = False,
 ) -> None:
     triage = steps.triage
     responder = steps.responder
@@ -140,10 +160,28 @@ def _look_at_the_rest(
         steps.clock.end_step()
     if is_last and steps.last_skip and len(triage.skipped) >= _SKIPS_WORTH_A_LAST_LOOK:
         responder.act_alone(triage.case_of(steps.last_skip, steps.clock.now.number - 1, stage, is_last=True))
+    if ends_the_run:
+        _sign_off(steps, run, "seen")
     if stage is Run.MAY_REPLAY:
         responder.examine()
         responder.hear_news(now=True)
     steps.healer.check()
+
+
+def _sign_off(steps: Steps, run: WatchedRun, stage: str) -> None:
+    """Rank 0's last line is the job's, so it waits a moment for what the others know."""
+    news = run.reporter.news
+    journal = run.journal
+    board = news.peers.board
+    if board is None:
+        return
+    doubt = journal.blind_spot or journal.doubt or (run.trace and run.trace.blind_spot)
+    if doubt:
+        news.admit(doubt)
+    board.sign_off(stage, waits=run.reporter.rank == 0)
+    steps.responder.hear_news(now=True)
+    if not doubt:
+        journal.blind_spot = news.blind_spot
 
 
 def _check_weights(steps: Steps, run: WatchedRun, copies: Mapping[str, nn.Module]) -> None:
@@ -195,12 +233,7 @@ class Loop:
         call = None
         with self._guard():
             self._updates.catch_up_with_compiled()
-            if torch.is_grad_enabled():
-                steps.end_if_skipped()
-                steps.last_skip = None
-            if torch.is_grad_enabled() or is_taping_thread():
-                steps.saw_passes([*filter(None, [pending.ending(None)]), *pending.piled_up()])
-                call = self.recorder.begin(name, args, kwargs)
+            call = _begun(steps, name, args, kwargs)
         if call is None:
             return work()
         output = _observed(steps, self._guard, module, call, work)
@@ -231,7 +264,7 @@ class Loop:
             TAPE.provenance.forget_detached()
             self._updates.compiled.expect()
             self.steps.saw_passes(passes)
-            self.steps.gauges.writes.in_update(self.steps.healer.updating is not None)  # the pass was a closure's
+            self.steps.gauges.writes.in_update(self.steps.is_in_closure)
         return result
 
     def before_update(self, optimizer: Any, guarded: bool = False, has_closure: bool = False) -> None:
@@ -243,6 +276,12 @@ class Loop:
         if not self._guard.is_capturing():
             with self._guard():
                 self._updates.after(optimizer)
+
+    def after_zero_grad(self) -> None:
+        """Ranks meet here, since a pipeline's stages do not reach their next calls together."""
+        if self.steps.ranks and not self._guard.is_capturing():
+            with self._guard():
+                self.steps.end_if_cleared()
 
     def saw_wrapper(self, wrapper: nn.Module) -> None:
         with self._guard(raising=False):
@@ -271,8 +310,12 @@ class Loop:
         with self._guard(raising=not leaving):
             if self.steps.ranks:
                 self.steps.ranks.leave()
-            _look_at_the_rest(self.steps, run, run.settings.stage(is_over), error, leaving, is_last=True)
+            _look_at_the_rest(
+                self.steps, run, run.settings.stage(is_over), error, leaving, is_last=True, ends_the_run=is_over
+            )
             _check_weights(self.steps, run, self.copies)
+            if is_over:
+                _sign_off(self.steps, run, "examined")
         self._guard.is_over = True
 
     def __del__(self) -> None:

@@ -63,7 +63,7 @@ def kept_call(backend: Backend, name: str, args: Any, kwargs: Any) -> KeptCall |
     weights = list(backend.model.parameters())
     if not (_is_plain((args, kwargs)) and all(map(is_dense, weights)) and len({one.device for one in weights}) == 1):
         return None
-    check_memory(backend.whole_size())
+    check_memory(backend.whole_size(), weights[0].device)
     with torch.inference_mode(False):
         copy = IsolatedCopy(backend)
         copy.model.to("cpu")

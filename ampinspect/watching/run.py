@@ -12,7 +12,7 @@ from typing import get_args
 
 from torch import nn
 
-from ..backends import Backend, is_distributed, own_rank
+from ..backends import Backend, is_distributed
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import Error, TrainingFailure, log, some_of
 from ..health.finding import Finding
@@ -23,11 +23,12 @@ from ..results import DIAGNOSIS_NAME, FINDINGS_NAME, REPORT_NAME, Results, is_in
 from ..text import count
 from ..torch_internals import untraced
 from .audit_reports import AuditReporter
-from .examiner import Examiner, Reporter
+from .examiner import Examiner
 from .findings import Findings, Journal
 from .healing import FixFinder
 from .intercept import unseen
 from .policy import Run
+from .reporter import Reporter
 from .saving import CaptureFiles
 from .tracing import LiveTrace
 
@@ -79,7 +80,6 @@ class WatchedRun:
         self.reporter = Reporter(CaptureFiles(settings.out, settings.max_captures), self._publish)
         self.examiner = Examiner(self.journal, self.reporter, self.finder)
         self.job: weakref.ref[Backend] | None = None  # the latest, once one has been found
-        self.unsupported: str | None = None  # why that cannot be watched
         self.configs_in_use: set[Path] = set()
         self.trace: LiveTrace | None = None
         self.audit: AuditReporter | None = None
@@ -104,7 +104,9 @@ class WatchedRun:
             backend = self._backend()
             return backend.name_of(module) if backend else None
 
-        trace = self.trace = LiveTrace(self._saw_harm, self._read_clock, name_of, settings.first_step, settings.steps)
+        peers = self.reporter.news.peers
+        trace = LiveTrace(self._saw_harm, self._read_clock, name_of, settings.first_step, settings.steps, peers)
+        self.trace = trace
         if settings.audit:
             wants_fix = settings.launched and settings.replay
             self.audit = AuditReporter(
@@ -125,7 +127,6 @@ class WatchedRun:
 
     def _saw_harm(self, diagnosis: Diagnosis) -> None:
         """The trace has found a failure, which may have been reported already."""
-        self.reporter.rank = diagnosis.rank
         with untraced():
             unseen(lambda: self.reporter.report(diagnosis))
         failure = self.failure_to_raise()
@@ -165,19 +166,24 @@ class WatchedRun:
 
 
 # %% ../../nbs/watching/29_run.ipynb #file-functions
+def _json_of(diagnosis: Diagnosis) -> str:
+    return json.dumps(diagnosis.to_dict(), indent=2) + "\n"
+
+
 def _add_files(run: WatchedRun) -> None:
     settings = run.settings
     results = run.results
     if not (settings.launched or settings.max_captures > 0):
         return
     alerts = run.alerts
-    rank = run.audit.rank if run.audit else own_rank()
+    rank = run.reporter.rank
     if alerts and (settings.launched or run.audit) and not rank:
         results.add(FINDINGS_NAME, json.dumps([one.to_dict() for one in alerts], indent=2) + "\n")
     first = next(iter(run.findings.failures), None)
     # With the diagnosis, a later fix of this rank's joins the other rank's files.
-    if first and (first.rank == run.reporter.rank or results.has_news):
-        results.add(DIAGNOSIS_NAME, json.dumps(first.to_dict(), indent=2) + "\n")
+    if first and (run.reporter.speaks_for(first) or results.has_news):
+        results.adopt(list(map(_json_of, run.reporter.heard)))
+        results.add(DIAGNOSIS_NAME, _json_of(first))
 
 
 def _files_to_keep(run: WatchedRun) -> list[str]:
@@ -195,8 +201,6 @@ def _verdict(run: WatchedRun) -> str:
     journal = run.journal
     trace = run.trace
     waiting = run.examiner.waiting
-    if run.unsupported:
-        return f"This job is not watched. {run.unsupported}"
     if trace and trace.blind_spot:
         return f"There is no verdict on this run. {trace.blind_spot}"
     if waiting and not journal.blind_spot:

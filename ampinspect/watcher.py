@@ -107,7 +107,7 @@ class Watch:
             self.following.detach()
             unfollow(loop)  # a fault of ours detaches inside a call, where the tape cannot be taken off
             self._close_trace(error, leaving)
-        is_stopped = is_pre_empted or isinstance(error, KeyboardInterrupt)
+        is_stopped = is_pre_empted or isinstance(error, KeyboardInterrupt) or os.getpid() != self._process
         if self.run.audit and self.run.settings.replay and not (is_stopped or self.run.findings.failures):
             self.run.audit.search_for_fix(self.run.results)
 

@@ -22,6 +22,7 @@ from ampinspect.torch_internals import (
     noticing_exports,
 )
 
+from ..distributed_internals import in_dry_run
 from ..health.finding import Finding, Report, report_of, what_was_checked
 from ..interrupts import WeakTable
 from ..nested import op_tensors, tensors_in
@@ -83,7 +84,8 @@ class _Hooks:
 
     @property
     def _is_in_loop(self) -> bool:
-        return self._locator.is_outside and backward_pass_id() is None and not inside_transform()
+        is_outside = self._locator.is_outside and backward_pass_id() is None
+        return is_outside and not (inside_transform() or in_dry_run())
 
     def _before_call(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling():

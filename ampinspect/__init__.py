@@ -61,6 +61,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name] not in (".errors", ".log_report"):
+        import_module("torch")  # first, since the launcher then imports our modules, and none may be half loaded
     return getattr(import_module(_HOMES[name], __name__), name)
 
 

@@ -5195,6 +5195,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'ampinspect/watching/recorder.py'),
                                               'ampinspect.watching.recorder.Buffers.__init__': ( 'watching/recorder.html#buffers.__init__',
                                                                                                  'ampinspect/watching/recorder.py'),
+                                              'ampinspect.watching.recorder.Buffers._is_placeholder': ( 'watching/recorder.html#buffers._is_placeholder',
+                                                                                                        'ampinspect/watching/recorder.py'),
                                               'ampinspect.watching.recorder.Buffers.newly_spoiled': ( 'watching/recorder.html#buffers.newly_spoiled',
                                                                                                       'ampinspect/watching/recorder.py'),
                                               'ampinspect.watching.recorder.Buffers.undo_spoiling': ( 'watching/recorder.html#buffers.undo_spoiling',

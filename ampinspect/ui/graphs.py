@@ -77,7 +77,7 @@ def graph_html(ops: Sequence[GraphOp], portable: bool) -> str:
     try:
         if portable:
             png = op_graph(ops).pipe("png", quiet=True)
-            return png_card(png, description, int.from_bytes(png[16:20]))  # a PNG's width is at this offset
+            return png_card(png, description, int.from_bytes(png[16:20], "big"))  # a PNG's width is at this offset
         return themed_svg(op_graph(ops, "transparent").pipe("svg", encoding="utf-8", quiet=True), description)
     except (graphviz.ExecutableNotFound, graphviz.CalledProcessError):
         lines = "\n".join(escape(", ".join(_caption(op))) for op in ops)

@@ -385,16 +385,21 @@ class Buffers:
 
     def __init__(self, buffers: dict[str, torch.Tensor]) -> None:
         self._ranges = dict(zip(buffers, ranges_of(buffers.values()), strict=True))
+        self._dtypes = {name: buffer.dtype for name, buffer in buffers.items()}
 
     def newly_spoiled(self, done: Pass, buffers: dict[str, torch.Tensor], now: dict[str, Range]) -> tuple[str, ...]:
         before = self._ranges
         self._ranges = now
-        names = [name for name in buffers if not now[name].finite]
+        names = [name for name in buffers if not (now[name].finite or self._is_placeholder(name, buffers[name]))]
         at_start = done.calls[0].before.buffers if done.calls else {}
         for name in at_start.keys() & names:  # the loop may have set it to an infinity, as for a running minimum
             extent = range_of(at_start[name])
             before[name] = before.get(name, Range()) if extent.has_nan else extent
         return tuple(name for name in names if is_spoiled(buffers[name], now[name], before.get(name)))
+
+    def _is_placeholder(self, name: str, buffer: torch.Tensor) -> bool:
+        """A wrapper may cast a buffer of one unwritten number, which only tells the dtype. Any use of it would show."""
+        return buffer.numel() == 1 and self._dtypes.get(name, buffer.dtype) != buffer.dtype
 
     def undo_spoiling(self, done: Pass, live: dict[str, torch.Tensor]) -> None:
         """Restore the buffers that a pass made non-finite to their values before it."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 import traceback
 
 import pytest
@@ -95,6 +96,7 @@ def test_a_patch_keeps_every_argument(how):
 
 
 @pytest.mark.parametrize("modes", [["tape"], ["meter"], ["tape", "meter"]], ids=" and ".join)
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare raise puts the frames back")
 def test_an_exception_has_no_frame_of_a_mode(modes):
     known = dict(tape=Tape(list, pytest.fail), meter=WriteMeter({}, []))
     with contextlib.ExitStack() as stack:

@@ -177,7 +177,7 @@ def test_ctrl_c_during_the_rollback(monkeypatch, times):
     inspector.run(1)
 
     def interrupting(*args):
-        while presses and sys.exception():
+        while presses and sys.exc_info()[1]:
             presses.pop()
             signalling()
         set_state(*args)

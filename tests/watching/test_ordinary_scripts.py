@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 
 import pytest
 import torch
@@ -299,8 +300,22 @@ def test_a_mean_of_nothing_is_called_that():
     assert "its input is empty" in str(found)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare raise puts the frames back")
 def test_a_traceback_from_the_loss_code_has_no_frame_of_ours():
     model = nn.Linear(8, 1)
     with ampinspect.watch(model), pytest.raises(RuntimeError) as raised:
         model(batch()) @ batch()
     assert len(raised.traceback) == 1
+
+
+def test_a_wrapper_may_cast_a_buffer_that_only_tells_the_dtype():
+    def cast(module, _):
+        module.like = module.like.half()
+
+    model = nn.Linear(2, 1)
+    model.register_buffer("like", torch.full([1], 1e30))
+    model.register_forward_pre_hook(cast)
+    with ampinspect.watch(model) as watcher:
+        for _ in range(3):
+            model(torch.ones(2)).backward()
+    assert not watcher.failures

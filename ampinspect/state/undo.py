@@ -134,7 +134,7 @@ class SavedArray:
         self._values = array.copy()
 
     def has_changed(self) -> bool:
-        return self.array.tobytes() != self._values.tobytes()  # as bytes, so that a NaN equals itself
+        return bool(self.array.tobytes() != self._values.tobytes())  # as bytes, so that a NaN equals itself
 
     def restore(self) -> None:
         np.copyto(self.array, self._values)

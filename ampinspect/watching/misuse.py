@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..backends import torch_optimizer
+from ..backends import own_rank, torch_optimizer
 from ..health.monitor import NumericWarning
 from ..measure.ranges import ranges_of
 from ..nested import op_tensors
@@ -62,7 +62,7 @@ class Checks:
         file, line = at
         where = f" ({location_of(file, line)})" if file else ""
         warning = NumericWarning("misuse", None, f"{what}{where}. {edit}", self._journal.step, (), file, line)
-        self._journal.note(mistake, warning)
+        self._journal.note(mistake, warning, is_said=own_rank() == 0)  # every rank runs the same loop
 
 
 # %% ../../nbs/watching/44_misuse.ipynb #scaler

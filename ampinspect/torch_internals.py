@@ -361,7 +361,10 @@ class _ThreadEnd:
         while torch._C._len_torch_function_stack():
             torch._C._pop_torch_function_stack()
         while torch._C._len_torch_dispatch_stack():
-            torch._C._pop_torch_dispatch_stack(None)
+            mode = torch._C._pop_torch_dispatch_stack(None)
+            if getattr(mode, "old_dispatch_mode_flags", None):  # on torch 2.5 the flag of a mode stops the compiler
+                torch._C._push_on_torch_dispatch_stack(mode)
+                mode.__exit__(None, None, None)
 
 
 _THIS_THREAD = threading.local()

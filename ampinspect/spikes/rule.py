@@ -12,7 +12,8 @@ from ..text import number
 
 # %% ../../nbs/spikes/00_rule.ipynb #jump
 WINDOW = 64
-_FEWEST = 16  # losses before the first jump
+_FEWEST = 16
+_LAG = 4
 _FEWEST_FOR_NOISE = 4
 
 
@@ -27,43 +28,76 @@ class Jump(NamedTuple):
         return f"jumped from about {number(self.usual)} to {number(self.loss)}"
 
 
+class _Window:
+    """The latest losses. A jump lies above their median by so many `spreads`, and by so many times their size."""
+
+    def __init__(self, length: int, spreads: float, sizes: float) -> None:
+        self.losses = deque[float](maxlen=length)
+        self.highest = -math.inf
+        self._spreads = spreads
+        self._sizes = sizes
+
+    def add(self, loss: float) -> None:
+        losses = self.losses
+        highest_leaves = len(losses) == losses.maxlen and losses[0] == self.highest
+        losses.append(loss)
+        self.highest = max(losses) if highest_leaves else max(self.highest, loss)
+
+    def usual_and_size(self) -> tuple[float, float]:
+        return statistics.median(self.losses), statistics.median(map(abs, self.losses))
+
+    def jump(self, loss: float, noise: float) -> Jump | None:
+        """Only a loss that beats them all costs more than a comparison."""
+        if not self.highest < loss < math.inf:
+            return None
+        usual, size = self.usual_and_size()
+        spread = self.highest - usual
+        if min(self.losses) <= 0:  # a signed loss may swing either way
+            spread = max(spread, usual - min(self.losses))
+        limit = usual + max(self._spreads * spread, size * max(self._sizes, noise - 1))
+        return Jump(loss, usual, limit) if size and loss > limit else None
+
+
 class Jumps:
     """Tells a jump from noise."""
 
     def __init__(self) -> None:
-        self._recent = deque[float](maxlen=WINDOW)
-        self._highest = -math.inf
+        self._long = _Window(WINDOW, spreads=3, sizes=0.5)
+        self._short = _Window(_FEWEST, spreads=10, sizes=10)
+        self._latest = deque[float]()  # that are in neither window yet
         self._noise = 1.0
         self._count = 0
+        self._jumped_at = -WINDOW
 
     def of(self, loss: float) -> Jump | None:
-        """The jump that this loss would be. Only one that beats all 64 costs more than a comparison."""
-        if not (self._highest < loss < math.inf and len(self._recent) >= _FEWEST):
+        """The jump that this loss would be."""
+        if self._count < max(_FEWEST, self._jumped_at + 1) + _LAG or not loss > self._short.highest:
             return None
-        usual, size = self._usual()
-        spread = self._highest - usual
-        if min(self._recent) <= 0:  # a signed loss may swing either way
-            spread = max(spread, usual - min(self._recent))
-        power = 2 + 24 / self._count
-        limit = usual + max(3 * spread, size / 2, size * (self._noise**power - 1))
-        return Jump(loss, usual, limit) if size and loss > limit else None
+        noise = self._noise ** (2 + 24 / self._count)
+        jump = self._long.jump(loss, noise)
+        if jump or self._count <= self._jumped_at + WINDOW:
+            return jump
+        return self._short.jump(loss, noise)
 
     def add(self, loss: float) -> Jump | None:
         if not math.isfinite(loss):
             return None
-        recent = self._recent
         jump = self.of(loss)
-        if loss > self._highest and not jump and len(recent) >= _FEWEST_FOR_NOISE:
-            usual, size = self._usual()
-            self._noise = max(self._noise, min(1 + (loss - usual) / size, 1e30) if size else 1)
-        highest_leaves = len(recent) == WINDOW and recent[0] == self._highest
-        recent.append(loss)
+        if jump:
+            self._jumped_at = self._count
         self._count += 1
-        self._highest = max(recent) if highest_leaves else max(self._highest, loss)
+        self._latest.append(loss)
+        if len(self._latest) > _LAG:
+            self._learn(self._latest.popleft())
         return jump
 
-    def _usual(self) -> tuple[float, float]:
-        return statistics.median(self._recent), statistics.median(map(abs, self._recent))
+    def _learn(self, loss: float) -> None:
+        is_calm = self._count > self._jumped_at + WINDOW
+        if is_calm and loss > self._short.highest and len(self._short.losses) >= _FEWEST_FOR_NOISE:
+            usual, size = self._short.usual_and_size()
+            self._noise = max(self._noise, min(1 + (loss - usual) / size, 1e30) if size else 1)
+        self._long.add(loss)
+        self._short.add(loss)
 
 
 # %% ../../nbs/spikes/00_rule.ipynb #rise

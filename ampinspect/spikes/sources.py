@@ -174,7 +174,7 @@ def _from_batch(replay: Replay, evidence: Evidence, control: Control | None) -> 
         text = f"The source is the batch: without {rows} the loss is {number(loss)}. Look at that data and its targets."
         return replace(spike_of(replay.step, jump, [text], "batch"), samples=samples)
     if control is None:
-        return unexplained(replay.step, evidence, "it is not the precision, and no other batch was kept to compare")
+        return unexplained(replay.step, evidence, "it is not the precision, and there was no ordinary batch to compare")
     text = (
         f"The source is the batch: the one before gives {number(control.now.loss)} on the same weights. No few samples "
         "explain it, so look at how this batch was made."
@@ -185,6 +185,13 @@ def _from_batch(replay: Replay, evidence: Evidence, control: Control | None) -> 
 def unexplained(step: int, evidence: Evidence, why: str, *more: str) -> Spike:
     clues = [clue.text for clue in evidence.clues if clue.is_telling]
     return spike_of(step, evidence.jump, [f"Its source is not known: {why}.", *clues, *more])
+
+
+def _has_worsened(control: Control, jump: Jump) -> bool:
+    """Whether the update has made the previous batch bad too. In a spike that builds up, it had begun to be."""
+    rise = control.now.loss - control.then
+    goes_on_rising = not _is_ordinary(control.now.loss, jump) and rise > (control.then - jump.usual) / 10
+    return goes_on_rising or not _is_ordinary(jump.usual + rise, jump)
 
 
 def _explained(replay: Replay, evidence: Evidence, control: Control | None) -> Spike:
@@ -198,8 +205,10 @@ def _explained(replay: Replay, evidence: Evidence, control: Control | None) -> S
             return unexplained(replay.step, evidence, f"its replay in fp32 raised {reference.why_not}")
         if _is_ordinary(reference.outcome.loss, jump):
             return _from_precision(replay, jump, reference.outcome.loss)
-    if control and not _is_ordinary(jump.usual + control.now.loss - control.then, jump):
+    if control and _has_worsened(control, jump):
         return _from_weights(replay, evidence, control)
+    if control and not _is_ordinary(control.now.loss, jump):  # it was bad already, so it shows nothing
+        control = None
     spike = _from_batch(replay, evidence, control)
     is_high_too = control and control.now.loss - control.then > jump.limit - jump.usual
     return _from_weights(replay, evidence, control) if control and is_high_too and not spike.samples else spike

@@ -85,7 +85,7 @@ class Rates:
     def jump(self) -> tuple[float, float] | None:
         """The usual rate and the latest high one, if it has just doubled."""
         usual = statistics.median(self._recent or [0])
-        highest = max([*self._recent][-3:], default=0)
+        highest = max([*self._recent][-6:], default=0)
         return (usual, highest) if highest >= 2 * usual > 0 else None
 
 

@@ -65,6 +65,16 @@ def test_the_weights_get_what_changed(drive):
     assert "risen from 0.003 to 1.5" in spike.message
 
 
+@DRIVERS
+def test_a_spike_that_builds_up_over_several_steps(drive):
+    job = jobs.regression()
+    job["optimizer"] = torch.optim.SGD(job["model"].parameters(), 0.05)
+    job["lr_scheduler"] = torch.optim.lr_scheduler.LambdaLR(job["optimizer"], lambda step: 12 if step >= 30 else 1)
+    job["batches"] = job["batches"][:37]
+    spike = next(one for one in drive(job) if one.kind == "spike")
+    assert spike.source == "weights" and spike.step > 30
+
+
 def test_a_second_moment_that_was_lost():
     job = jobs.regression(lambda _: 10)
 
@@ -166,6 +176,18 @@ def test_noise_is_quiet(name):
         draw, jumps = random.Random(seed), Jumps()
         alarms += sum(bool(jumps.add(NOISE[name](draw, step))) for step in range(2000))
     assert alarms == 0
+
+
+def test_a_spike_soon_after_a_steep_descent():
+    jumps = Jumps()
+    assert not any(jumps.add(3 * 0.9**step + 0.007) for step in range(70))
+    assert jumps.add(1.2)
+
+
+def test_a_loss_that_grows_by_half_in_each_step():
+    jumps = Jumps()
+    assert not any(map(jumps.add, [1.0, 1.2] * 20))
+    assert [step for step in range(1, 5) if jumps.add(1.2 * 1.5**step)] == [1]
 
 
 def log_of(losses, first=0):

@@ -268,7 +268,7 @@ def test_torchs_own_tracers_still_work(call):
 
 
 def test_both_half_formats_under_autocast():
-    with ampinspect.watch(trace=True) as watcher, torch.autocast("cpu", torch.bfloat16):
+    with ampinspect.watch(trace=True) as watcher, torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         torch.ones(2).half()
         train()
     assert "without a failure" in str(watcher)

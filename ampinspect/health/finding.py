@@ -7,7 +7,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
@@ -99,7 +99,8 @@ def _cause(culprit: Culprit) -> tuple[str, str]:
     site = culprit.sites[0]
     if site.true_peak:
         what = f"Here {_op_text(site)} overflows fp16 (true value {number(site.true_peak)}). No NaN shows, but it"
-        return what, "Compute this line in fp32: call .float() on its input, and cast the result back."
+        in_fp32 = "Compute this line in fp32: call .float() on its input, and cast the result back."
+        return what, "Keep that buffer in fp32." if site.owner else in_fp32
     if site.place.op == ACCUMULATION:
         return "Gradient accumulation in half precision", "Add each batch's gradient to an fp32 buffer."
     if site.owner:
@@ -135,7 +136,9 @@ _MOST_EFFECTS = 2
 
 def _module_of(site: Site, name_of: NameOf) -> str | None:
     owner = site.owner() if site.owner else None
-    return site.place.module if owner is None else name_of(owner)
+    if owner is not None:  # the name is kept, since the module may be gone by the last report
+        site.place = replace(site.place, module=name_of(owner))
+    return site.place.module
 
 
 def _finding(cases: list[tuple[Verdict, Culprit]], name_of: NameOf) -> Finding:

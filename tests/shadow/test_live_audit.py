@@ -206,6 +206,7 @@ def test_a_cast_in_a_library_is_shown_at_the_users_line():
     with ampinspect.watch(audit=True) as watcher, torch.no_grad():
         library["cast"](model)
         model(5000 * torch.rand(64, 1))
+        del model
     (finding,) = watcher.findings
     assert (finding.module, finding._source) == ("0", 'library["cast"](model)')
 

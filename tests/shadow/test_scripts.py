@@ -75,6 +75,7 @@ def test_its_remedy_is_quiet(name, launch):
 
 
 @SLOW
+@pytest.mark.filterwarnings("ignore")  # Lightning's
 @pytest.mark.parametrize("script", sorted(TESTS.glob("rounding/healthy_*.py")), ids=lambda path: path.stem)
 def test_a_healthy_script_is_quiet(script, launch):
     findings, _, last = launch(script)

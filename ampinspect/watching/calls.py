@@ -41,6 +41,7 @@ class ModuleCall(TapedCall):
     name: str = ""
     layout: Layout | None = None  # `None` for a model that is not watched
     training: bool = False
+    input_size: int = 0  # in bytes
     inputs: dict[int, Value] = field(default_factory=dict)  # by the id of each tensor in the arguments
     before: Snapshot = Snapshot({}, {})  # noqa: RUF009 - never written to
     drew_from: frozenset[str] = frozenset()  # the global generators that moved
@@ -85,6 +86,7 @@ def begin_call(call: ModuleCall, args: Any, kwargs: Any, provenance: Provenance)
     builds_graph = call.grad or call.in_function
     copies = len(tensors) <= _MOST_COPIED_INPUTS
     size = sum(t.numel() * t.element_size() for t in tensors)
+    call.input_size = size
     copies = (copies or builds_graph) and call.layout is not None
 
     def held(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,6 @@ import torch
 from ..diagnose.diagnosis import Diagnosis
 from ..errors import Error, error_text
 from ..measure.hooks import History, StepRecord
-from ..nested import tensors_in
 from ..numerics.scalers import LossScaler
 from ..patch.rules import Patch
 from ..replay.replays import Replay
@@ -169,8 +168,8 @@ _MOST_KINDS = 4
 
 def _size_of(done: Pass) -> int:
     constants = [one.tensor for one in done.entries if isinstance(one, Constant)]
-    tensors = constants + tensors_in([(call.args, call.kwargs) for call in done.calls])
-    return sum(one.numel() * one.element_size() for one in tensors if not isinstance(one, torch.nn.Parameter))
+    own = sum(one.numel() * one.element_size() for one in constants if not isinstance(one, torch.nn.Parameter))
+    return own + sum(call.input_size for call in done.calls)
 
 
 def _held(recorder: Recorder, done: Pass, step: int, earlier: HeldStep | None = None) -> HeldStep | None:

@@ -4,7 +4,6 @@
 
 # %% ../../nbs/watching/40_auditing.ipynb #imports
 import contextlib
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +34,7 @@ from ..shadow.sites import calling_line
 from ..shadow.twins import can_have_shadow
 from ..text import count
 from ..trace.live import LiveLocator
-from .budget import free_memory
+from .budget import free_memory, ranks_here
 from .intercept import intercept
 from .scouting import is_given_closure
 from .signals import is_from_signal_handler
@@ -45,8 +44,7 @@ _RESERVE = 2**29
 
 
 def _has_room(size: int) -> bool:
-    ranks_here = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
-    return free_memory() / ranks_here > size + _RESERVE
+    return free_memory() / ranks_here() > size + _RESERVE
 
 
 class _LiveMode(ShadowMode):

@@ -80,15 +80,20 @@ def why_not_held(size: int, room: Room, holders: int = 1, gathered_from: int = 0
 
 
 # %% ../../nbs/watching/14_budget.ipynb #room
+def ranks_here() -> int:
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return max(int(os.environ["LOCAL_WORLD_SIZE"]), 1)
+    if is_alone():
+        return 1
+    ranks = torch.distributed.get_world_size()
+    gpus = torch.cuda.device_count()
+    return min(ranks, gpus) if gpus > 1 else ranks  # a scheduler may show each rank its own GPU only
+
+
 def room_now(device: torch.device) -> Room:
     """That of a job that computes on this device."""
-    ranks = 1 if is_alone() else torch.distributed.get_world_size()
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    if device.type != "cuda":
-        return Room(free_memory(), math.inf, seconds_to_spare(), here)
-    if "LOCAL_WORLD_SIZE" not in os.environ and torch.cuda.device_count() > 1:
-        here = min(ranks, torch.cuda.device_count())
-    return Room(free_memory(), torch.cuda.get_device_properties(device).total_memory, seconds_to_spare(), here)
+    on_device = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else math.inf
+    return Room(free_memory(), on_device, seconds_to_spare(), ranks_here())
 
 
 def check_memory(size: int, device: torch.device, holders: int = 1) -> None:

@@ -4,29 +4,26 @@
 
 # %% ../../nbs/watching/35_peers.ipynb #imports
 import collections
-import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..backends import is_alone
 from ..distributed_internals import collective_timeout, process_store
-from .ranks import ROLL_CALL, Ranks
+from .ranks import ROLL_CALL, Ranks, StoreClient
 
 # %% ../../nbs/watching/35_peers.ipynb #board
 _TIME_FOR_A_LOOK = 100  # a run spends at most one part in so many on looking
 
 
-class Board:
+class Board(StoreClient):
     """Numbered messages under each topic. If the store is lost, nothing more is heard."""
 
     def __init__(self, store: Any) -> None:
-        self._store = store
-        self._is_open = True
+        super().__init__(store)
         self._heard = 0
         self._next_look = 0.0
         self.count("opened", 1)
@@ -76,13 +73,6 @@ class Board:
         deadline = time.monotonic() + ROLL_CALL
         while waits and self.count(stage) < self.count("opened") and time.monotonic() < deadline:
             time.sleep(0.01)
-
-    @contextlib.contextmanager
-    def _while_open(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError:  # the store has gone, with the rank that held it
-            self._is_open = False
 
 
 # %% ../../nbs/watching/35_peers.ipynb #peers

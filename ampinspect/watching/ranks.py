@@ -11,6 +11,23 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+
+# %% ../../nbs/watching/23_ranks.ipynb #store-client
+class StoreClient:
+    """Uses a store for as long as that is there."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._is_open = True
+
+    @contextlib.contextmanager
+    def _while_open(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError:  # the store has gone, with the rank that held it
+            self._is_open = False
+
+
 # %% ../../nbs/watching/23_ranks.ipynb #ranks-class
 _OFF = "off"
 _FLAG = 2**20
@@ -20,15 +37,14 @@ ROLL_CALL_AFTER_A_MISS = 0.25
 SILENCE = 10.0
 
 
-class Ranks:
+class Ranks(StoreClient):
     """The watchers of one job, one on each rank. If the store is lost, each continues alone."""
 
     def __init__(self, store: Any, rank: int, size: int, longest_wait: float = math.inf) -> None:
-        self._store = store
+        super().__init__(store)
         self._rank = rank
         self.size = size
         self._longest_wait = longest_wait
-        self._is_open = True
         self._patience = ROLL_CALL
         self._round = 0
         self._messages = 0
@@ -109,10 +125,3 @@ class Ranks:
                 return False
             time.sleep(0.01)
         return True
-
-    @contextlib.contextmanager
-    def _while_open(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError:  # the store has gone, with the rank that held it
-            self._is_open = False

@@ -8,18 +8,27 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ampinspect.spikes.sources import (
+    MOST_SPIKES,
+    Control,
+    Evidence,
+    Spike,
+    explained,
+    saturation_in,
+    slow_spike,
+    unexplained,
+)
+
 from ..diagnose.judging import Trials
 from ..measure.hooks import History
 from ..replay.job import Job
 from ..replay.replays import Replay
 from ..replay.sources import ANY_ERROR
 from ..spikes.rule import WINDOW, Jump, Jumps, Rises
-from ..spikes.sources import Control, Evidence, Spike, explained, saturation_in, slow_spike, unexplained
 from ..spikes.updates import Rates, update_clues
 from ..state.rng import RngState
 
 # %% ../../nbs/session/12_spikes.ipynb #spike-log
-MOST_SPIKES = 10
 Trying = Callable[[], AbstractContextManager[Trials]]
 
 

@@ -30,6 +30,7 @@ from .samples import samples_behind
 from .updates import Clue
 
 # %% ../../nbs/spikes/04_sources.ipynb #spike
+MOST_SPIKES = 10  # that one run lists
 Source = Literal["precision", "batch", "weights"]
 
 

@@ -14,7 +14,9 @@ from torch import nn
 
 from ampinspect.torch_internals import (
     OpOverload,
+    backward_pass_id,
     dispatches_itself,
+    inside_transform,
     is_capturing_graph,
     is_dense,
     is_faking,
@@ -27,6 +29,7 @@ from ampinspect.torch_internals import (
 )
 
 from ..backends import plain_names
+from ..distributed_internals import in_dry_run
 from ..interrupts import WeakTable
 from ..measure.ranges import range_of
 from ..replay.step import stepping
@@ -126,6 +129,12 @@ class LiveLocator(Locator):
     def is_outside(self) -> bool:
         """Whether no model is running."""
         return self._modules.innermost is None
+
+    @property
+    def is_in_loop(self) -> bool:
+        """Whether the program is outside its models, its backward passes and `torch.func`."""
+        is_outside = self.is_outside and backward_pass_id() is None
+        return is_outside and not (inside_transform() or in_dry_run())
 
     def name_of(self, module: nn.Module) -> str | None:
         known = self._known_name(module)

@@ -15,13 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ampinspect.torch_internals import (
     around_modules,
-    backward_pass_id,
-    inside_transform,
     leave_mode,
     noticing_exports,
 )
 
-from ..distributed_internals import in_dry_run
 from ..health.finding import Finding, Report, report_of, what_was_checked
 from ..interrupts import WeakTable
 from ..nested import op_tensors, tensors_in
@@ -80,15 +77,10 @@ class _Hooks:
         if not self._optimizers:
             self._mode.saw_update(0, [])
 
-    @property
-    def _is_in_loop(self) -> bool:
-        is_outside = self._locator.is_outside and backward_pass_id() is None
-        return is_outside and not (inside_transform() or in_dry_run())
-
     def _before_call(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling():
             return
-        is_outermost = self._is_in_loop
+        is_outermost = self._locator.is_in_loop
         if is_outermost:
             self._between()
         if self._mode.sees_ops:
@@ -105,7 +97,7 @@ class _Hooks:
         if torch.compiler.is_compiling():
             return
         self._locator.leave(module)
-        if self._mode.sees_ops and self._is_in_loop and not torch.is_grad_enabled():
+        if self._mode.sees_ops and self._locator.is_in_loop and not torch.is_grad_enabled():
             with self._mode.aside():
                 self._saw_output(module, output)
 
@@ -117,7 +109,7 @@ class _Hooks:
 
     def _backward(self, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         mode = self._mode
-        if not (mode.sees_ops and self._is_in_loop):
+        if not (mode.sees_ops and self._locator.is_in_loop):
             return proceed(*args, **kwargs)
         self._between()
         with mode.aside():

@@ -21,7 +21,7 @@ from ..replay.replays import Replay
 from ..replay.state import preserved
 from ..spikes.attention import AttentionProbe
 from ..spikes.rule import WINDOW, Jump, Jumps, Rise, Rises
-from ..spikes.sources import Control, Evidence, Spike, explained, slow_spike, unexplained
+from ..spikes.sources import MOST_SPIKES, Control, Evidence, Spike, explained, slow_spike, unexplained
 from ..spikes.updates import Rates, update_clues
 from ..state.rng import GENERATORS
 from ..text import number
@@ -53,6 +53,7 @@ class SeenSpike:
     held: HeldStep | None = None
     control: tuple[float, HeldStep] | None = None  # with its real loss
     following: list[float] = field(default_factory=list)
+    is_examined: bool = False
 
     def as_seen(self) -> Spike:
         evidence = self.evidence._replace(jump=self.whole)
@@ -93,7 +94,6 @@ def _replayed(seen: SeenSpike, held: HeldStep) -> Spike:
 
 # %% ../../nbs/watching/43_spiking.ipynb #run-spikes
 MOST_HELD = 3
-MOST_SPIKES = 10
 
 
 class Spikes:
@@ -123,7 +123,7 @@ class Spikes:
 
     def saw_loss(self, step: int, loss: float) -> None:
         for seen in self.seen[-1:]:
-            if seen.step < step and len(seen.following) < _FOLLOWING:
+            if seen.step < step and len(seen.following) < _FOLLOWING and not seen.is_examined:
                 seen.following.append(loss)
                 if not seen.held and len(seen.following) in (1, _FOLLOWING):
                     self.report(seen.as_seen(), is_said=False)
@@ -147,7 +147,7 @@ class Spikes:
             seen.control = None
 
     def _examined(self, seen: SeenSpike, held: HeldStep) -> Spike:
-        seen.following += [math.nan] * _FOLLOWING  # what is said now is final
+        seen.is_examined = True
         try:
             with passing_signals(), torch.inference_mode(False), torch.enable_grad():
                 spike = _replayed(seen, held)

@@ -17,12 +17,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ampinspect.torch_internals import (
     around_modules,
-    backward_pass_id,
     dispatch_mode_active,
     drop_modes_at_thread_end,
     eager_when_needed,
     has_compiled_anything,
-    inside_transform,
     is_mode_active,
     leave_mode,
     no_autocast,
@@ -32,7 +30,7 @@ from ampinspect.torch_internals import (
 
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.traced import Harm
-from ..distributed_internals import before_resizing, in_dry_run
+from ..distributed_internals import before_resizing
 from ..errors import TrainingFailure, error_text, log
 from ..nested import op_tensors
 from ..replay.job import parameters_of
@@ -55,12 +53,6 @@ class _GuardedTrace:
         self.graph = self.harms.graph
         self.recorder = LiveRecorder(self.locator, self.graph, self._stop)
         self.blind_spot: str | None = None
-
-    @property
-    def is_in_loop(self) -> bool:
-        """Whether the program is outside its models, its backward passes and `torch.func`."""
-        is_outside = self.locator.is_outside and backward_pass_id() is None
-        return is_outside and not (inside_transform() or in_dry_run())
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -172,7 +164,7 @@ class _Lookout:
         undo.callback(intercept(torch.autograd, "backward", self._backward))
 
     def catch_up(self) -> None:
-        if self._switch.sees_ops and self._trace.is_in_loop:
+        if self._switch.sees_ops and self._trace.locator.is_in_loop:
             with self._trace.looking() as harms:
                 harms.in_state(self.models.values())
         self.announce_news()
@@ -189,7 +181,7 @@ class _Lookout:
     def _could_start(self) -> bool:
         if torch.compiler.is_compiling():
             return False
-        return self._switch.is_waiting(self._trace.graph.step) and self._trace.is_in_loop
+        return self._switch.is_waiting(self._trace.graph.step) and self._trace.locator.is_in_loop
 
     def _read_clock(self) -> None:
         step = self._clock()
@@ -203,7 +195,7 @@ class _Lookout:
     def _before_call(self, module: nn.Module, _: object) -> None:
         if self._could_start:
             self._read_clock()
-        if self._switch.sees_ops and self._trace.is_in_loop and next(module.parameters(), None) is not None:
+        if self._switch.sees_ops and self._trace.locator.is_in_loop and next(module.parameters(), None) is not None:
             self.models[id(module)] = module
             self._trace.locator.phase = "forward"  # also in an optimizer's closure
             self.catch_up()
@@ -216,13 +208,13 @@ class _Lookout:
         if not self._switch.sees_ops:
             return
         self._trace.locator.leave(module)
-        if self._trace.is_in_loop and id(module) in self.models:
+        if self._trace.locator.is_in_loop and id(module) in self.models:
             self._read_clock()  # the watcher may have ended a skipped step only as this call began
             with self._trace.looking() as harms:
                 harms.in_result(output)
 
     def _backward(self, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._switch.sees_ops and self._trace.is_in_loop:
+        if self._switch.sees_ops and self._trace.locator.is_in_loop:
             self.has_trained = True
             with self._trace.looking() as harms:
                 for root in op_tensors([args[0] if args else kwargs.get("tensors")]):
@@ -230,7 +222,7 @@ class _Lookout:
             if self._is_updating:  # the closure is over
                 self._trace.locator.phase = "optimizer"
         result = proceed(*args, **kwargs)
-        if self._switch.sees_ops and self._trace.is_in_loop:
+        if self._switch.sees_ops and self._trace.locator.is_in_loop:
             with self._trace.looking() as harms:
                 harms.note_gradients(self.models.values())
         return result

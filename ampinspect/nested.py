@@ -6,12 +6,14 @@
 import copy
 import copyreg
 import dataclasses
+import inspect
 import itertools
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
-from types import MemberDescriptorType, ModuleType
+from types import FrameType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -212,3 +214,16 @@ def cast_floats(value: Any, dtype: torch.dtype, copies: list[tuple[Any, Any, Any
     if copies is not None and not isinstance(value, tuple):
         copies.append((value, made, new))
     return made
+
+
+# %% ../nbs/03_nested.ipynb #variables-of
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """The locals, and the globals that this code names."""
+    named = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return named
+    own = frame.f_locals
+    found = named | dict(own)
+    if type(own) is dict and sys.getrefcount(own) <= 3:  # nobody else holds the copy
+        own.clear()
+    return found

@@ -12,7 +12,7 @@ from torch import nn
 from .disk import LARGEST_OWN_FILE, back_up_together, may_replace, replacing, turn_to_write
 from .errors import Error, log
 from .patch.config import CONFIG_NAME, parse_config, read_config
-from .patch.edits import DIFF_NAME
+from .patch.edits import DIFF_NAME, is_edit
 from .patch.rules import Patch, select_modules
 
 # %% ../nbs/08_results.ipynb #is-result
@@ -41,7 +41,7 @@ def _is_result(path: Path) -> bool:
             return {"kind", "step", "message"} <= set(json.loads(content)[0])
     except (Error, ValueError, TypeError, LookupError, RecursionError):
         return False
-    return (b"<title>ampinspect: " if path.name == REPORT_NAME else b"ampinspect.fp32()") in content
+    return b"<title>ampinspect: " in content if path.name == REPORT_NAME else is_edit(content)
 
 
 # %% ../nbs/08_results.ipynb #is-in-force

@@ -24,6 +24,7 @@ from ..measure.hooks import History, StepRecord
 from ..nested import map_tensors, tensors_in
 from ..numerics.formats import recipe_named
 from ..numerics.scalers import LossScaler
+from ..patch.operands import Operand
 from ..patch.rules import Patch
 from ..state.rng import RngState
 from .allowed import ALLOWED, map_arguments
@@ -147,6 +148,7 @@ def _stored_call(call: RecordedCall, rng_before: StoredRng) -> StoredCall:
         attributes=call.attributes,
         narrows_inputs=call.narrows_inputs,
         widens_outputs=call.widens_outputs,
+        operands={text: (kind, positions) for text, (kind, positions) in call.operands.items()},
     )
 
 
@@ -236,6 +238,7 @@ def _call(stored: StoredCall, rng: dict[str, Any]) -> RecordedCall:
         attributes=_plain(stored.get("attributes", {})),
         narrows_inputs=stored.get("narrows_inputs", False),
         widens_outputs=stored.get("widens_outputs", False),
+        operands={text: Operand(kind, tuple(at)) for text, (kind, at) in stored.get("operands", {}).items()},
     )
     if call.module is None:
         if call.function not in ALLOWED and call.function != READ:

@@ -22,6 +22,9 @@ from ..numerics.autocast import only_to, override_autocast
 from ..numerics.formats import HALF_DTYPES, Recipe
 from ..numerics.scalers import LossScaler
 from ..patch.block import fp32
+from ..patch.operands import Operand
+from ..patch.statements import Statement
+from ..patch.taped_edits import TapedEdits
 from ..replay.batches import fresh_copy
 from ..replay.casting import own_tensors
 from ..replay.job import Job
@@ -62,6 +65,7 @@ class RecordedCall:
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by module, the numbers and tensors it held
     narrows_inputs: bool = False  # as FSDP2 does
     widens_outputs: bool = False  # as Accelerate does
+    operands: Mapping[str, Operand] = field(default_factory=dict)  # of the statement that called the function
 
 
 @dataclass(frozen=True)
@@ -192,6 +196,7 @@ class _Player:
             owner, _, weight = name.rpartition(".")
             return getattr(modules[owner], weight) if at == WEIGHT else results[at][name]
 
+        edits = TapedEdits(self.job.recipe.dtype)
         for position, call in enumerate(calls):
             if as_recorded and call.rng:
                 call.rng.restore()
@@ -200,18 +205,30 @@ class _Player:
                 tensors[at].requires_grad_()
             made = {id(tensors[at]): linked(*link) for at, link in call.links.items()}
             inputs = map_tensors(lambda tensor: made.get(id(tensor), tensor), (call.args, call.kwargs))  # noqa: B023
-            with torch.set_grad_enabled(call.grad), self._precision(call):
-                work = partial(self._function, call) if call.module is None else partial(self._module, call, modules)
-                results.append(at_line(call.file, call.line, partial(work, *inputs)))
+            results.append(self._play(call, inputs, modules, edits))
             for owner, module in modules.items() if position in uses_attributes else ():
                 for name in vars(module).keys() - MODULE_SETTINGS:
                     results[-1].update(kept_by(owner, name, vars(module)[name]))
 
         if recording.loss is None:
             return self._stand_in(calls, results)
-        loss = linked(*recording.loss)
+        loss = edits.leaving(linked(*recording.loss))
         loss = _value([loss], "nan") if loss.numel() != 1 else loss / recording.loss_factor
         return loss if loss.requires_grad else loss.detach().requires_grad_()
+
+    def _play(
+        self, call: RecordedCall, inputs: Any, modules: dict[str, nn.Module], edits: TapedEdits
+    ) -> dict[str, torch.Tensor]:
+        kept = next((statement for statement in self.job.lines if statement.holds(call.file, call.line)), None)
+        work = partial(self._function, call) if call.module is None else partial(self._module, call, modules)
+        with torch.set_grad_enabled(call.grad), self._precision(call, kept):
+            if self.job.lines:
+                inputs = edits.arguments(kept if call.module is None else None, call.operands, *inputs)
+            results: dict[str, torch.Tensor] = at_line(call.file, call.line, partial(work, *inputs), call.operands)
+        edits.note_results(kept, results)
+        if kept:
+            self.job.lines_reached.add(kept)
+        return results
 
     def _stand_in(self, calls: list[RecordedCall], results: list[dict[str, torch.Tensor]]) -> torch.Tensor:
         pairs = zip(calls, results, strict=True)
@@ -226,18 +243,17 @@ class _Player:
         return loss
 
     @contextlib.contextmanager
-    def _precision(self, call: RecordedCall) -> Iterator[None]:
+    def _precision(self, call: RecordedCall, kept: Statement | None) -> Iterator[None]:
         recipe = self.job.recipe
         changed = self.job.recipe != self.recording.recipe
         dtype = recipe.dtype if recipe.autocast else None
         override = only_to(dtype, other_threads=not self.job.isolation) if changed else {}
         dtype = dtype if changed else call.autocast_dtype or dtype
-        kept = {statement for statement in self.job.lines if statement.holds(call.file, call.line)}
-        self.job.lines_reached |= kept
+        is_off = kept is not None and bool(kept.block)
         with (
             override_autocast(override),
-            torch.autocast(self.job.device.type, dtype, bool(call.autocast and dtype)),
-            fp32() if kept else contextlib.nullcontext(),
+            torch.autocast(self.job.device.type, dtype, bool(call.autocast and dtype and not is_off)),
+            fp32() if kept and not kept.edit else contextlib.nullcontext(),
         ):
             yield
 

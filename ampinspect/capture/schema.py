@@ -26,6 +26,9 @@ class StoredRng(TypedDict, total=False):
     other_gpus: tuple[bytes, ...]
 
 
+OperandKind = Literal["half", "halves", "tensor", "torch", "python", "foreign"]
+
+
 class StoredCall(TypedDict):
     module: str | None
     args: tuple[Any, ...]
@@ -43,6 +46,7 @@ class StoredCall(TypedDict):
     attributes: NotRequired[dict[str, dict[str, Any]]]
     narrows_inputs: NotRequired[bool]
     widens_outputs: NotRequired[bool]
+    operands: NotRequired[dict[str, tuple[OperandKind, tuple[int, ...]]]]
 
 
 # %% ../../nbs/capture/04_schema.ipynb #capture-types
@@ -75,6 +79,8 @@ class StoredDiagnosis(TypedDict):
     path: list[StoredPlace]
     rounded_at: StoredPlace | None
     raised: NotRequired[str | None]
+    inputs: NotRequired[list[str]]
+    versions: NotRequired[dict[str, str]]
     finding: str
     excerpt: list[tuple[int, str]]
     evidence: list[str]

@@ -8,14 +8,18 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from types import FrameType
 
+import torch
 from torch import nn
 
+from ..patch.operands import Kind, operands_in
 from ..patch.rules import Patch, is_within
-from ..patch.statements import Statement, is_installed, statement_at
+from ..patch.statements import Statement, editable_at
 from ..replay.replays import Replay
+from ..replay.sources import ANY_ERROR
 from ..trace.blame import Node
-from ..trace.ops import Place, user_lines
+from ..trace.ops import Place, at_line, line_of, user_frames
 from ..trace.tracer import Tracer
 
 
@@ -65,36 +69,56 @@ def modules_for(model: nn.Module, guilty: list[Node]) -> Iterator[str]:
 
 # %% ../../nbs/fix/00_candidates.ipynb #call-stacks
 class CallStacks:
-    """Which of the user's statements were running at each op of a step, and which modules each one called."""
+    """Which of the user's statements were running at each op of a step, what they read, and what they called."""
 
     def __init__(self, replay: Replay) -> None:
         self._model = model = replay.job.model
         self._at_ops: dict[tuple[object, ...], dict[tuple[Statement, ...], None]] = defaultdict(dict)
         self._called: dict[Statement | None, set[str]] = defaultdict(set)  # under `None`, all that ran
+        self._editable = functools.cache(editable_at)
+        self.kinds: dict[Statement, dict[str, Kind]] = {}  # of the operands, with the latest statement to run last
+        self.taped: set[Statement] = set()  # those of which there is only a recording
+        self.ops = 0
         names = {module: name for name, module in model.named_modules()}
 
-        @functools.cache
-        def editable(file: str | None, line: int | None) -> Statement | None:
-            return statement_at(file, line) if file and line and not is_installed(file) else None
-
-        def stack() -> tuple[Statement, ...]:
-            return tuple(filter(None, itertools.starmap(editable, user_lines(sys._getframe()))))
-
         def at_op(place: Place) -> None:
+            self.ops += 1
             if not place.derivative:
-                self._at_ops[place.file, place.line, place.owner][stack()] = None
+                self._at_ops[place.file, place.line, place.owner][self._stack()] = None
 
         def at_module(module: nn.Module, _: object) -> None:
             if module in names:
-                for statement in (None, *stack()):
+                for statement in (None, *self._stack()):
                     self._called[statement].add(names[module])
 
         with nn.modules.module.register_module_forward_pre_hook(at_module):
-            replay.run(probe=Tracer(model, at_op=at_op), forward_only=True)
+            self.outcome = replay.run(probe=Tracer(model, at_op=at_op), forward_only=True, catches=ANY_ERROR)
+
+    def _stack(self) -> tuple[Statement, ...]:
+        stack = []
+        for frame in user_frames(sys._getframe()):
+            statement = self._editable(*line_of(frame))
+            if statement:
+                self._note_operands(statement, frame)
+                stack.append(statement)
+        return tuple(stack)
+
+    def _note_operands(self, statement: Statement, frame: FrameType) -> None:
+        if frame.f_code is at_line.__code__:
+            self.taped.add(statement)
+            operands = frame.f_locals["operands"] or {}
+        else:
+            with torch._C.DisableTorchFunction():  # an `fp32` block would hide the dtypes
+                operands = operands_in(statement, frame)
+        kinds = self.kinds.pop(statement, {})
+        for text, operand in operands.items():
+            if kinds.get(text) != "half":  # a function may be called with half tensors only now and then
+                kinds[text] = operand.kind
+        self.kinds[statement] = kinds
 
     def modules_in(self, patch: Patch) -> set[str]:
-        """The modules that the patch keeps, and those that its statements call."""
-        return set(patch.modules).union(*(self._called[statement] for statement in patch.lines))
+        """The modules that the patch keeps, and those that its statements call inside a block."""
+        return set(patch.modules).union(*(self._called[statement] for statement in patch.lines if statement.block))
 
     def runs_the_model(self, patch: Patch) -> bool:
         """Whether the patch leaves no trained layer in half precision. Embeddings, being lookups, do not count."""

@@ -25,6 +25,7 @@ from ..shadow.verdicts import LEAST_ERROR, Exit, figures_of, limit_for
 from ..text import count, module_label, percent
 from ..trace.ops import Place
 from .candidates import CallStacks, is_whole_model
+from .editing import rules_for
 from .search import CANNOT_RUN
 from .suggest import Fix, fix_of
 
@@ -110,8 +111,8 @@ def _first_that_runs(
     """The next group that can be added to `patch`, and the error with it."""
     use_patch(trial.replay.job, patch)
     for members in candidates:
-        if _is_usable(trial.replay, patch, members):
-            group = Patch.of(dict.fromkeys(members, reason))
+        group = rules_for(trial.replay, patch, members, reason) if _is_usable(trial.replay, patch, members) else None
+        if group:
             measured = trial.measure(patch | group)
             if measured.error < math.inf:
                 return group, measured

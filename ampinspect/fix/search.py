@@ -28,6 +28,7 @@ from ..trace.ops import Place
 from ..trace.rounding import find_rounding
 from ..trace.tracer import Tracer
 from .candidates import CallStacks, is_whole_model, modules_for, weight_share
+from .editing import rules_for
 
 # %% ../../nbs/fix/01_search.ipynb #guilty-ops
 MARGIN_BITS = 0.5  # in fp16, anything above 46,300
@@ -97,6 +98,7 @@ class Trial(NamedTuple):
     steps: int
     seed: int | None = None
     update: bool = True  # a quick check of one step skips the optimizer
+    start: Trials | None = None  # another failure than the one that the search is about
 
 
 class Stop(NamedTuple):
@@ -117,18 +119,19 @@ class Chooser:
         self._modules: dict[Place, Iterator[str]] = {}
         self._statements: dict[tuple[str | None, int | None], tuple[CallStacks, Iterator[Statement]]] = {}
 
-    def next_member(self, stop: Stop, guilty: list[Node], patch: Patch, may_edit: bool) -> Selector | None:
-        """What to add to `patch` against these ops. It is a statement only if we `may_edit` the source."""
+    def next_rules(self, stop: Stop, guilty: list[Node], patch: Patch, may_edit: bool) -> Patch | None:
+        """What to add to `patch` against these ops. It is statements only if we `may_edit` the source."""
         if not _within_reach(guilty):
             return None
-        model = stop.replay.job.model
+        replay = stop.replay
         in_module = guilty[-1].place.module is not None
-        member: Selector | None = self._next_module(model, guilty, patch) if in_module else None
-        if member is None and may_edit:
-            member = self._next_statement(stop.replay, guilty, patch)
-        if member is None and not (in_module or stop.near_miss):
-            member = self._next_module(model, guilty, patch)
-        return member
+        name = self._next_module(replay.job.model, guilty, patch) if in_module else None
+        edits = self._next_edits(replay, guilty, patch) if name is None and may_edit else None
+        if edits:
+            return edits
+        if not (in_module or stop.near_miss):
+            name = self._next_module(replay.job.model, guilty, patch)
+        return None if name is None else Patch.of({name: reason_for(name, guilty, replay.step)})
 
     def _next_module(self, model: nn.Module, guilty: list[Node], patch: Patch) -> str | None:
         place = guilty[-1].place
@@ -142,7 +145,7 @@ class Chooser:
                 self.skipped_whole_model = True
         return None
 
-    def _next_statement(self, replay: Replay, guilty: list[Node], patch: Patch) -> Statement | None:
+    def _next_edits(self, replay: Replay, guilty: list[Node], patch: Patch) -> Patch | None:
         if replay.job.source_changed:
             return None
         line = guilty[-1].place.file, guilty[-1].place.line
@@ -152,8 +155,10 @@ class Chooser:
         stacks, statements = self._statements[line]
         for statement in statements:
             if statement not in patch.lines and not stacks.runs_the_model(patch | Patch.of({statement: ""})):
-                self.lines_tried += 1
-                return statement
+                self.lines_tried += bool(stacks.kinds[statement])
+                edits = rules_for(replay, patch, [statement], reason_for(statement, guilty, replay.step))
+                if edits:
+                    return edits
         return None
 
 
@@ -213,7 +218,7 @@ class Search:
         return len(self.added) < before
 
     def _run(self, patch: Patch, trial: Trial, margins: bool) -> Stop | None:
-        steps = self.trials.run(patch, trial.steps, seed=trial.seed, update=trial.update)
+        steps = (trial.start or self.trials).run(patch, trial.steps, seed=trial.seed, update=trial.update)
         for done, (replay, outcome) in enumerate(steps, start=1):
             self.tick(f"{len(patch)} in fp32, step {replay.step}")
             if outcome.error and self.added and _dtype_error(outcome) not in (None, self._first_raised):
@@ -254,10 +259,10 @@ class Search:
             return False
         self._fine_steps.add(replay.step)
         may_edit = bool(self.added.lines) or not near_miss  # a margin alone is not worth an edit
-        member = self.chooser.next_member(stop, guilty, self.patch, may_edit)
-        if member is not None:
-            self.added |= Patch.of({member: reason_for(member, guilty, replay.step)})
-            self._added_for[member] = trial
+        rules = self.chooser.next_rules(stop, guilty, self.patch, may_edit)
+        if rules:
+            self.added |= rules
+            self._added_for |= {rule.selector: trial for rule in rules.rules}
         elif near_miss:
             self._tolerated.add(near_miss.place)
-        return member is not None
+        return rules is not None

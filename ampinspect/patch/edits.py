@@ -10,24 +10,25 @@ import importlib.util
 import io
 import itertools
 import os
+import re
+import shlex
+import sys
 import textwrap
+import tokenize
 from collections.abc import Collection, Iterable
 from html import escape
 from pathlib import Path, PurePath
 
 from ..disk import back_up, replacing
-from ..errors import UsageError, log
+from ..errors import UsageError, no_warnings
 from .statements import Statement, first_line, is_cell, is_installed
 
+
 # %% ../../nbs/patch/05_edits.ipynb #edited-function
-_IMPORT = b"import ampinspect"
-_WITH = b"with ampinspect.fp32():"
-
-
-def _import_position(tree: ast.Module) -> int | None:
-    """How many lines go before the import. `None` if the file has it."""
+def _import_position(tree: ast.Module, package: str) -> int | None:
+    """How many lines go before the package's import. `None` if the file has it."""
     imports = (node for node in tree.body if isinstance(node, ast.Import))
-    if any(alias.name == "ampinspect" and not alias.asname for node in imports for alias in node.names):
+    if any(alias.name.partition(".")[0] == package and not alias.asname for node in imports for alias in node.names):
         return None
     has_docstring = ast.get_docstring(tree) is not None
     head = tree.body[:has_docstring]
@@ -35,33 +36,55 @@ def _import_position(tree: ast.Module) -> int | None:
     return head[-1].end_lineno if head else first_line(tree.body[0]) - 1
 
 
+def _packages_for(statement: Statement) -> set[str]:
+    if statement.edit is None:
+        return {"ampinspect"}
+    return {"torch"} if statement.edit.block or statement.edit.widens_dtypes else set()
+
+
 def _indent(line: bytes) -> bytes:
     return line[: len(line) - len(line.lstrip(b" \t"))]
 
 
-def edited(data: bytes, statements: Collection[Statement]) -> bytes:
-    """The source with these statements in `fp32` blocks. Adjacent statements share one block."""
-    mark = codecs.BOM_UTF8 * data.startswith(codecs.BOM_UTF8)
-    old = data.removeprefix(mark).splitlines(keepends=True)
-    tree = ast.parse(next(iter(statements)).source)
-    new = list(old)
-    newline = old[0][len(old[0].rstrip(b"\r\n")) :]
+def _ending(line: bytes) -> bytes:
+    return line[len(line.rstrip(b"\r\n")) :]
+
+
+def _put_in_blocks(lines: list[bytes], statements: Collection[Statement], tree: ast.Module) -> None:
+    """Adjacent statements share one block."""
+    old = list(lines)
     strings = (node for node in ast.walk(tree) if isinstance(node, ast.Constant | ast.JoinedStr))
     inside_strings = {row for node in strings for row in range(node.lineno, node.end_lineno or 0)}
-    bodies = {first_line(node): node.body[0].lineno for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-    ends = {(one.last, _indent(old[one.first - 1])) for one in statements}
+    bodies = (getattr(node, "body", None) for node in tree.body)
+    indents = (_indent(old[first_line(body[0]) - 1]) for body in bodies if isinstance(body, list))
+    step = next(filter(None, indents), b"    ")
+    ends = {(one.last, _indent(old[one.first - 1]), one.block) for one in statements}
     for one in statements:
         indent = _indent(old[one.first - 1])
-        step = _indent(old[bodies[one.function] - 1]).removeprefix(_indent(old[one.function - 1]))
         for row in range(one.first - 1, one.last):
             if row not in inside_strings and old[row].strip():
-                new[row] = _indent(old[row]) + step + old[row].lstrip(b" \t")
-        if (one.first - 1, indent) not in ends:
-            new[one.first - 1] = indent + _WITH + newline + new[one.first - 1]
-    position = _import_position(tree)
-    if position is not None:
-        new.insert(position, _IMPORT + newline)
-    return mark + b"".join(new)
+                lines[row] = _indent(old[row]) + step + old[row].lstrip(b" \t")
+        if (one.first - 1, indent, one.block) not in ends:
+            header = f"with {one.block}:".encode("ascii", "backslashreplace")
+            lines[one.first - 1] = indent + header + (_ending(old[0]) or b"\n") + lines[one.first - 1]
+
+
+def edited(data: bytes, statements: Collection[Statement], encoding: str = "utf-8") -> bytes:
+    """The source with the edits of these statements."""
+    mark = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
+    lines = data.removeprefix(mark).splitlines(keepends=True)
+    newline = _ending(lines[0]) or b"\n"
+    with no_warnings():
+        tree = ast.parse(next(iter(statements)).source)
+    for one in statements:
+        for row, text in enumerate(one.edit.lines if one.edit else (), start=one.first - 1):
+            lines[row] = text.encode(encoding.removesuffix("-sig")) + _ending(lines[row])
+    _put_in_blocks(lines, [one for one in statements if one.block], tree)
+    for package in sorted(set().union(*map(_packages_for, statements)), reverse=True):
+        position = _import_position(tree, package)
+        if position is not None:
+            lines.insert(position, f"import {package}".encode() + newline)
+    return mark + b"".join(lines)
 
 
 # %% ../../nbs/patch/05_edits.ipynb #diff-functions
@@ -73,8 +96,9 @@ def _by_file(statements: Iterable[Statement]) -> dict[str, list[Statement]]:
     return {file: list(own) for file, own in itertools.groupby(ordered, lambda one: one.file)}
 
 
-def _diff(data: bytes, statements: list[Statement], name: str, context: int = 3) -> bytes:
-    sides = [io.BytesIO(side).readlines() for side in (data, edited(data, statements))]  # git splits at \n alone
+def _diff(data: bytes, statements: list[Statement], name: str, encoding: str, context: int = 3) -> bytes:
+    new = edited(data, statements, encoding)
+    sides = [io.BytesIO(side).readlines() for side in (data, new)]  # git splits at \n alone
     names = [os.fsencode(f"{side}/{name}" + "\t" * (" " in name)) for side in "ab"]
     lines = difflib.diff_bytes(difflib.unified_diff, sides[0], sides[1], names[0], names[1], n=context)
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
@@ -84,7 +108,7 @@ def edit_text(statements: Iterable[Statement]) -> str:
     """The changed lines, for a reader."""
     shown = []
     for file, own in _by_file(statements).items():
-        lines = _diff(own[0].source.encode(), own, "", context=0).decode().splitlines()[2:]
+        lines = _diff(own[0].source.encode(), own, "", "utf-8", context=0).decode().splitlines()[2:]
         shown += ["In a notebook cell:" if is_cell(file) else f"In {PurePath(file).name}:"]
         shown += [line for line in lines if not line.startswith("@@")]
     return "\n".join(shown)
@@ -97,9 +121,26 @@ def edit_html(statements: Iterable[Statement]) -> str:
     return f'<pre style="font-family:monospace">{marked}</pre>' * bool(lines)
 
 
+_MAGIC = re.compile(r"get_ipython\(\)\.(run_line_magic|system|getoutput)(\(.*\))$", re.MULTILINE)
+
+
+def _as_typed(cell: str) -> str:
+    """IPython has turned `%time f()` and `!ls` into calls, and only that text is cached."""
+
+    def typed(call: re.Match[str]) -> str:
+        try:
+            parts = ast.literal_eval(call[2])
+        except (SyntaxError, ValueError):  # the user has written this call
+            return call[0]
+        return f"%{' '.join(parts)}".rstrip() if call[1] == "run_line_magic" else f"!{parts}"
+
+    return _MAGIC.sub(typed, cell)
+
+
 def edited_cells(statements: Iterable[Statement]) -> list[str]:
     """The edited text of each notebook cell that has a kept statement."""
-    return [edited(own[0].source.encode(), own).decode() for file, own in _by_file(statements).items() if is_cell(file)]
+    cells = [own for file, own in _by_file(statements).items() if is_cell(file)]
+    return [_as_typed(edited(own[0].source.encode(), own).decode()) for own in cells]
 
 
 def _current_bytes(statement: Statement) -> bytes:
@@ -114,20 +155,43 @@ def _current_bytes(statement: Statement) -> bytes:
     except (OSError, SyntaxError, UnicodeDecodeError):
         unchanged = False
     if not unchanged:
-        raise UsageError(f"{statement.file} has changed since it was loaded. Restart, and find the fix again.")
+        raise UsageError(f"{statement.file} has changed since it was loaded. Reload it, and find the fix again.")
     return data
+
+
+def _folder_of(statements: Iterable[Statement]) -> Path:
+    """Where the diff's paths start: the current folder or, for a file outside it, one above."""
+    return Path(os.path.commonpath([Path.cwd(), *(one.file for one in statements if not is_cell(one.file))]))
 
 
 def diff_of(statements: Collection[Statement]) -> bytes:
     """The edit for `git apply`. No tool can apply one to a cell, so edited cells come first, as comments."""
-    files = {file: own for file, own in _by_file(statements).items() if not is_cell(file)}
-    contents = {file: _current_bytes(own[0]) for file, own in files.items()}
-    folder = Path(os.path.commonpath([Path.cwd(), *files]))
-    if folder != Path.cwd():
-        log.warning("An edited file is outside the current folder, so apply the edit in %s.", folder)
     cells = "".join(f"An edited notebook cell:\n{cell}" for cell in edited_cells(statements))
-    diffs = (_diff(contents[file], own, Path(file).relative_to(folder).as_posix()) for file, own in files.items())
-    return textwrap.indent(cells, "# ", lambda _: True).encode() + b"".join(diffs)
+    diff = textwrap.indent(cells, "# ", lambda _: True).encode()
+    for file, own in _by_file(statements).items():
+        if not is_cell(file):
+            data = _current_bytes(own[0])
+            encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+            diff += _diff(data, own, Path(file).relative_to(_folder_of(statements)).as_posix(), encoding)
+    return diff
+
+
+def how_to_apply(statements: Collection[Statement], path: Path) -> str:
+    """A sentence with the command that applies the diff at `path`. Empty if it only has cells."""
+    if all(is_cell(one.file) for one in statements):
+        return ""
+    folder = _folder_of(statements)
+    path = Path(os.path.realpath(path))
+    command = f"git apply {shlex.quote(str(path.relative_to(folder) if path.is_relative_to(folder) else path))}"
+    if folder != Path.cwd() or "ipykernel" in sys.modules:  # a terminal does not start in the notebook's folder
+        command = f"cd {shlex.quote(str(folder))} && {command}"
+    return f"To edit your code, run: {command}"
+
+
+def is_edit(content: bytes) -> bool:
+    """Whether this is a diff such as we write."""
+    is_diff = content.startswith((b"--- a/", b"# An edited notebook cell"))
+    return is_diff and bool(re.search(rb"(?m)^[+#].*(\.float\(\)|float32|autocast|fp32\(\))", content))
 
 
 def export_diff(statements: Collection[Statement], path: Path) -> None:

@@ -65,7 +65,8 @@ class Patch:
         return len(self.rules)
 
     def __or__(self, other: "Patch") -> "Patch":
-        return Patch.of(dict(self.rules + other.rules))
+        newest = {rule.selector: rule for rule in self.rules + other.rules}  # an equal statement may have another edit
+        return Patch(tuple(newest.values()))
 
     def without(self, names: Collection[Selector]) -> "Patch":
         return Patch(tuple(rule for rule in self.rules if rule.selector not in names))

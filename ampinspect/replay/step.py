@@ -47,8 +47,8 @@ from ..measure.ranges import Range, Readings, is_spoiled, ranges_of
 from ..numerics.autocast import cuda_numerics, only_to, override_autocast, without_tf32
 from ..numerics.cuda_kernels import guarded_kernels, without_cudnn
 from ..numerics.formats import Recipe
-from ..patch.block import statements_in_fp32
 from ..patch.rules import runs_in_fp32
+from ..patch.swapping import statements_in_fp32
 from ..state.rng import RngState
 from .batches import fresh_copy
 from .casting import cast_job, others_widened

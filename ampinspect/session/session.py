@@ -20,6 +20,7 @@ from ..diagnose.judging import Tick, Trials, judge
 from ..disk import StrPath
 from ..errors import UsageError, is_out_of_memory, log
 from ..fix.compare import Comparison, compare
+from ..fix.editing import with_edits
 from ..fix.rounding import cure
 from ..fix.suggest import Fix, suggest_fix
 from ..health.audit import Audit, ModuleRounding, audit, rounding_by_module
@@ -294,7 +295,11 @@ class Session:
     def keep(self, patterns: Iterable[object]) -> None:
         """Add modules and statements to the patch, each with the best reason that we have measured."""
         reasons = {name: _reason(name, self.fix, self.audit, self.diagnosis) for name in self._selected(patterns)}
-        self._use_patch(Patch.of(reasons) | self.patch)
+        patch = Patch.of(reasons) | self.patch
+        if not all(one.edit for one in patch.lines if one not in self.patch.lines):
+            with self._trials() as trials:
+                patch = with_edits(trials.first, patch)
+        self._use_patch(patch)
 
     @_action
     def release(self, patterns: Iterable[object]) -> None:

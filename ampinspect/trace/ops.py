@@ -26,6 +26,7 @@ from ampinspect.torch_internals import (
 
 from ..measure.modes import ModuleStack
 from ..patch.statements import location_of
+from ..patch.swapping import follow_reload
 from ..replay.job import Job
 from ..text import module_label
 
@@ -79,23 +80,34 @@ _PLUMBING = {"torch", "torchao", "ampinspect", "contextlib", "functools"}
 _STEP_CODE = Job.__module__.removesuffix("job")  # the package that calls the user's code
 
 
-def at_line(file: str | None, line: int | None, work: Callable[[], Any]) -> Any:
+def at_line(file: str | None, line: int | None, work: Callable[[], Any], operands: object = None) -> Any:
     """Call `work` so that its ops are attributed to this line. A replayed call keeps its recorded place this way."""
     return work()
 
 
-def user_lines(frame: FrameType | None) -> Iterator[tuple[str | None, int | None]]:
-    """The lines of user code on this frame's stack, itself included, innermost first."""
+def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frames of user code on this frame's stack, itself included, innermost first. The last may be `at_line`'s."""
     while frame and not starts_backward(frame):
-        name = frame.f_globals.get("__name__") or ""
         if frame.f_code is at_line.__code__:
-            yield frame.f_locals["file"], frame.f_locals["line"]
+            yield frame
             break
-        if name.startswith(_STEP_CODE):
+        if (frame.f_globals.get("__name__") or "").startswith(_STEP_CODE):
             break
         if not is_plumbing(frame):
-            yield frame.f_code.co_filename, frame.f_lineno
+            follow_reload(frame.f_code)
+            yield frame
         frame = frame.f_back
+
+
+def line_of(frame: FrameType) -> tuple[str | None, int | None]:
+    if frame.f_code is at_line.__code__:
+        return frame.f_locals["file"], frame.f_locals["line"]
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def user_lines(frame: FrameType | None) -> Iterator[tuple[str | None, int | None]]:
+    """The lines that those frames are at."""
+    return map(line_of, user_frames(frame))
 
 
 def user_line(frame: FrameType | None) -> tuple[str | None, int | None]:

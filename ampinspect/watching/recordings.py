@@ -181,6 +181,7 @@ class RecordingWriter:
             call.narrows_inputs = bool(entry.layout and entry.layout.call_dtype in HALF_DTYPES)
         else:
             call.function = getattr(entry, "function", None)
+            call.operands = getattr(entry, "operands", {})
             values = _put_in_stand_ins(call, self._weights)
         for at, tensor in enumerate(tensors_in((call.args, call.kwargs))):
             value = values.get(id(tensor))

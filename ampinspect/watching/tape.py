@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
@@ -37,6 +37,7 @@ from ..nested import op_tensors
 from ..numerics.cuda_kernels import ASSERTS, refusal
 from ..numerics.formats import HALF_DTYPES
 from ..numerics.op_facts import Functions
+from ..patch.operands import Operand, operands_at_call
 from ..patch.runtime import autocast_device
 from ..replay.step import stepping
 from ..state.kinds import LARGEST_COPIED
@@ -97,6 +98,7 @@ class FunctionCall(TapedCall):
 
     function: str
     caller: CodeType | None = None  # which may be torch's own, unlike `frame`
+    operands: Mapping[str, Operand] = field(default_factory=dict)
 
 
 class Frame(NamedTuple):
@@ -107,10 +109,14 @@ class Frame(NamedTuple):
     identity: int = 0
 
 
-def user_frame() -> Frame:
-    frame: FrameType | None = sys._getframe(1)
+def _past_plumbing(frame: FrameType | None) -> FrameType | None:
     while frame and is_plumbing(frame):
         frame = frame.f_back
+    return frame
+
+
+def user_frame() -> Frame:
+    frame = _past_plumbing(sys._getframe(1))
     return Frame(frame.f_code, frame.f_lineno, id(frame)) if frame else Frame(None, None)
 
 
@@ -385,6 +391,9 @@ class Tape(ObservingMode):
         call = FunctionCall(function=name, caller=caller and caller.f_code)
         if not _note_arguments(call, args, kwargs, self.provenance):
             return None
+        frame = _past_plumbing(caller)
+        if frame:
+            call.operands = operands_at_call(frame, inputs)
         if bare(name) in RANDOM:
             call.rng = RngState.now(inputs[0].device)
         self.provenance.count_call()

@@ -112,6 +112,8 @@ def _conclude(job: LaunchedJob, history: Sequence[Entry], status: int) -> int:
     if problem and (was_stopped or not status):
         return COULD_NOT_RUN
     has_failed = any(entry.failed_step is not None for entry in entries)
+    if options.strict and (has_failed or any(entry.has_findings for entry in entries)):
+        return status or FAILURE_FOUND
     return status or (FAILURE_FOUND if has_failed and options.on_failure == "raise" else HEALTHY)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from torch import nn
 
+from .diagnose.diagnosis import Diagnosis
+from .diagnose.repro import HEADER
 from .disk import LARGEST_OWN_FILE, back_up_together, may_replace, replacing, turn_to_write
 from .errors import Error, log
 from .patch.config import CONFIG_NAME, parse_config, read_config
@@ -19,7 +21,8 @@ from .patch.rules import Patch, select_modules
 DIAGNOSIS_NAME = "diagnosis.json"
 REPORT_NAME = "report.html"
 FINDINGS_NAME = "findings.json"
-_NAMES = (DIAGNOSIS_NAME, REPORT_NAME, CONFIG_NAME, DIFF_NAME, FINDINGS_NAME)
+REPRO_NAME = "repro.py"
+_NAMES = (DIAGNOSIS_NAME, REPORT_NAME, CONFIG_NAME, DIFF_NAME, FINDINGS_NAME, REPRO_NAME)
 
 
 def _content_of(path: Path) -> bytes | None:
@@ -41,6 +44,8 @@ def _is_result(path: Path) -> bool:
             return {"kind", "step", "message"} <= set(json.loads(content)[0])
     except (Error, ValueError, TypeError, LookupError, RecursionError):
         return False
+    if path.name == REPRO_NAME:
+        return HEADER.encode() in content.partition(b"\n")[0]
     return b"<title>ampinspect: " in content if path.name == REPORT_NAME else is_edit(content)
 
 
@@ -75,11 +80,22 @@ class Results:
             self._new[name] = data
         return self.folder / name
 
+    def add_repro(self, diagnosis: Diagnosis) -> str:
+        """Add its `repro.py`, if one can be made. Returns a sentence on that."""
+        path = self.folder / REPRO_NAME
+        if path.exists() and not _is_result(path):  # a likely name for the very script that is running
+            return f"No repro was written, since {REPRO_NAME} is another file. Choose another output folder."
+        try:
+            self.add(REPRO_NAME, diagnosis.repro())
+        except Error as error:
+            return str(error)
+        return f"{REPRO_NAME} shows the op failing on made-up tensors. It has none of your weights or data."
+
     def adopt(self, diagnoses: Collection[str]) -> None:
         """If the folder has one of these diagnoses, which other ranks of this job have written, it is this run's."""
         there = _content_of(self.folder / DIAGNOSIS_NAME)
         if there in [text.encode(errors="backslashreplace") for text in diagnoses]:
-            for name in (DIAGNOSIS_NAME, REPORT_NAME):
+            for name in (DIAGNOSIS_NAME, REPORT_NAME, REPRO_NAME):
                 content = _content_of(self.folder / name)
                 if content:
                     self._written[name] = content

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
+import os
+from pathlib import PurePath
 
 
 # %% ../nbs/01_text.ipynb #number
@@ -109,3 +111,30 @@ class Readable:
         finding, *evidence = str(self).splitlines()
         lines = "".join(f'<div style="margin-left:1.2em">{prose_html(line.strip())}</div>' for line in evidence)
         return f"<div><b>{escape(finding)}</b>{lines}</div>"
+
+
+# %% ../nbs/01_text.ipynb #sharing-functions
+def shared_path(file: str) -> str:
+    """A path from its installed package or from the current folder or, failing those, only the file's name."""
+    path = PurePath(file)
+    packages = [at for at, part in enumerate(path.parts) if part in ("site-packages", "dist-packages")]
+    if packages:
+        return "/".join(path.parts[packages[-1] + 1 :])
+    if not path.is_absolute():
+        return file
+    return str(path.relative_to(os.getcwd())) if path.is_relative_to(os.getcwd()) else path.name
+
+
+def shared_text(text: str) -> str:
+    """The text, with a `shared_path` for each absolute path in it."""
+    here = re.escape(os.getcwd().rstrip("/"))  # which may have spaces in it
+    return re.sub(rf"(?<![^\s'\"(=`>;])({here}|/[\w.@+-]+)(/[\w.@+-]+)+", lambda path: shared_path(path[0]), text)
+
+
+def shared(fields: Any) -> Any:
+    """Fields for JSON, with no absolute path left in them."""
+    if isinstance(fields, dict):
+        return {name: shared_path(one) if name == "file" and one else shared(one) for name, one in fields.items()}
+    if isinstance(fields, list):
+        return list(map(shared, fields))
+    return shared_text(fields) if isinstance(fields, str) else fields

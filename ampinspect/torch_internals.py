@@ -806,3 +806,15 @@ def replaced_kernels(
         if now:
             replace()
         yield replace
+
+
+# %% ../nbs/05_torch_internals.ipynb #apart-functions
+def returns_several(op: OpOverload) -> bool:
+    return len(op._schema.returns) > 1
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Ops in the block run as in a fresh process: no mode sees or changes them, and autocast is off."""
+    with torch._C.DisableTorchFunction(), untraced(), torch.autocast("cpu", enabled=False):
+        yield

@@ -42,7 +42,10 @@ from .watching.signals import is_from_signal_handler
 
 if TYPE_CHECKING:
     from ampinspect.inspector import Inspector
+from collections.abc import Callable
+
 from .health.finding import Finding
+from .watching.alarms import metrics_of
 
 # %% ../nbs/14_watcher.ipynb #watcher-class
 _OPEN: "weakref.WeakValueDictionary[frozenset[int], Watch]" = weakref.WeakValueDictionary()  # by the models' ids
@@ -211,11 +214,8 @@ class Watcher(Readable):
         return self._run.alerts
 
     def metrics(self) -> dict[str, float]:
-        """The latest loss scale and the headroom of the tightest module, for a logger."""
-        records = self._run.journal.history.records
-        tightest = self._run.journal.tightest
-        figures = {"amp/loss_scale": records[-1].scale} if records else {}
-        return figures | ({"amp/headroom_bits": tightest.bits} if tightest else {})
+        """For a logger: the loss scale, the least headroom, and the failures, spikes and skipped steps so far."""
+        return metrics_of(self._run.journal, self._run.findings)
 
     def inspect(self) -> "Inspector":
         """An inspector on the latest failed step that was examined. It works on a copy, and leaves the model alone."""
@@ -306,6 +306,7 @@ def watch(
     trace: bool = False,
     audit: bool = False,
     steps: range | None = None,
+    on_finding: Callable[[Any], object] | None = None,
 ) -> Watcher:
     """Watch a training loop, from now until the watcher is closed or its `with` block ends.
 
@@ -323,14 +324,18 @@ def watch(
         trace: Follow every NaN and inf from its birth, through all torch ops of this thread, and replay nothing.
         audit: Trace, and also measure rounding against fp32 shadows. What does harm is in `findings`.
         steps: The steps to trace or audit, such as `range(100, 110)`. The default is the whole run.
+        on_finding: Called with each `Diagnosis` and each finding as it is made, and again if its cause is found later.
     """
     _check(model, out, on_failure, replay)
     _check_trace(trace, audit, steps, on_failure)
+    if not (on_finding is None or callable(on_finding)):
+        raise UsageError(f"on_finding must be a function that takes a finding, not {on_finding!r}.")
     if model is None and not (optimizer is None and scaler is None):
         raise UsageError(
             "Give watch the model too, or no arguments at all: then it finds the optimizer and the scaler."
         )
     max_captures = whole_number("max_captures", max_captures, 0)
     first_step = whole_number("first_step", first_step, 0)
-    settings = Settings(Path(out).expanduser(), on_failure, max_captures, first_step, replay, trace, steps, audit)
+    folder = Path(out).expanduser()
+    settings = Settings(folder, on_failure, max_captures, first_step, replay, trace, steps, audit, on_finding)
     return Watcher(None if model is None else Backend(model, optimizer, scaler), settings)

@@ -6,6 +6,7 @@
 from ..numerics.formats import BF16_TRADE, FP16
 from ..numerics.op_facts import Ops
 from ..replay.step import Symptom
+from ..trace.ops import op_label
 from .failure import Failure, Remedy
 
 # %% ../../nbs/diagnose/03_advice.ipynb #advice-text
@@ -69,7 +70,7 @@ def advice(failure: Failure) -> str:
     text = _ADVICE[remedy].format(
         given=failure.given and failure.given.name,
         format=failure.format.name,
-        op=failure.place.op,
+        op=op_label(failure.place.op),
         window=f"{max(failure.step - 1, 0)}:{failure.step + 1}",
         in_fp32=failure.fp32_fails_at,
         by_hand=advice_by_hand(failure),
@@ -132,7 +133,9 @@ def advice_by_hand(failure: Failure) -> str:
         return f"{line} rounds a value that must stay exact. Use the value from before that cast, or clamp the result."
     then = "run it under torch.autocast(enabled=False), and keep the result in fp32"
     then = then if failure.recipe.autocast else "and cast back only where the result meets half weights"
-    return f"By hand: upcast the input of {first.op} with .float() in {line}, {then}. {besides(failure)}".strip()
+    return (
+        f"By hand: upcast the input of {op_label(first.op)} with .float() in {line}, {then}. {besides(failure)}".strip()
+    )
 
 
 def _stray_fp16(failure: Failure) -> str:

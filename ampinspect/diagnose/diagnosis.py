@@ -4,14 +4,21 @@
 
 # %% ../../nbs/diagnose/02_diagnosis.ipynb #imports
 import dataclasses
+import platform
+import sys
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any, Literal, NamedTuple
 
+import torch
+
+from ..errors import some_of
 from ..measure.ranges import Range
-from ..text import Readable, module_label, prose_html
-from ..trace.ops import Phase, Place
+from ..text import Readable, module_label, prose_html, shared
+from ..trace.ops import Phase, Place, op_label
+from ..trace.outline import OpOutline
 from .failure import Cause, Remedy
+from .repro import repro_of
 
 # %% ../../nbs/diagnose/02_diagnosis.ipynb #diagnosis-class
 _PLAIN = ("step", "cause", "phase", "module", "op", "file", "line", "fp32_fixes", "rank", "magnitude", "advice")
@@ -52,32 +59,60 @@ class Diagnosis(Readable):
     rounded_at: Place | None = None
     raised: str | None = None  # the class and message of the exception that the step ended in
 
+    inputs: tuple[str, ...] = ()  # the dtype and shape of each tensor that the op got, such as "float16[4, 32]"
+    versions: dict[str, str] = field(default_factory=lambda: _versions(), compare=False)
     # For the views.
     _finding: str = ""
     _excerpt: tuple[tuple[int, str], ...] = ()  # the numbered lines around the origin
     _evidence: tuple[str, ...] = ()
     _inputs: tuple[tuple[str, Range], ...] = ()
     _graph: tuple[GraphOp, ...] = ()
+    _outline: OpOutline | None = field(default=None, compare=False)  # never stored, since a repro runs it
+    _origin_kind: str = field(default="", compare=False)
     _remedy: Remedy | None = field(default=None, compare=False)
     _is_origin: bool = field(default=True, compare=False)  # or else its op is only where the value was first seen
     _besides: str = field(default="", compare=False)  # the part of the advice that still holds with a patch
 
+    def repro(self) -> str:
+        """A script in which the op fails on made-up tensors. Raises `UsageError`, with the reason, if none is found."""
+        return repro_of(self._outline, self._origin_kind)
+
     def to_dict(self) -> dict[str, Any]:
-        """The public fields, ready for JSON."""
+        """The public fields, ready for JSON and for sharing: no path in them is absolute."""
+        fields: dict[str, Any] = shared(self._fields())
+        return fields
+
+    def _fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _PLAIN} | dict(
             samples=list(self.samples),
             path=list(map(dataclasses.asdict, self.path)),
             rounded_at=self.rounded_at and dataclasses.asdict(self.rounded_at),
             raised=self.raised,
+            inputs=list(self.inputs),
+            versions=self.versions,
         )
 
     def __str__(self) -> str:
         text = dict(self._excerpt).get(self.line or 0, "")
         source = [f"{text.strip()}    {place_of(self).location}".strip()] if self.file else []
-        return "\n  ".join([headline(self), *source, *self._evidence, f"Next: {self.advice}"])
+        return "\n  ".join([headline(self), *source, *self._evidence, *_setting(self), f"Next: {self.advice}"])
 
     def _repr_html_(self) -> str:
         return f"<div><b>{escape(headline(self))}</b>{details_html(self)}</div>"
+
+
+def _versions() -> dict[str, str]:
+    ours = sys.modules["ampinspect"].__version__
+    cuda = {"cuda": torch.version.cuda} if torch.version.cuda else {}
+    return {"torch": str(torch.__version__), **cuda, "python": platform.python_version(), "ampinspect": ours}
+
+
+def _setting(diagnosis: Diagnosis) -> list[str]:
+    """What a reader of a bug report asks first."""
+    if not diagnosis.inputs:
+        return []
+    versions = ", ".join(f"{name} {version}" for name, version in diagnosis.versions.items())
+    return [f"Its inputs: {some_of(diagnosis.inputs, limit=4)}. Seen with {versions}."]
 
 
 def place_of(diagnosis: Diagnosis) -> Place:
@@ -87,7 +122,9 @@ def place_of(diagnosis: Diagnosis) -> Place:
 def headline(diagnosis: Diagnosis) -> str:
     """The finding, in one line."""
     finding = diagnosis._finding or f"{diagnosis.cause} in {module_label(diagnosis.module)}"
-    return f"Step {diagnosis.step:,}: {finding}" + (f" ({diagnosis.phase}, {diagnosis.op})" if diagnosis.op else "")
+    return f"Step {diagnosis.step:,}: {finding}" + (
+        f" ({diagnosis.phase}, {op_label(diagnosis.op)})" if diagnosis.op else ""
+    )
 
 
 def details_html(diagnosis: Diagnosis) -> str:
@@ -100,14 +137,14 @@ def details_html(diagnosis: Diagnosis) -> str:
     location = f"<div><small>{escape(place_of(diagnosis).location)}</small></div>"
     source = f'{location}<pre style="font-family:monospace">{code}</pre>' if diagnosis.file else ""
     advice = f"<div><b>Next:</b> {prose_html(diagnosis.advice)}</div>" if diagnosis.advice else ""
-    evidence = "".join(f"<li>{escape(sentence)}</li>" for sentence in diagnosis._evidence)
+    evidence = "".join(f"<li>{escape(sentence)}</li>" for sentence in [*diagnosis._evidence, *_setting(diagnosis)])
     return f"{source}<ul>{evidence}</ul>{advice}"
 
 
 # %% ../../nbs/diagnose/02_diagnosis.ipynb #diagnosis-json
 def diagnosis_to_json(diagnosis: Diagnosis) -> dict[str, Any]:
     words = dict(finding=diagnosis._finding, excerpt=diagnosis._excerpt, evidence=diagnosis._evidence)
-    return diagnosis.to_dict() | words
+    return diagnosis._fields() | words
 
 
 def diagnosis_from_json(fields: dict[str, Any]) -> Diagnosis:
@@ -117,6 +154,8 @@ def diagnosis_from_json(fields: dict[str, Any]) -> Diagnosis:
         path=tuple(Place(**place) for place in fields["path"]),
         rounded_at=fields["rounded_at"] and Place(**fields["rounded_at"]),
         raised=fields.get("raised"),
+        inputs=tuple(fields.get("inputs", ())),
+        versions=dict(fields.get("versions", {})),
         _finding=fields["finding"],
         _excerpt=tuple((int(number), str(text)) for number, text in fields["excerpt"]),
         _evidence=tuple(fields["evidence"]),

@@ -14,7 +14,7 @@ from ..numerics.formats import FORMATS, FP32
 from ..text import count, module_label, number, scale_text
 from ..trace.blame import Node
 from ..trace.graph import CUSTOM_KERNEL
-from ..trace.ops import Place
+from ..trace.ops import Place, op_label
 from .advice import SEARCH, SEARCHED_FOR, advice, besides, left_its_domain
 from .diagnosis import Diagnosis, GraphOp
 from .failure import Failure, Unexplained
@@ -112,7 +112,8 @@ def _damaged(failure: Failure) -> str:
 
 # %% ../../nbs/diagnose/04_wording.ipynb #mechanism-text
 def _subject(node: Node) -> str:
-    return f"The {node.kernel} in the derivative of {node.place.op}" if node.place.derivative else f"This {node.kernel}"
+    kernel = "cast" if node.kernel == "to_copy" else node.kernel
+    return f"The {kernel} in the derivative of {op_label(node.place.op)}" if node.place.derivative else f"This {kernel}"
 
 
 def _overflow(failure: Failure) -> str:
@@ -198,10 +199,17 @@ def _in_fp32(failure: Failure) -> str:
     return "It fails in fp32 too."
 
 
+def why_it_raised(error: Raised | None) -> str:
+    """A clause on why a run in another precision has raised. A raw dtype error would read as the user's own."""
+    if error and error.kind is ErrorKind.DTYPE:
+        return "part of the step is fixed to one dtype, by a cast in the code or because it was recorded in that dtype"
+    return str(error)
+
+
 def no_reference(error: Raised | None) -> str:
     if error and error.kind is ErrorKind.MEMORY:
         return f"There is not enough memory for an fp32 run to compare with ({error})."
-    return f"The step raised an error in fp32, so there is no fp32 run to compare with ({error})."
+    return f"The step raised an error in fp32, so there is no fp32 run to compare with ({why_it_raised(error)})."
 
 
 def _samples(failure: Failure) -> str:
@@ -283,6 +291,7 @@ def _rise(step: int, records: Sequence[StepRecord]) -> str:
 def describe(failure: Failure, history: Sequence[StepRecord] = ()) -> Diagnosis:
     """The `Diagnosis` for a failure. `history` holds the records of the steps before it."""
     place = failure.place
+    outline = failure.origin.outline
     rise = _rise(failure.step, history)
     text = advice(failure)
     unsure = failure.input_computed or (failure.maybe_rounded and failure.cause == "invalid_op")
@@ -296,11 +305,14 @@ def describe(failure: Failure, history: Sequence[StepRecord] = ()) -> Diagnosis:
         path=_places_passed(failure),
         rounded_at=failure.rounded_by.place if failure.rounded_by else None,
         raised=str(failure.outcome.raised) if failure.outcome.raised else None,
+        inputs=tuple(map(str, outline.tensors)) if outline else (),
         _finding=_finding(failure),
         _excerpt=place.excerpt(),
         _evidence=tuple(filter(None, [*_evidence(failure), *unrestored, rise])),
         _inputs=tuple((FORMATS[dtype].name, extent) for dtype, extent in failure.origin.inputs if dtype in FORMATS),
         _graph=_neighbourhood(failure),
+        _outline=outline,
+        _origin_kind=failure.origin.kind,
         _remedy=failure.remedy,
         _besides=besides(failure),
     )  # fmt: skip

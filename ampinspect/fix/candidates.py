@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from types import FrameType
 
-import torch
 from torch import nn
 
 from ..patch.operands import Kind, operands_in
@@ -18,6 +17,7 @@ from ..patch.rules import Patch, is_within
 from ..patch.statements import Statement, editable_at
 from ..replay.replays import Replay
 from ..replay.sources import ANY_ERROR
+from ..torch_internals import without_modes
 from ..trace.blame import Node
 from ..trace.ops import Place, at_line, line_of, user_frames
 from ..trace.tracer import Tracer
@@ -108,13 +108,17 @@ class CallStacks:
             self.taped.add(statement)
             operands = frame.f_locals["operands"] or {}
         else:
-            with torch._C.DisableTorchFunction():  # an `fp32` block would hide the dtypes
+            with without_modes():  # an `fp32` block would hide the dtypes
                 operands = operands_in(statement, frame)
         kinds = self.kinds.pop(statement, {})
         for text, operand in operands.items():
             if kinds.get(text) != "half":  # a function may be called with half tensors only now and then
                 kinds[text] = operand.kind
         self.kinds[statement] = kinds
+
+    @property
+    def has_called_a_module(self) -> bool:
+        return bool(self._called[None])
 
     def modules_in(self, patch: Patch) -> set[str]:
         """The modules that the patch keeps, and those that its statements call inside a block."""

@@ -19,7 +19,9 @@ from .candidates import CallStacks
 # %% ../../nbs/fix/05_editing.ipynb #versions-function
 def _versions(replay: Replay, stacks: CallStacks, statement: Statement, cast_back: bool = False) -> list[Statement]:
     kinds = stacks.kinds.get(statement)
-    if not kinds:
+    # A tape ends at its exception. If that is before the model's call, nothing shows that the model takes the result.
+    ends_too_soon = statement in stacks.taped and not stacks.has_called_a_module
+    if not kinds or ends_too_soon:
         return []
     widest = Reach.DTYPES if cast_back or statement in stacks.taped else Reach.ARGUMENTS
     autocast = replay.job.device.type if replay.recipe.autocast else None

@@ -24,7 +24,7 @@ from ..replay.step import Outcome, Symptom
 from ..text import number
 from ..trace.blame import Node
 from ..trace.exceptions import nearest_rounding
-from ..trace.ops import Place
+from ..trace.ops import Place, op_label
 from ..trace.rounding import find_rounding
 from ..trace.tracer import Tracer
 from .candidates import CallStacks, is_whole_model, modules_for, weight_share
@@ -75,7 +75,8 @@ def _within_reach(guilty: list[Node]) -> bool:
 def reason_for(member: Selector, guilty: list[Node], step: int) -> str:
     """Why a module or a statement is in the patch, for whoever reads the config later."""
     node = guilty[-1]
-    op = f"the derivative of {node.place.op}" if node.place.derivative else node.place.op or "a cast"
+    op = op_label(node.place.op or "to_copy")
+    op = f"the derivative of {op}" if node.place.derivative else op
     own = node.place.module == member if isinstance(member, str) else member.holds(node.place.file, node.place.line)
     holds = isinstance(member, str) and node.place.module is not None and is_within(node.place.module, member)
     subject = op if own else f"it {'contains' if holds else 'leads to'} {node.place}, which"
@@ -176,6 +177,7 @@ class Search:
     given: Patch
     added: Patch = field(default_factory=Patch)
     first_guilty: list[Node] = field(default_factory=list)
+    first_is_own: bool = True  # or else those ops are of another failure than that of `trials`
     steps_to_failure: int = 1  # up to and including the first one
     chooser: Chooser = field(default_factory=Chooser)
     too_large: list[Selector] = field(default_factory=list)  # members whose trial ran out of memory
@@ -253,6 +255,7 @@ class Search:
         guilty = [near_miss] if near_miss else _guilty_ops(replay, outcome)
         if not self.first_guilty:
             self.first_guilty = guilty
+            self.first_is_own = trial.start is None
             self.steps_to_failure = replay.step - self.trials.first.step + 1
             self._first_raised = outcome.raised
         if not (near_miss or replay.step in self._fine_steps) and _fails_in_fp32(replay, outcome):

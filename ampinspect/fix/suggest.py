@@ -4,7 +4,7 @@
 
 # %% ../../nbs/fix/03_suggest.ipynb #imports
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from html import escape
 
@@ -15,8 +15,9 @@ from ..diagnose.advice import advice, advice_by_hand
 from ..diagnose.examine import explain, pass_on_unless_numeric
 from ..diagnose.failure import Remedy
 from ..diagnose.judging import Tick, Trials
-from ..diagnose.wording import no_reference
-from ..errors import ErrorKind, error_text, some_of
+from ..diagnose.wording import no_reference, why_it_raised
+from ..errors import ErrorKind, Raised, some_of
+from ..health.monitor import NumericWarning
 from ..numerics.formats import BF16_TRADE, FORMATS
 from ..patch.edits import edit_html, edit_text
 from ..patch.rules import Patch, members_text
@@ -31,9 +32,9 @@ from ..trace.blame import Node
 from ..trace.calls import Call
 from ..trace.ops import Place
 from ..trace.tracer import Tracer
-from .candidates import CallStacks, weight_share
+from .candidates import CallStacks, is_whole_model, weight_share
 from .compare import bf16_counterpart
-from .search import Search, Trial
+from .search import Search, Stop, Trial
 
 
 # %% ../../nbs/fix/03_suggest.ipynb #fix-class
@@ -106,7 +107,7 @@ def _try_bf16(trials: Trials, steps: int, update: bool = True) -> tuple[bool | N
             raise last.error
         works = not last.failed
     except Exception as error:  # an older GPU has no bf16, and some code insists on fp16
-        return None, f"{recipe.name} could not be tried ({error_text(error)})."
+        return None, f"{recipe.name} could not be tried: {why_it_raised(Raised.of(error))}."
     gone = f"In {recipe.name} the failure is gone without a patch (tried for {count(steps, 'step')}). {BF16_TRADE}"
     return works, gone * works
 
@@ -133,7 +134,7 @@ def _why_incurable(search: Search, replay: Replay, outcome: Outcome) -> str:
     if failure.replay_error and failure.lacked_memory:
         tried += f" {no_reference(failure.replay_error)}"
     if failure.remedy is Remedy.UPCAST_LINE and not search.chooser.lines_tried:
-        tried = "No line could be tried. A line needs its source, must be in a def, and must not run the whole model."
+        tried = "No line could be tried. A line must be in your own source, and must not run the whole model."
     return f"{tried} {advice_by_hand(failure)}"
 
 
@@ -142,6 +143,8 @@ def flops(call: Call, output: torch.Tensor) -> int:
     """The floating-point operations of a matrix product, a convolution or fused attention. 0 for any other op."""
     if "scaled_dot_product" in call.name:  # torch has no formula for the CPU's kernel, nor for a matrix times a vector
         return int(4 * output.numel() * call.arguments["key"].shape[-2])
+    if "grouped_mm" in call.name:  # each row meets the weights of one expert
+        return 2 * output.numel() * call.inputs[0].shape[-1]
     if call.name in ("mv", "addmv"):
         return 2 * call.inputs[-2].numel()
     formula = flop_registry.get(call.op.overloadpacket)
@@ -194,13 +197,14 @@ def fix_of(
     job = first.job
     use_patch(job, patch)
     loss, matmul_share, peak = measure(first, place)
+    needs_run_time = Patch.on(job.model).needs_run_time
     inside = CallStacks(first).modules_in(patch) if patch.lines else patch.modules
     exact, why_not = first.reference(forward_only=True) if job.source.has_real_loss else Reference(None)
     lines = dict(sorted(patch.lines.items(), key=lambda entry: (entry[0].file, entry[0].first)))
     fix = Fix(
         modules=tuple(name for name, _ in job.model.named_modules() if name in patch.modules),
         lines=tuple(map(str, lines)),
-        _patch=Patch.of(patch.reasons) | Patch.of(lines),
+        _patch=Patch(needs_run_time=needs_run_time) | Patch.of(patch.reasons) | Patch.of(lines),
         verified_steps=steps,
         advice="",
         reasons={str(member): reason for member, reason in patch.rules},
@@ -219,17 +223,25 @@ def _with_notes(fix: Fix, notes: Iterable[str]) -> Fix:
     return replace(fix, advice=f"{said}\nNext: keep_fp32({kept}), then {exports}.".lstrip(), _notes=said)
 
 
+_CUT_SHORT = "The recording ends at the exception, so the rest of the step has not run with this edit."
+
+
 def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, caveat: str) -> Fix:
     first = search.trials.first
     patch = search.patch
+    if not search.first_guilty:  # only a forecast has asked for it
+        return replace(fix_of(first, patch, steps, [caveat])[0], verified_seeds=seeds)
     origin = search.first_guilty[-1]
     end = Replay(TrainingState(first.job), first.batches, first.step + steps)  # the last trial has just ended here
     elsewhere = not patch.lines and origin.place.module != "" and patch.covering(origin.place.module or "") is None
     notes = [
         f"The op that failed is outside these modules, and this cures it: {origin.place}." if elsewhere else "",
+        _CUT_SHORT if patch.lines and first.job.source.expected_error else "",
         caveat,
     ]
     fix, peak = fix_of(first, patch, steps, [*notes, _too_large(search)], origin.place)
+    if not search.first_is_own:
+        return replace(fix, verified_seeds=seeds)
     growth = _growth(origin, first, peak, start, end)
     bf16_works, bf16 = _try_bf16(search.trials, search.steps_to_failure, update=search.steps_to_failure > 1)
     return replace(_with_notes(fix, [growth, bf16]), verified_seeds=seeds, bf16_works=bf16_works)
@@ -255,34 +267,89 @@ def _plays_with(trials: Trials, patch: Patch, seed: int) -> bool:
     return not outcome.raised or outcome.raised.class_name == source.expected_error
 
 
-def suggest_fix(trials: Trials, steps: int, tick: Tick, start: Replay | None = None, note: str = "") -> Fix:
+def _settled(search: Search, short: list[Trial], steps: int) -> Stop | None:
+    """Grow the patch on the short trials and prune it, and then do the same on the long one."""
+    stop = search.settle(short)
+    if not stop and search.prune():
+        stop = search.settle(short)
+    members = len(search.added)
+    stop = stop or search.settle([Trial(steps)])
+    if not stop and len(search.added) > members:
+        search.prune()
+        stop = search.settle([*short, Trial(steps)])
+    return stop
+
+
+def _cover_others(search: Search, own: list[Trial], others: Sequence[Replay]) -> str:
+    """Add what the other failed steps need. Returns a sentence on those that are cured, and on those that are not."""
+    cured: list[Trial] = []
+    left = []
+    for other in others:
+        trial = Trial(1, start=Trials(other, other.batches.__getitem__))
+        before = search.added
+        if search.settle([trial]) or (search.added != before and search.settle([*own, *cured, trial])):
+            search.added = before
+            left.append(f"{other.step:,}")
+        else:
+            cured.append(trial)
+    steps = [f"{trial.start.first.step:,}" for trial in cured if trial.start]
+    said = [f"It also cures the failure at step {some_of(steps, limit=5)}."] if steps else []
+    said += [f"It does not cure the failure at step {some_of(left, limit=5)}."] if left else []
+    return " ".join(said)
+
+
+def _cover_forecasts(search: Search, own: list[Trial], forecast: Mapping[str, str]) -> None:
+    """Add each module that is heading for an overflow, if the trials still pass with it."""
+    model = search.trials.first.job.model
+    for name, reason in forecast.items():
+        is_new = name in dict(model.named_modules()) and search.patch.covering(name) is None
+        if is_new and not is_whole_model(model, [*search.patch.modules, name]):
+            before = search.added
+            search.added |= Patch.of({name: reason})
+            if search.settle(own):
+                search.added = before
+
+
+def forecast_of(warnings: Iterable[NumericWarning]) -> dict[str, str]:
+    """The modules that these warnings expect to overflow, with the reasons."""
+    shrinking = [one for one in warnings if one.kind == "shrinking_headroom"]
+    return {one.module: f"forecast at step {one.step:,}: {one.message}" for one in shrinking if one.module}
+
+
+def suggest_fix(
+    trials: Trials,
+    steps: int,
+    tick: Tick,
+    start: Replay | None = None,
+    note: str = "",
+    also: Sequence[Replay] = (),
+    forecast: Mapping[str, str] | None = None,
+) -> Fix:
     """Find a patch that holds for `steps` steps. Call it inside `preserved`.
 
-    `start` is where the run began, and `note` goes into the advice if there is a patch.
+    `start` is where the run began, and `note` goes into the advice if there is a patch. The patch `also` cures these
+    other failed steps, where it can, and covers the modules that are `forecast` to overflow.
     """
     first = trials.first
     asked = steps
     search = Search(trials, tick, given=patch_of(first.job))
     seeds = [seed for seed in _OTHER_SEEDS * _draws_random_numbers(first) if _plays_with(trials, search.given, seed)]
     short = [Trial(1, seed, update=False) for seed in (None, *seeds)]
-    caveat = ""
-    stop = search.settle(short)
-    if not stop:
-        if search.prune():
-            stop = search.settle(short)
-        members = len(search.added)
-        stop = stop or search.settle([Trial(steps)])
-        if not stop and len(search.added) > members:
-            search.prune()
-            stop = search.settle([*short, Trial(steps)])
+    notes = [note]
+    stop = _settled(search, short, steps)
     if stop:
-        failed_at = stop[0].step
-        why = _why_incurable(search, *stop[:2])
+        failed_at = stop.replay.step
+        why = _why_incurable(search, stop.replay, stop.outcome)
         steps = failed_at - first.step
-        caveat = f"Step {failed_at:,} then fails in a way that no patch cures. {why}"
+        notes.append(f"Step {failed_at:,} then fails in a way that no patch cures. {why}")
         if not (search.added and steps) or search.settle([Trial(steps)]):
             works, bf16 = _try_bf16(trials, asked)
             return Fix((), 0, f"{why}\n{bf16}".strip(), bf16_works=works)
+    own = [*short, Trial(steps)]
+    _cover_forecasts(search, own, forecast or {})
+    notes.append(_cover_others(search, own, also))
     if not search.added:
         return Fix((), steps, f"Nothing to fix: {count(steps, 'step')} ran without a failure.")
-    return _verified_fix(search, steps, len(seeds), start, f"{note}\n{caveat}".strip())
+    if (also or forecast) and search.settle([Trial(steps)]):  # this also leaves the job where the trial ends
+        return Fix((), 0, "A trial that had passed failed when it was repeated, so no patch can be verified.")
+    return _verified_fix(search, steps, len(seeds), start, "\n".join(filter(None, notes)))

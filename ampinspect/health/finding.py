@@ -19,7 +19,7 @@ from ..shadow.exits import Ledger
 from ..shadow.mode import ShadowMode
 from ..shadow.sites import ACCUMULATION
 from ..shadow.verdicts import LEAST_ERROR, Verdict
-from ..text import Readable, count, module_label, number, percent
+from ..text import Readable, count, module_label, number, percent, shared
 from ..trace.ops import Phase
 
 # %% ../../nbs/health/03_finding.ipynb #finding-class
@@ -29,7 +29,8 @@ _TITLES = {"rounding": "Rounding", "lost_update": "Lost updates", "swallowed_ove
 def fields_of(finding: Any, *more: str) -> dict[str, Any]:
     """The fields that findings and warnings share, and `more`, as JSON can hold them."""
     fields = {name: getattr(finding, name) for name in ("kind", "step", "module", "file", "line", "message", *more)}
-    return fields | {"modules": list(finding.modules)}
+    plain: dict[str, Any] = shared(fields)
+    return plain | {"modules": list(finding.modules)}
 
 
 def _in_modules(finding: Any) -> str:

@@ -4,6 +4,7 @@
 
 # %% ../../nbs/integrations/00_transformers.ipynb #imports
 import inspect
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers import TrainerCallback
 from ..disk import write_atomically
 from ..patch.config import CONFIG_NAME, apply, config_of
 from ..watcher import Watcher, watch
+from ..watching.alarms import has_nan_loss
 
 
 # %% ../../nbs/integrations/00_transformers.ipynb #callback
@@ -48,8 +50,11 @@ class WatchCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **parts: Any) -> None:
         if self.watcher and logs and "loss" in logs:
+            figures = self.watcher.metrics()
+            if logs["loss"] == 0 and has_nan_loss(self.watcher._run.journal):
+                figures["loss"] = math.nan  # the trainer leaves out each NaN loss, and logs 0 if that was all of them
             for entry in [logs, *state.log_history[-1:]]:
-                entry.update(self.watcher.metrics())
+                entry.update(figures)
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         config = config_of(parts["model"])

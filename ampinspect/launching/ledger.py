@@ -52,6 +52,7 @@ class Entry:
     names_origin: bool = False
     is_own: bool = False  # or else it has heard of it from another rank
     has_healed: bool = False
+    has_findings: bool = False
 
     is_patched: bool = False
     patch_problem: str = ""

@@ -49,6 +49,7 @@ class _ReportWriter:
 
     def __init__(self) -> None:
         self._shown: object = None
+        self._said = ""
 
     def __call__(self, run: "WatchedRun") -> None:
         from ampinspect.results import REPORT_NAME
@@ -60,11 +61,17 @@ class _ReportWriter:
         if not run.reporter.speaks_for(failures[0]) or self._shown == (failures, finder.fix):
             return
         self._shown = failures, finder.fix
+        if failures[0].op and run.about_repro != self._said:
+            self._said = run.about_repro
+            log.warning("%s", run.about_repro)
         history = run.journal.history
         try:  # a cluster's image may lack the packages that draw it
-            from ampinspect.ui.report import failure_page
+            from ampinspect.ui.report import Launch, failure_page
 
-            run.results.add(REPORT_NAME, failure_page(failures, history, finder.fix, writer="run"))
+            launch = Launch(
+                sys.orig_argv if sys.argv[0] in ("-c", "-m") else sys.argv, run.results.folder, run.about_repro
+            )
+            run.results.add(REPORT_NAME, failure_page(failures, history, finder.fix, launch))
         except Exception as error:
             log.error("Could not write the report: %s", error)
 
@@ -93,6 +100,7 @@ def _with_run(entry: Entry, run: "WatchedRun") -> Entry:
     failures = run.findings.failures
     is_a_rank = run.reporter.ranks or (failures and run.reporter.news.peers.board)
     entry = replace(entry, rank=run.reporter.rank if is_a_rank else entry.rank, seen=_seen_by(run))
+    entry = replace(entry, has_findings=bool(run.alerts))
     if not failures:
         has_a_line = entry.seen == Seen.DAMAGE or (entry.stage == Stage.ENDED and entry.seen != Seen.NOTHING)
         return replace(entry, line=last_line(run)) if has_a_line else entry
@@ -168,7 +176,8 @@ class Member:
         from ampinspect.watching.intercept import intercept, scouting
         from ampinspect.watching.run import Settings
 
-        self.watch = Watch(None, Settings(**vars(self.job.options), launched=True, after_failure=_ReportWriter()))
+        options = {name: value for name, value in vars(self.job.options).items() if name != "strict"}
+        self.watch = Watch(None, Settings(**options, launched=True, after_failure=_ReportWriter()))
         self.hooks.enter_context(register_module_parameter_registration_hook(self._saw_weight))
         self.hooks.enter_context(scouting(self._saw_call))
         self.hooks.callback(intercept(self.watch.run.results, "publish", self._publish))

@@ -28,6 +28,7 @@ class Options:
     trace: bool = False
     steps: range | None = None
     audit: bool = False
+    strict: bool = False
 
     def over(self, outer: "Options") -> "Options":
         usual = asdict(Options())

@@ -101,7 +101,7 @@ def operands_in(statement: Statement, frame: FrameType, inputs: Sequence[torch.T
     variables = frame.f_builtins | variables_of(frame)
     found = {}
     for node in ast.walk(statement.node):
-        value = value_of(node, variables) if isinstance(getattr(node, "ctx", None), ast.Load) else None
+        value: Any = value_of(node, variables) if isinstance(getattr(node, "ctx", None), ast.Load) else None
         kind = _kind_of(value)
         if kind:
             own = set(map(id, value if kind == "halves" else [value]))

@@ -5,7 +5,7 @@
 # %% ../../nbs/patch/03_rules.ipynb #imports
 import itertools
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ class Patch:
     """Immutable rules, at most one for each selector. `a | b` has those of both, with the reasons of `b`."""
 
     rules: tuple[Rule, ...] = ()
+    needs_run_time: bool = field(default=False, compare=False)  # whether a plain wrapper has been seen to be too little
 
     @classmethod
     def of(cls, reasons: Mapping[Any, str]) -> "Patch":
@@ -41,8 +42,10 @@ class Patch:
     @classmethod
     def on(cls, model: nn.Module) -> "Patch":
         """The patch that a model has now. It is read from the modules, so two inspectors cannot disagree."""
-        attributes = ((name, vars(module)) for name, module in model.named_modules())
-        return cls.of({name: own["_fp32_reason"] for name, own in attributes if "_fp32_reason" in own})
+        attributes = [(name, vars(module)) for name, module in model.named_modules()]
+        rules = tuple(Rule(name, own["_fp32_reason"]) for name, own in attributes if "_fp32_reason" in own)
+        forwards = (own.get("_fp32_patch") for _, own in attributes)  # a snippet brings its own class
+        return cls(rules, any(getattr(forward, "needs_rules", False) for forward in forwards))
 
     @property
     def reasons(self) -> dict[str, str]:
@@ -66,14 +69,14 @@ class Patch:
 
     def __or__(self, other: "Patch") -> "Patch":
         newest = {rule.selector: rule for rule in self.rules + other.rules}  # an equal statement may have another edit
-        return Patch(tuple(newest.values()))
+        return Patch(tuple(newest.values()), self.needs_run_time or other.needs_run_time)
 
     def without(self, names: Collection[Selector]) -> "Patch":
         return Patch(tuple(rule for rule in self.rules if rule.selector not in names))
 
     def renamed(self, names: Mapping[str, str]) -> "Patch":
         """A patch of the modules only, renamed by `names`."""
-        return Patch.of({names[name]: reason for name, reason in self.reasons.items()})
+        return replace(self, rules=tuple(Rule(names[name], reason) for name, reason in self.reasons.items()))
 
     def covering(self, name: str) -> str | None:
         """The kept module that is `name` or an ancestor of it, if any."""

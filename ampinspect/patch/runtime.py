@@ -6,7 +6,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -42,7 +42,10 @@ WRITES = {name for name in dir(torch.Tensor) if name[-1] == "_" != name[0]} - {"
 
 def autocast_device() -> str | None:
     """The kind of device for which autocast is on."""
-    return next((device for device in ("cuda", "xpu", "mps", "cpu") if torch.is_autocast_enabled(device)), None)
+    for device in ("cuda", "cpu", "xpu", "mps"):
+        if torch.is_autocast_enabled(device):
+            return device
+    return None
 
 
 # %% ../../nbs/patch/00_runtime.ipynb #widened
@@ -82,6 +85,8 @@ def _half_beside_fp32(arguments: list[Any]) -> torch.dtype | None:
 class MixedDtypes(TorchFunctionMode):
     """Reconciles the arguments of ops that get both fp32 and half tensors."""
 
+    changes = 0  # how often, in this process, a rule has changed a call
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling() and type(func) is FunctionType:
@@ -89,10 +94,13 @@ class MixedDtypes(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         half = _half_beside_fp32([*args, *kwargs.values()]) if len(args) + len(kwargs) > 1 else None
         if name in WRITES and args and args[0].is_floating_point():
+            if half and (name not in _UPDATES or args[0].dtype in HALF_DTYPES):
+                _count_change()
             return in_place(func, args, kwargs, mixed=half is not None)
         if half is None:
             return func(*args, **kwargs)
         if not autocast_device():
+            _count_change()
             if name in NORMS and args and args[0].dtype == torch.float32:
                 return widened_norm(func, args, kwargs)
             if name in _WEIGHT_OPS or name in _PRODUCTS:
@@ -103,8 +111,14 @@ class MixedDtypes(TorchFunctionMode):
         except RuntimeError as error:
             if "out" in kwargs or "type" not in str(error).lower():
                 raise
+        _count_change()
         args, kwargs = cast_floats((args, kwargs), torch.float32)
         return func(*args, **kwargs)
+
+
+def _count_change() -> None:
+    if not torch.compiler.is_compiling():
+        MixedDtypes.changes += 1
 
 
 # %% ../../nbs/patch/00_runtime.ipynb #widen-inputs
@@ -112,8 +126,7 @@ def _is_half(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in HALF_DTYPES
 
 
-def _call_widened(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    copies: list[tuple[Any, Any, Any]] = []
+def _call_widened(forward: Callable[..., Any], args: Any, kwargs: Any, copies: list[tuple[Any, Any, Any]]) -> Any:
     wide_kwargs = {key: cast_floats(value, torch.float32, copies) for key, value in kwargs.items()}
     result = forward(*cast_floats(args, torch.float32, copies), **wide_kwargs)
     for original, widened, given in copies:  # copy the module's writes back to the original containers
@@ -151,6 +164,12 @@ def _half_parameters(module: nn.Module) -> list[tuple[dict[str, Any], str, torch
 class PatchedForward:
     """Replaces one module's `forward`. It is an object, not a closure, so the model can be copied and pickled."""
 
+    # A pickle may lack these.
+    kept: "Sequence[PatchedForward]" = ()  # all of the model's that run in fp32
+    has_run = False
+    needs_rules = False  # whether switching autocast off and widening the inputs has been too little
+    plain_when_training: tuple[bool, ...] = ()  # the values of `training` with which a call has needed no rule
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.__wrapped__: Callable[..., Any] = module.forward  # under this name, `inspect.signature` follows it
@@ -165,6 +184,27 @@ class PatchedForward:
         run = self._in_fp32 if self.in_fp32 else self.__wrapped__
         if self.retired:
             return run(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return self._with_rules(run, args, kwargs)
+        training = self.module.training
+        under_autocast = autocast_device()
+        if under_autocast and training in self.plain_when_training:
+            try:
+                return run(*args, **kwargs)
+            except RuntimeError as error:
+                if "type" not in str(error).lower():
+                    raise
+            self.plain_when_training = ()
+        changes = MixedDtypes.changes
+        result = self._with_rules(run, args, kwargs)
+        self.has_run = True
+        if under_autocast and MixedDtypes.changes > changes:
+            self.needs_rules = True
+        if under_autocast and self.kept and not self.needs_rules and all(one.has_run for one in self.kept):
+            self.plain_when_training += (training,)
+        return result
+
+    def _with_rules(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             compile_backward_as_eager_does()
         in_zero_3 = isinstance(self.module, nn.Linear) and hasattr(own_parameters(self.module).get("weight"), "ds_id")
@@ -206,12 +246,15 @@ class PatchedForward:
         swapped = _half_parameters(self.module)
         with torch.autocast(device, enabled=False) if device else contextlib.nullcontext():
             if swapped and torch.compiler.is_compiling() and not self.chained:
-                return _call_widened(_wide_copy(self.module).forward, args, kwargs)
+                return _call_widened(_wide_copy(self.module).forward, args, kwargs, [])
+            copies: list[tuple[Any, Any, Any]] = []
             try:
                 for table, name, parameter in swapped:
                     table[name] = parameter.float()
-                return _call_widened(self.__wrapped__, args, kwargs)
+                return _call_widened(self.__wrapped__, args, kwargs, copies)
             finally:
+                if not torch.compiler.is_compiling() and (copies or swapped or self.buffer_dtypes):
+                    self.needs_rules = True
                 for table, name, parameter in swapped:
                     table[name] = parameter
 
@@ -271,6 +314,12 @@ def keep_in_fp32(model: nn.Module, reasons: Mapping[nn.Module, str]) -> None:
             patch.in_fp32 = True
             attributes["_apply"] = patch.convert
             patch.widen_buffers()
+    patches = [vars(module)["_fp32_patch"] for module in model.modules() if "_fp32_patch" in vars(module)]
+    kept = [patch for patch in patches if "_fp32_reason" in vars(patch.module)]
+    for patch in patches:  # fp32 values now reach other places
+        patch.kept = kept
+        patch.has_run = False
+        patch.plain_when_training = ()
 
 
 def apply_patch(model: Models, reasons: Mapping[str, str]) -> None:

@@ -141,7 +141,7 @@ def _outer_operands(node: ast.AST, kinds: Mapping[str, Kind], wanted: Kind) -> l
 
 def _with_cast_back(plan: _Plan, value: ast.expr, operand: str) -> dict[ast.expr, str]:
     ends = [argument for call in plan.foreign_calls for argument in _arguments(call)] if plan.foreign_calls else [value]
-    changes = {}
+    changes: dict[ast.expr, str] = {}
     for end in ends:
         inside = {
             part: plan.changes[part] for part in ast.walk(end) if isinstance(part, ast.expr) and part in plan.changes

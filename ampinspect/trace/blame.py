@@ -18,6 +18,7 @@ from ..numerics.formats import FORMATS, FP8_DTYPES
 from ..numerics.op_facts import Ops
 from .calls import Call
 from .ops import Place
+from .outline import OpOutline, outline_of, outline_of_cast
 
 
 # %% ../../nbs/trace/03_blame.ipynb #node-classes
@@ -98,6 +99,7 @@ class Origin:
     node: Node
     magnitude: float | None = None
     inputs: tuple[tuple[torch.dtype, Range], ...] = ()
+    outline: OpOutline | None = None
     bad_indices: list[list[int]] = field(default_factory=list)  # along each dimension, where it is not finite
     empty_input: bool = False
     empty_row: bool = False  # whether the op got a mask that hides every key from some query
@@ -151,7 +153,7 @@ def _has_an_empty_row(call: Call) -> bool:
 def _born(call: Call, which: int, output: torch.Tensor, node: Node, tamed: Sequence[Operand] = ()) -> Origin:
     if call.name in Ops.FILLS and any(map(math.isinf, call.scalars)):
         return Origin("mask", node)
-    origin = _described(Origin("singular", node), call, output)
+    origin = _described(Origin("singular", node), call, which, output)
     origin.nan_argument = any(map(math.isnan, call.scalars))
     origin.empty_input = any(tensor.numel() == 0 for tensor in op_tensors(call.arguments.values()))
     origin.empty_row = _has_an_empty_row(call)
@@ -175,7 +177,8 @@ def _has_no_pole(call: Call) -> bool:
     return call.name in Ops.HAS_NO_POLE
 
 
-def _described(origin: Origin, call: Call, output: torch.Tensor) -> Origin:
+def _described(origin: Origin, call: Call, which: int, output: torch.Tensor) -> Origin:
+    origin.outline = outline_of(call, which, output)
     floats = [tensor for tensor in call.inputs if tensor.is_floating_point()]
     origin.inputs = tuple(zip([t.dtype for t in floats[:4]], ranges_of(map(call.as_read, floats[:4])), strict=True))
     origin.bad_indices = _bad_indices(output)
@@ -186,8 +189,9 @@ def _described(origin: Origin, call: Call, output: torch.Tensor) -> Origin:
 def given_origin(tensor: torch.Tensor, extent: Range, node: Node, source: Source) -> Origin:
     """The origin of a non-finite value that no traced op made."""
     before = None if source.original is None else range_of(source.original)
-    if before and before.finite:
-        return Origin("overflow", node, before.max_abs, bad_indices=_bad_indices(tensor))
+    if source.original is not None and before and before.finite:
+        outline = outline_of_cast(source.original, before, tensor.dtype)
+        return Origin("overflow", node, before.max_abs, outline=outline, bad_indices=_bad_indices(tensor))
     values = float_values(tensor)
     if values is not None and not extent.has_nan and (extent.could_be_mask or source.kind in ("buffer", "other")):
         rest = range_of(values[values.isfinite()])
@@ -229,7 +233,7 @@ def blame(call: Call, operands: list[Operand], which: int, output: torch.Tensor,
     if not operands or ((worse or may_widen_mask) and not strong and _fails_without(call, which, operands)):
         node.origin = _born(call, which, output, node, operands)
     elif extent.has_nan and not real:
-        node.origin = _described(Origin("unmasked", node), call, output)
+        node.origin = _described(Origin("unmasked", node), call, which, output)
     else:
         node.carrier = _culprit(call, which, strong or real or operands, operands)
         node.origin = node.carrier.origin

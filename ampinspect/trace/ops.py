@@ -34,6 +34,11 @@ from ..text import module_label
 Phase = Literal["input", "forward", "backward", "optimizer"]
 
 
+def op_label(op: str | None) -> str | None:
+    """An op's name in a message. Nobody writes `to_copy`: it is behind `.half()`, `.to()` and autocast."""
+    return "a cast" if op == "to_copy" else op
+
+
 @dataclass(frozen=True)
 class Place:
     """Where an op ran. In backward: the forward op that was being differentiated."""
@@ -71,7 +76,7 @@ class Place:
 
     def __str__(self) -> str:
         where = "the optimizer" if self.phase == "optimizer" else self.owner
-        op = f"the derivative of {self.op}" if self.derivative else self.op
+        op = f"the derivative of {op_label(self.op)}" if self.derivative else op_label(self.op)
         return (f"{op} in {where}" if self.op else where) + (f" ({self.location})" if self.file else "")
 
 

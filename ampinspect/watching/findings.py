@@ -119,6 +119,7 @@ class Journal:
     tightest: Peak | None = None
     warnings: dict[str, NumericWarning] = field(default_factory=dict)  # by kind, or by a key of their own
     has_named_a_swallowed_overflow: bool = False
+    skipped_steps: int = 0
     unchecked_skips: int = 0
     unchecked_results: int = 0  # other passes that only a replay could have cleared
     doubt: str | None = None  # a sentence on the first NaN that is no failure of a step

@@ -12,20 +12,20 @@ from ..backends import own_rank
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.judging import Trials
 from ..errors import Error, UsageError, error_text, log
-from ..fix.suggest import Fix, suggest_fix, without_next_call
+from ..fix.suggest import Fix, forecast_of, suggest_fix, without_next_call
 from ..patch.config import CONFIG_NAME, PrecisionConfig, config_of
 from ..patch.edits import DIFF_NAME, diff_of, how_to_apply
 from ..patch.rules import Patch
 from ..patch.runtime import apply_patch
-from ..replay.casting import patch_of
-from ..replay.job import parameters_of
+from ..replay.casting import patch_of, use_patch
+from ..replay.job import Job, parameters_of
 from ..replay.state import preserved
 from ..replay.update import all_finite, gradients_of
 from ..results import Results
 from ..state.rng import GENERATORS
 from ..torch_internals import unsaved_buffers
 from .clock import Step
-from .findings import Findings, Report
+from .findings import Findings, Journal, Report
 from .recorder import Recorder
 from .replaying import Examined, playing
 from .updates import spoiled_state
@@ -38,7 +38,7 @@ def add_fix_files(results: Results, patch: Patch, precision: str) -> str:
     """Add the fix to the results. Returns what to tell the user."""
     said = []
     if patch.modules:  # they include those that the model already keeps
-        config = PrecisionConfig(Patch.of(patch.reasons), precision)
+        config = PrecisionConfig.found_in(precision, patch)
         path = results.add(CONFIG_NAME, config.to_json())
         said.append(f"Wrote {path}. Give it to `ampinspect run --patch`, or to ampinspect.apply(model, path).")
     if patch.lines:
@@ -52,32 +52,40 @@ def add_fix_files(results: Results, patch: Patch, precision: str) -> str:
 
 @dataclass
 class FixFinder:
-    """Searches for the fixes of one run, and adds them to its results. Unless it `heals`, it stops at the first."""
+    """Searches for the fixes of one run, and adds them to its results. Each fix includes the one before."""
 
     results: Results
     heals: bool
+    journal: Journal
     fix: Fix | None = None  # the latest that was verified
     searches: int = 0
     notes: list[str] = field(default_factory=list)  # to be logged after the diagnosis
 
     def will_answer(self, diagnosis: Diagnosis) -> bool:
         """Whether a new failure with this diagnosis will get a note on its fix."""
-        return self.heals or (self.fix is None and bool(diagnosis.fp32_fixes))
+        return self.heals or bool(diagnosis.fp32_fixes)
 
     def patch_for(self, examined: Examined, diagnosis: Diagnosis, is_new: bool) -> dict[str, str]:
         """The modules that the live model should keep in fp32 from now on, with their reasons. Empty if none."""
-        if not (self.heals or (is_new and self.fix is None)):
+        if not (self.heals or is_new):
             return {}
+        before = self.fix
         try:
             fix, why_not = self._search(examined, diagnosis)
             files = ""
-            if fix and examined.staged:
+            covers_all = (
+                before is None or self.heals or not before._patch.without(dict(fix._patch.rules if fix else ()))
+            )
+            if fix and examined.staged and covers_all:  # or else it is for another model
                 self.fix = fix
                 files = add_fix_files(self.results, fix._patch, examined.staged.recording.recipe.name)
         except Exception as error:  # whatever the user's code does in a trial, their run goes on
             log.debug("A search for a fix raised.", exc_info=True)
             fix = None
             why_not = f"The search raised {error_text(error)}."
+        if fix and fix is before:
+            self.notes.append("The fix above cures this failure too.")
+            return {}
         if fix and self.heals and not (fix.lines or diagnosis.raised):
             self.notes.append(files)
             return fix._patch.reasons
@@ -105,11 +113,23 @@ class FixFinder:
         state = staged.state
         recording = staged.recording
         with playing(state, recording, diagnosis.step, GENERATORS) as replay, preserved(state.job, similar=state):
-            given = patch_of(state.job)
-            fix = suggest_fix(Trials(replay, lambda _: recording.calls), 1, tick=lambda _: None)
+            earlier = self._earlier_fix(state.job)
+            given = earlier | patch_of(state.job)
+            use_patch(state.job, given)
+            forecast = {} if self.heals else forecast_of(self.journal.warnings.values())
+            fix = suggest_fix(Trials(replay, lambda _: recording.calls), 1, tick=lambda _: None, forecast=forecast)
+        if earlier and fix.verified_steps and not fix._patch:
+            return self.fix, ""
         if not fix._patch.without(dict(given.rules)):
             return None, fix.advice if not fix.verified_steps else "The failure does not repeat."
         return fix, ""
+
+    def _earlier_fix(self, job: Job) -> Patch:
+        """A live model has its patch already. Otherwise the search starts from it, so that one fix cures both."""
+        if self.fix is None or self.heals or not set(self.fix.modules) <= dict(job.model.named_modules()).keys():
+            return Patch()
+        job.lines_reached.update(self.fix._patch.lines)  # this failure's recording need not hold them
+        return self.fix._patch
 
 
 # %% ../../nbs/watching/27_healing.ipynb #applier-class

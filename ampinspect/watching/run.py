@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -20,9 +21,10 @@ from ..health.monitor import NumericWarning, gravest_first
 from ..patch.config import CONFIG_NAME
 from ..patch.edits import DIFF_NAME
 from ..patch.rules import Patch
-from ..results import DIAGNOSIS_NAME, FINDINGS_NAME, REPORT_NAME, Results, is_in_force
+from ..results import DIAGNOSIS_NAME, FINDINGS_NAME, REPORT_NAME, REPRO_NAME, Results, is_in_force
 from ..text import count
 from ..torch_internals import untraced
+from .alarms import Alarm
 from .audit_reports import AuditReporter
 from .examiner import Examiner
 from .findings import Findings, Journal
@@ -48,6 +50,7 @@ class Settings:
     trace: bool = False
     steps: range | None = None
     audit: bool = False
+    on_finding: Callable[[Any], object] | None = None
     launched: bool = False  # the launcher's also finds a fix where it does not heal, and no other watcher replaces it
     after_failure: Callable[["WatchedRun"], None] = lambda _: None  # may add to the results
     patch: Path | None = None  # the config that the run was started with
@@ -77,8 +80,8 @@ class WatchedRun:
         self.settings = settings
         self.results = results
         heals = settings.on_failure == "heal"
-        self.finder = FixFinder(results, heals) if heals or settings.launched else None
         self.journal = Journal(settings.first_step, on_warning=self._publish_findings)
+        self.finder = FixFinder(results, heals, self.journal) if heals or settings.launched else None
         self.reporter = Reporter(CaptureFiles(settings.out, settings.max_captures), self._publish)
         self.examiner = Examiner(self.journal, self.reporter, self.finder)
         self.spikes = Spikes(self.journal, self.reporter.news, partial(_write_fix, weakref.proxy(self)))
@@ -86,6 +89,8 @@ class WatchedRun:
         self.configs_in_use: set[Path] = set()
         self.trace: LiveTrace | None = None
         self.audit: AuditReporter | None = None
+        self.about_repro = ""  # a sentence, once a failure's files are written
+        self._alarm = Alarm(settings.on_finding) if settings.on_finding else None
 
     @property
     def findings(self) -> Findings:
@@ -158,6 +163,12 @@ class WatchedRun:
     def _publish_findings(self) -> None:
         if _writes_findings(self):
             self._publish()
+        else:
+            self._sound_alarm()
+
+    def _sound_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.tell([*self.findings.failures, *self.alerts])
 
     def _publish(self) -> None:
         _add_files(self)
@@ -171,6 +182,7 @@ class WatchedRun:
             self.results.publish(keep=_files_to_keep(self))
         except Error as error:
             log.error("ampinspect could not write its results: %s", error)
+        self._sound_alarm()  # last, so that the user's function finds the files
 
 
 # %% ../../nbs/watching/29_run.ipynb #file-functions
@@ -206,12 +218,13 @@ def _add_files(run: WatchedRun) -> None:
     if first and (run.reporter.speaks_for(first) or results.has_news):
         results.adopt(list(map(_json_of, run.reporter.heard)))
         results.add(DIAGNOSIS_NAME, _json_of(first))
+        run.about_repro = results.add_repro(first)
 
 
 def _files_to_keep(run: WatchedRun) -> list[str]:
     is_one_of_several = is_distributed() or (run.audit is not None and run.audit.rank is not None)
     if not run.findings.failures:
-        return [CONFIG_NAME, DIFF_NAME, *([DIAGNOSIS_NAME, REPORT_NAME] if is_one_of_several else [])]
+        return [CONFIG_NAME, DIFF_NAME, *([DIAGNOSIS_NAME, REPORT_NAME, REPRO_NAME] if is_one_of_several else [])]
     config = run.results.folder / CONFIG_NAME
     kept = [FINDINGS_NAME] if is_one_of_several else []
     is_used = config.resolve() == run.settings.patch or config in run.configs_in_use

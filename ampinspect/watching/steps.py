@@ -49,7 +49,9 @@ class Gauges:
         self.monitor.add(record, stats)
         self.writes.end_step(record.step)
         tightest = self.sampler.tightest
-        self._journal.tightest = tightest[1] if tightest else None
+        self._journal.skipped_steps += record.skipped
+        if stats:  # in a failed step, the tightest of the finite outputs says nothing
+            self._journal.tightest = tightest[1] if tightest and not record.failed else None
         if record.failed:
             return
         if stats and tightest:

@@ -16,7 +16,7 @@ from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
-from ampinspect.patch.config import PrecisionConfig, parse_config, snippet_of
+from ampinspect.patch.config import PrecisionConfig, parse_config
 from ampinspect.patch.rules import Patch
 from ampinspect.patch.runtime import PatchedForward
 
@@ -128,7 +128,7 @@ def test_prefixes_of_wrappers_do_not_reach_the_file(tmp_path):
 def test_names_and_reasons_stay_text(modules):
     config, namespace = PrecisionConfig(Patch.of(modules), "fp32"), {}
     assert parse_config(config.to_json().encode()) == config
-    exec(snippet_of(config), namespace)
+    exec(config.to_snippet(), namespace)
     assert namespace["FP32_MODULES"] == modules
 
 

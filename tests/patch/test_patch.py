@@ -20,12 +20,12 @@ from patched_models import KEPT, Net, run
 from torch import nn
 
 import ampinspect
-from ampinspect.patch.config import PrecisionConfig, snippet_of
+from ampinspect.patch.config import PrecisionConfig
 from ampinspect.patch.rules import Patch
 from ampinspect.torch_internals import COMPILES_FP32_REGIONS
 
 SNIPPET = sys.modules["exported_fix"] = types.ModuleType("exported_fix")
-exec(snippet_of(PrecisionConfig(Patch())), vars(SNIPPET))
+exec(PrecisionConfig(Patch()).to_snippet(), vars(SNIPPET))
 
 
 def keep(model, *names):

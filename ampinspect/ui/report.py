@@ -134,12 +134,13 @@ def failure_page(
 
 
 def _page(title: str, body: str, writer: str) -> str:
+    body = shared_text(body)
     page = f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <meta name="color-scheme" content="light dark"><title>ampinspect: {escape(title)}</title>
 {panels.style_sheet()}</head>
-<body class="amp" style="font-family:system-ui,sans-serif;margin:16px auto;padding:0 16px;max-width:1000px">{shared_text(body)}
+<body class="amp" style="font-family:system-ui,sans-serif;margin:16px auto;padding:0 16px;max-width:1000px">{body}
 <p class="amp-quiet">ampinspect {ampinspect.__version__}, torch {escape(torch.__version__)}</p></body></html>
 """
     return sealed(page.encode(errors="backslashreplace"), writer).decode()

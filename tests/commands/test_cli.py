@@ -14,7 +14,7 @@ from ampinspect.cli import main
     ("name", "status", "written", "printed"),
     [
         ("t5_ffn_overflow", 1, {"report.html", "precision.json"}, "Step 13: fp16 overflow in blocks.2.ffn.down"),
-        ("dice_sum_overflow", 1, {"report.html", "fix.diff"}, "+    with ampinspect.fp32():"),
+        ("dice_sum_overflow", 1, {"report.html", "fix.diff"}, "probabilities.float() * masks.float()"),
         ("../wild/box_order_assert", 1, {"report.html", "precision.json"}, "It ends in an exception"),
         ("silent_clip_in_batch", 1, {"report.html"}, "No precision setting will help"),
         ("healthy_clamped_overflow", 1, {"report.html"}, "swallows the infinity"),

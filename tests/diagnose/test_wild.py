@@ -72,6 +72,8 @@ def test_the_advice_fits_the_op(name, said, not_said):
         ("dice_sum_overflow", (), ["overlap, area ="]),
         ("gradient_penalty_sqrt", (), ["squared ="]),
         ("text_encoder_outside", (), ["caption ="]),
+        ("freelb_norm_underflow", (), ["norm =", "delta = (delta"]),
+        ("timestep_rounds_up", (), ["t = step", "return F.mse_loss"]),
     ],
 )
 @pytest.mark.long
@@ -89,15 +91,8 @@ def test_the_exported_fix_holds_in_a_plain_loop(name, modules, lines):
     written = inspector.export("fix.diff" if lines else "precision.json")
     if lines:
         subprocess.run(["git", "apply", written], check=True)
+        assert "ampinspect" not in path.read_text()
     plain = plain_loop.train(plain_loop.load(path), patch=None if lines else lambda m: ampinspect.apply(m, written))
     assert plain.failure is None
     inspector.reset()
     assert inspector.run(job.STEPS) is None and losses(inspector) == plain.losses
-
-
-@pytest.mark.parametrize("name", ["freelb_norm_underflow", "timestep_rounds_up"])
-def test_a_line_whose_fp32_result_would_meet_half_weights_is_not_offered(name):
-    inspector = inspect_case(name)
-    inspector.run(JOBS[name].STEPS)
-    fix = inspector.suggest_fix(5)
-    assert (fix.modules, fix.lines, fix.verified_steps) == ((), (), 0) and "None of the patches tried" in fix.advice

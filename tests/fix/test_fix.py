@@ -168,3 +168,18 @@ def test_exporting_before_keeping_the_fix_writes_the_fix(tmp_path):
     inspector.run(4)
     inspector.suggest_fix(2)
     assert list(json.loads(inspector.export(tmp_path / "precision.json").read_text())["modules"]) == ["0"]
+
+
+def test_grouped_experts_count_as_matmul_work():
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=32, num_attention_heads=2, num_key_value_heads=2)
+    model = transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(num_hidden_layers=1, num_local_experts=4, **sizes)
+    )
+    [experts] = [name for name, _ in model.named_modules() if name.endswith("experts")]
+    for weight in model.get_submodule(experts).parameters():
+        weight.data *= 3000
+    tokens = torch.arange(16).view(2, 8)
+    inspector = Inspector(model, [dict(input_ids=tokens, labels=tokens)], precision="fp16-true")
+    fix = inspector.suggest_fix(1)
+    assert fix.modules == (experts,) and 0.5 < fix.matmul_share < 0.8

@@ -133,7 +133,7 @@ def test_names_and_reasons_stay_text(modules):
 
 
 def test_the_snippet_needs_only_torch(tmp_path):
-    inspector = Inspector(**overflowing_job())
+    inspector = Inspector(**overflowing_job(precision="fp16-master"))
     inspector.keep_fp32("0")
     snippet = inspector.export(tmp_path / "fix.py").read_text()
     assert inspect.getsource(PatchedForward) in snippet and "def apply(model)" in "".join(snippet.splitlines()[:40])
@@ -182,7 +182,10 @@ def test_a_child_named_module_keeps_its_name(name, inspected_as, trained_as, for
     path, fresh = inspector.export(tmp_path / form), Nested()
     patch = runpy.run_path(path)["apply"] if form == "fix.py" else lambda model: ampinspect.apply(model, path)
     patch(WRAPPERS[trained_as](fresh))
-    assert list(fp32_set(fresh)) == [name]
+    if form == "p.json":
+        assert list(fp32_set(fresh)) == [name]
+    else:
+        assert next(own for own, module in fresh.named_modules() if "forward" in vars(module)) == name
 
 
 @pytest.mark.parametrize(

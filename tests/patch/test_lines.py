@@ -173,15 +173,42 @@ def test_the_edit_applies_and_gives_the_verified_loss(saved):
     inspector.keep_fp32(*fix.lines)
     subprocess.run(["git", "apply", inspector.export("fix.diff")], check=True, capture_output=True)
     edited = path.read_bytes()
-    assert edited.count(b"import ampinspect") == edited.count(b"with ampinspect.fp32():") == 1
-    assert ast.get_docstring(ast.parse(edited)) == ast.get_docstring(ast.parse(SAVED_AS[saved]))
-    assert (b"\r" in edited) == (b"\n" not in edited.replace(b"\r\n", b""))
+    assert edited == SAVED_AS[saved].replace(b"p.expand", b"p.float().expand")
     with pytest.raises(ampinspect.Error, match="has changed since"):
         inspector.export("again.diff")
     assert inspector_on(edited, "edited.py").step().loss == fix.loss
 
 
-def test_neighbours_share_a_block_and_no_file_is_lost(caplog):
+@pytest.mark.parametrize("saved", SAVED_AS)
+def test_a_block_fits_the_files_own_layout(saved):
+    source = SAVED_AS[saved].replace(b"p.expand(200_000, 1)", b"(p * 200) @ (p * 2000)")
+    inspector = inspector_on(source, precision="fp16-mixed", init_scale=1)
+    fix = inspector.suggest_fix(2)
+    subprocess.run(["git", "apply", inspector.export("fix.diff")], check=True, capture_output=True)
+    edited = Path("losses.py").read_bytes()
+    assert edited.count(b"import torch") == edited.count(b"with torch.autocast(p.device.type, enabled=False):") == 1
+    assert ast.get_docstring(ast.parse(edited)) == ast.get_docstring(ast.parse(source))
+    assert (b"\r" in edited) == (b"\n" not in edited.replace(b"\r\n", b""))
+    assert inspector_on(edited, "edited.py", precision="fp16-mixed", init_scale=1).step().loss == fix.loss
+
+
+def test_neighbours_share_a_block():
+    source = "def loss_fn(model, x):\n    p = model(x)\n    a = p @ p\n    b = p @ a\n    return b.sum()\n"
+    inspector = inspector_on(source, precision="fp16-mixed")
+    inspector.keep_fp32("losses.py:3", "losses.py:4")
+    assert inspector.export("fix.diff").read_text().count("torch.autocast") == 1
+
+
+def test_a_line_with_no_plain_edit_is_exported_in_our_block():
+    source = "def loss_fn(model, x):\n    y = model(x + 1e4)\n    return y.float().log().sum()\n"
+    inspector = inspector_on(source)
+    inspector._session.job.model[0].weight.data.fill_(100)
+    inspector.keep_fp32("losses.py:2")
+    assert inspector.step().loss == pytest.approx(13.8, abs=0.1)
+    assert "+    with ampinspect.fp32():" in inspector.export("fix.diff").read_text()
+
+
+def test_no_file_is_lost(caplog):
     inspector = inspector_on(SOURCE)
     with pytest.raises(ampinspect.Error, match="No line is kept"):
         inspector.export("fix.diff")
@@ -190,7 +217,7 @@ def test_neighbours_share_a_block_and_no_file_is_lost(caplog):
         inspector.export("precision.json")
     Path("fix.diff").write_text("my own")
     inspector.keep_fp32("0")
-    assert inspector.export("fix.diff").read_text().count("fp32():") == 1
+    assert "+    p = model(x).float().sigmoid()" in inspector.export("fix.diff").read_text()
     assert Path("fix.diff.bak").read_text() == "my own" and "export precision.json too" in caplog.text
 
 
@@ -258,7 +285,9 @@ def test_a_kept_statement_that_never_runs_is_reported(caplog):
 
 
 def test_source_stays_text_in_html():
-    inspector = inspector_on(SOURCE.replace(").sum()", ").sum()  # <script>"))
+    inspector = inspector_on(
+        SOURCE.replace("    total = (", "    total = p.expand(200_000, 1).sum()  # <script>\n    (")
+    )
     assert "&lt;script" in (html := inspector.suggest_fix(1)._repr_html_()) and "<script" not in html
 
 

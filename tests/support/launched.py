@@ -34,10 +34,10 @@ def launching(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
 
-    def run(code, patch=None, on_failure="warn"):
+    def run(code, patch=None, on_failure="warn", arguments=(), **options):
         log.handlers = []
         Path("train.py").write_text(HEAD + code)
-        return launch(Options(OUT, patch, on_failure), ["train.py"])
+        return launch(Options(OUT, patch, on_failure, **options), ["train.py", *arguments])
 
     yield run
     log.setLevel(level)

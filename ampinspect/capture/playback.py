@@ -196,7 +196,7 @@ class _Player:
             owner, _, weight = name.rpartition(".")
             return getattr(modules[owner], weight) if at == WEIGHT else results[at][name]
 
-        edits = TapedEdits(self.job.recipe.dtype)
+        edits = TapedEdits()
         for position, call in enumerate(calls):
             if as_recorded and call.rng:
                 call.rng.restore()

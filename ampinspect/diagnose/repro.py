@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,15 +56,14 @@ raise SystemExit(1 if bad else 0)
 '''
 
 
-def _call_text(outline: OpOutline, cap: float, wide: bool) -> str:
+def _call_text(outline: OpOutline, sizes: Mapping[int, int], wide: bool) -> str:
     names = iter(string.ascii_lowercase)
-    sizes = {size for tensor in outline.tensors for size in tensor.shape}
 
     def text(value: Any) -> str:
         if isinstance(value, TensorOutline):
             return next(names)
         if type(value) is tuple:  # such as the shape that a norm works on
-            return f"[{', '.join(text(min(one, cap) if one in sizes else one) for one in value)}]"
+            return f"[{', '.join(text(sizes.get(one, one) if type(one) is int else one) for one in value)}]"
         if isinstance(value, torch.dtype) and value.is_floating_point and wide:
             return "torch.float64"
         return _literal(value) if isinstance(value, float) and not math.isfinite(value) else ascii(value)
@@ -104,40 +103,51 @@ def _fails(script: str) -> bool | None:
 
 
 # %% ../../nbs/diagnose/07_repro.ipynb #repro-function
-_CAPS = (4, 64, 512, 2**17, math.inf)
+_CAPS = (4, 64, 256)
 _MOST_ELEMENTS = 2**24
-_MOST_WORK = 2**29  # for each cap, over all tries
+_MOST_WORK = 2**28  # for each choice of sizes, over all tries
 _MOST_TRIES = 300
 MOST_BYTES = 4000
 
 
-def _scripts(outline: OpOutline, cap: float, kind: str) -> Iterator[tuple[str, str]]:
-    """Scripts to try with no dimension above `cap`, each with its twin in float64."""
-    shapes = [tuple(int(min(size, cap)) for size in tensor.shape) for tensor in outline.tensors]
+def _choices_of_sizes(outline: OpOutline) -> list[dict[int, int]]:
+    """Each gives every size of the real tensors a new one. The last is the real ones."""
+    real = {size: size for tensor in outline.tensors for size in tensor.shape}
+    if "backward" in outline.op or len(outline.tensors) > 3:
+        return [real]
+    capped = [{size: min(size, cap) for size in real} for cap in _CAPS]
+    all_but_one = [capped[0] | {size: size} for size in sorted(real)]
+    choices: list[dict[int, int]] = []
+    for sizes in [*capped, *all_but_one, real]:
+        if sizes not in choices:
+            choices.append(sizes)
+    return choices
+
+
+def _scripts(outline: OpOutline, sizes: Mapping[int, int], kind: str) -> Iterator[tuple[str, str]]:
+    """Scripts to try with these sizes, each with its twin in float64."""
+    shapes = [tuple(sizes[size] for size in tensor.shape) for tensor in outline.tensors]
     elements = max(map(math.prod, shapes), default=1)
     matrices = [shape for shape in shapes if len(shape) > 1]
     is_product = len(set(matrices)) > 1 or (len(matrices) > 1 and "mm" in outline.op)
-    work = 8 * elements * (max(map(max, matrices)) if is_product else 1)
+    work = elements * (max(min(shape[-2:]) for shape in matrices) if is_product else 4)
     choices = []
     for tensor, shape in zip(outline.tensors, shapes, strict=True):
         wide = torch.float64 if tensor.dtype.is_floating_point else tensor.dtype
         both = (_fills(tensor, shape, dtype, with_masks=kind == "unmasked") for dtype in (tensor.dtype, wide))
         choices.append(list(zip(*both, strict=True)))
     tries = min(_MOST_TRIES, _MOST_WORK // max(work, 1)) if elements <= _MOST_ELEMENTS else 0
-    call = _call_text(outline, cap, wide=False)
-    wide_call = _call_text(outline, cap, wide=True)
+    call = _call_text(outline, sizes, wide=False)
+    wide_call = _call_text(outline, sizes, wide=True)
     for fills in itertools.islice(itertools.product(*choices), tries):
         yield _script(outline, [one for one, _ in fills], call), _script(outline, [one for _, one in fills], wide_call)
 
 
 @functools.lru_cache(16)
 def _failing_script(outline: OpOutline, kind: str) -> str | None:
-    largest = max((size for tensor in outline.tensors for size in tensor.shape), default=0)
-    may_shrink = "backward" not in outline.op and len(outline.tensors) <= 3
-    caps = [cap for cap in _CAPS if may_shrink and cap < largest]
     with without_modes(), torch.random.fork_rng(devices=[]), no_warnings():
-        for cap in [*caps, math.inf]:
-            for script, in_float64 in _scripts(outline, cap, kind):
+        for sizes in _choices_of_sizes(outline):
+            for script, in_float64 in _scripts(outline, sizes, kind):
                 if len(script) < MOST_BYTES and _fails(script) and not (kind == "overflow" and _fails(in_float64)):
                     return script
     return None

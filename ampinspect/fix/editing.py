@@ -50,9 +50,9 @@ class _Editor:
         self._patch = patch
         self._before = _run(replay, patch)
 
-    def rules_for(self, statement: Statement, reason: str) -> Patch | None:
+    def rules_for(self, statement: Statement, reason: str, cast_back: bool) -> Patch | None:
         refused = []
-        for version in _versions(self._replay, self._before, statement):
+        for version in _versions(self._replay, self._before, statement, cast_back):
             added = Patch.of({version: reason})
             after = self._try(added)
             if after and self._runs(after):
@@ -105,19 +105,20 @@ def _has_gone_further(tried: CallStacks, before: CallStacks) -> bool:
     return tried.outcome.error_kind is ErrorKind.DTYPE and tried.kinds.keys() > before.kinds.keys()
 
 
-def rules_for(replay: Replay, patch: Patch, members: Iterable[Selector], reason: str) -> Patch | None:
+def rules_for(
+    replay: Replay, patch: Patch, members: Iterable[Selector], reason: str, cast_back: bool = False
+) -> Patch | None:
     """What to add to `patch` so that these members run in fp32. `None` if a statement has no edit that runs."""
     added = Patch()
     for member in members:
-        rules = (
-            Patch.of({member: reason})
-            if isinstance(member, str)
-            else _Editor(replay, patch | added).rules_for(member, reason)
-        )
+        if isinstance(member, str):
+            added |= Patch.of({member: reason})
+            continue
+        edits = _Editor(replay, patch | added).rules_for(member, reason, cast_back)
         use_patch(replay.job, patch)
-        if rules is None:
+        if edits is None:
             return None
-        added |= rules
+        added |= edits
     return added
 
 

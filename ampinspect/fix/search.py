@@ -155,11 +155,15 @@ class Chooser:
             self._statements[line] = stacks, stacks.statements_for(guilty)
         stacks, statements = self._statements[line]
         for statement in statements:
-            if statement not in patch.lines and not stacks.runs_the_model(patch | Patch.of({statement: ""})):
-                self.lines_tried += bool(stacks.kinds[statement])
-                edits = rules_for(replay, patch, [statement], reason_for(statement, guilty, replay.step))
-                if edits:
-                    return edits
+            if statement in patch.lines:
+                continue
+            # Of a statement that runs the model, only the model's input may be computed in fp32.
+            runs_the_model = stacks.runs_the_model(patch | Patch.of({statement: ""}))
+            reason = reason_for(statement, guilty, replay.step)
+            edits = rules_for(replay, patch, [statement], reason, cast_back=runs_the_model)
+            self.lines_tried += bool(edits or (stacks.kinds[statement] and not runs_the_model))
+            if edits:
+                return edits
         return None
 
 

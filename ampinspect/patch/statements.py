@@ -58,7 +58,7 @@ class Edit:
     block: str = ""  # the `with` block around it, if autocast must be off
     widened: frozenset[str] = frozenset()  # the operands that get `.float()`
     widens_dtypes: bool = False  # whether `x.dtype` has become `torch.float32`
-    casts_back: bool = False
+    cast_back_to: str | None = None  # the operand whose dtype the result gets
 
 
 @dataclass(frozen=True)

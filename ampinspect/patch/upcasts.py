@@ -191,8 +191,9 @@ def edit_of(
     plan.visit(value, not isinstance(node, ast.Expr) and not isinstance(value, ast.Tuple))
     outer = functools.partial(_outer_operands, value, kinds)
     changes = plan.changes
+    like = next(iter(outer("half")), None) if cast_back else None
     if cast_back:
-        changes = _with_cast_back(plan, value, outer("half")[0]) if outer("half") else {}
+        changes = _with_cast_back(plan, value, like) if like else {}
     block = ""
     if autocast and (reach is Reach.ARGUMENTS or not plan.foreign_calls):
         device = next((f"{name}.device.type" for name in outer("half") + outer("tensor")), f'"{autocast}"')
@@ -200,4 +201,4 @@ def edit_of(
     lines = _changed_lines(statement, changes)
     if not (changes or (block and not cast_back)) or len(lines) != statement.last - statement.first + 1:
         return None
-    return Edit(lines, block, _widened(changes), "torch.float32" in changes.values(), cast_back)
+    return Edit(lines, block, _widened(changes), "torch.float32" in changes.values(), like)

@@ -263,7 +263,17 @@ class Session:
         return found.window
 
     def export(self, path: StrPath, strict: bool = False) -> Export:
-        return export_patch(self.job, to_export(self.patch, self.fix), path, strict)
+        patch = to_export(self.patch, self.fix)
+        if self.patch.modules and self.job.recipe.autocast and not self.closed:
+            patch |= self.work(self._patch_after_a_trial)
+        return export_patch(self.job, patch, path, strict)
+
+    def _patch_after_a_trial(self) -> Patch:
+        """One forward pass shows whether a plain wrapper is enough. A job that cannot run is still exported."""
+        with contextlib.suppress(Exception), self._trials() as trials:
+            trials.first.run(forward_only=True)
+            return Patch.on(self.job.model)
+        return Patch()
 
     @_action
     def step(self) -> StepRecord:

@@ -63,6 +63,8 @@ def metrics_of(journal: Journal, findings: Findings) -> dict[str, float]:
     }
     if records:
         figures["amp/loss_scale"] = records[-1].scale
-    if journal.tightest and records and not (records[-1].failed or has_nan_loss(journal)):
+    if has_nan_loss(journal) or any(record.failed for record in records[-1:]):
+        figures["amp/headroom_bits"] = 0.0
+    elif journal.tightest:
         figures["amp/headroom_bits"] = journal.tightest.bits
     return figures

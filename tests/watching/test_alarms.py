@@ -119,7 +119,7 @@ def test_what_the_trainers_tensorboard_gets_during_an_overflow():
     logged = scalars("tb")
     assert [math.isnan(loss) for loss in logged["train/loss"].values()] == [False, False, True, True]
     assert list(logged["train/amp/failures"].values()) == [0, 0, 1, 1] and heard[-1].module == "net.0"
-    assert max(logged["train/amp/headroom_bits"]) == 2 and max(logged["train/amp/headroom_bits"].values()) < 16
+    assert list(logged["train/amp/headroom_bits"].values()) == pytest.approx([8.55, 0, 0], abs=0.1)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -139,4 +139,4 @@ def test_what_lightnings_tensorboard_gets_during_an_overflow():
     trainer.fit(Task(), torch.utils.data.DataLoader(BATCHES, batch_size=None))
     logged = scalars(logger.log_dir)
     assert list(logged["amp/failures"].values()) == [0, 0, 1, 1] and heard[-1].module == "net.0"
-    assert max(logged["amp/headroom_bits"]) == 1 and max(logged["amp/headroom_bits"].values()) < 16
+    assert list(logged["amp/headroom_bits"].values()) == pytest.approx([8.55, 0, 0], abs=0.1)

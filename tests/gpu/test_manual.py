@@ -1,12 +1,11 @@
 """The manual's commands and snippets, and the tutorials, on a machine with a GPU."""
 
-import shlex
+import re
 import sys
 
 import pytest
 from gpu_loops import child_environment
-from helpers import ROOT
-from manual_blocks import PAGES, anchor_of, blocks_of
+from manual_blocks import PAGES, anchor_of, arguments_of, blocks_of
 from manual_examples import Names
 from tutorials import TUTORIALS, executed
 
@@ -17,12 +16,13 @@ SNIPPETS = [block for block in blocks_of("python", PAGES) if block.page.name != 
 
 
 @pytest.mark.parametrize("block", list(blocks_of("console", PAGES)), ids=str)
-def test_a_command_gives_the_quoted_finding(block, launcher_leaves_no_trace, capsys):
-    command, first_line, *_ = block.source.splitlines()
-    arguments = [str(ROOT / word) if word.startswith("tests/") else word for word in shlex.split(command)[2:]]
-    assert cli.main(arguments) != cli.COULD_NOT_RUN
-    finding = first_line.partition(": ")[2].partition(" (")[0].partition("...")[0]  # the step and the kernel may differ
-    assert finding in "".join(capsys.readouterr())
+def test_a_command_gives_the_quoted_finding(block, launcher_leaves_no_trace, fresh_accelerate, capsys):
+    quoted = block.source.splitlines()[1:]
+    assert cli.main(arguments_of(block)) != cli.COULD_NOT_RUN
+    first_line = next(line for line in quoted if line != "...")
+    parts = re.split(r"\[ampinspect\]|\(.*?\)|\.\.\.| [\d.,]+", first_line)  # the numbers and the kernel may differ
+    finding = max(parts, key=len)
+    assert len(finding) > 10 and finding in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("block", SNIPPETS, ids=str)

@@ -1,6 +1,7 @@
 """The tutorials and the docs' code run, quoted output is what is printed, commands parse, and links lead somewhere."""
 
 import linecache
+import logging
 import re
 import shlex
 import subprocess
@@ -11,11 +12,11 @@ from urllib.parse import unquote
 import nbformat
 import pytest
 from helpers import ROOT
-from manual_blocks import FENCED, HEADING, PAGES, anchor_of, blocks_of, markdown_of
+from manual_blocks import FENCED, HEADING, PAGES, anchor_of, arguments_of, blocks_of, markdown_of
 from manual_examples import SETUPS, Names, begins_with
 from tutorials import TUTORIALS, executed
 
-from ampinspect import Inspector, cli
+from ampinspect import cli
 
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 NEEDS_DOWNLOAD = pytest.mark.download("google/flan-t5-small")
@@ -71,6 +72,7 @@ def test_a_broken_link_is_noticed(tmp_path):
 
 
 SNIPPETS = list(blocks_of("python", PAGES[1:]))
+COMMANDS = list(blocks_of("console", PAGES))
 IN_FRAMEWORKS = [block for block in SNIPPETS if block.page.name == "frameworks.md"]
 
 
@@ -109,17 +111,61 @@ def test_the_snippets_that_need_a_framework_are_those_that_its_tests_run():
 
 
 @pytest.mark.usefixtures("in_a_new_folder", "launcher_leaves_no_trace")
-@pytest.mark.parametrize("block", list(blocks_of("console", PAGES)), ids=str)
+@pytest.mark.filterwarnings("ignore:::(transformers|accelerate|torchao)")
+@pytest.mark.parametrize("block", COMMANDS, ids=str)
 @pytest.mark.long
-def test_a_command_prints_what_is_quoted(block, monkeypatch, capsys):
-    for slow in ("report", "suggest_fix"):  # what `check` does after the lines that are quoted
-        monkeypatch.setattr(Inspector, slow, lambda *_: None)
+def test_a_command_prints_what_is_quoted(block, request, capsys):
     command, _, quoted = block.source.partition("\n")
     assert command.startswith("$ ampinspect ") and quoted
-    arguments = [str(ROOT / word) if word.startswith("tests/") else word for word in shlex.split(command)[2:]]
+    if "trainer" in command:
+        request.getfixturevalue("fresh_accelerate")
+    arguments = arguments_of(block)
     assert cli.main(arguments) != cli.COULD_NOT_RUN
     printed = capsys.readouterr()
     assert_printed(printed.err if arguments[0] == "run" else printed.out, quoted)
+
+
+SYMPTOMS = ROOT / "docs/symptoms.md"
+
+
+def test_each_symptom_has_a_command_of_the_launchers():
+    """The test above runs them."""
+    launched = {block.heading for block in COMMANDS if block.page == SYMPTOMS and arguments_of(block)[0] == "run"}
+    assert launched == set(HEADING.findall(FENCED.sub("", markdown_of(SYMPTOMS)))[1:])
+
+
+@pytest.mark.usefixtures("in_a_new_folder", "launcher_leaves_no_trace", "fresh_accelerate")
+@pytest.mark.filterwarnings("ignore:::(transformers|accelerate|torchao)")
+@pytest.mark.parametrize(
+    ("heading", "symptom"),
+    [
+        ('"loss is NaN" in fp16', "nan] loss is not finite"),
+        ('"loss is 0.0"', "'grad_norm': '?nan"),
+        ('"value cannot be converted', "Half without overflow"),
+        ('"probability tensor', "probability tensor contains"),
+        ("The loss spikes", r"step 60 loss \d{3}"),
+    ],
+)
+@pytest.mark.long
+def test_a_script_has_its_symptom_and_the_fix_cures_it(heading, symptom, capsys):
+    (block,) = (block for block in COMMANDS if block.page == SYMPTOMS and block.heading.startswith(heading))
+    run, *script = arguments_of(block)
+    cli.main([run, *script])
+    assert re.search(symptom, "".join(capsys.readouterr()))
+    logging.getLogger("ampinspect").handlers = []
+    assert cli.main([run, "--patch", "ampinspect-out/precision.json", *script]) == 0
+    printed = capsys.readouterr()
+    assert not re.search(symptom, printed.out + printed.err) and "without a failure" in printed.err
+
+
+def test_the_manual_is_short():
+    """Words are counted as `wc -w` counts them. Thresholds and internals belong in the chapter that has their code."""
+    assert sum(len(markdown_of(page).split()) for page in PAGES[1:]) < 18_000
+
+
+def test_the_readme_links_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", markdown_of(PAGES[0])))
+    assert linked == {page.name for page in PAGES[1:]}
 
 
 @pytest.mark.parametrize(

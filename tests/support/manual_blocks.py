@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,3 +50,9 @@ def blocks_of(language, pages):
                 heading = HEADING.findall("# Top\n" + FENCED.sub("", before))[-1]
                 output = after[2] if after and after[1] == "text" else ""
                 yield Block(page, heading, before.count("\n") + 1, found[2], output)
+
+
+def arguments_of(block):
+    """Those of the `ampinspect` command in a console block, with its files found from any folder."""
+    words = shlex.split(block.source.partition("\n")[0])[2:]
+    return [str(ROOT / word) if word.startswith("tests/") else word for word in words]

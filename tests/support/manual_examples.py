@@ -86,8 +86,6 @@ SETUPS = {
     "inspector.md#several-models-optimizers-and-batches": gan,
     "patch.md#lines": dice_loss,
     "patch.md#without-ampinspect": exported_snippet,
-    "symptoms.md#nan-after-hours-of-training": early_checkpoints,
-    "symptoms.md#probability-tensor-contains-either-inf-nan-or-element--0": loud_gpt2,
     "captures.md#opening-a-capture": capture,
     "trainers.md#trainers": trainers,
 }

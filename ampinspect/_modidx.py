@@ -5166,6 +5166,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'ampinspect/watching/policy.py'),
                                             'ampinspect.watching.policy.Streaks.start_of': ( 'watching/policy.html#streaks.start_of',
                                                                                              'ampinspect/watching/policy.py'),
+                                            'ampinspect.watching.policy._is_chosen': ( 'watching/policy.html#_is_chosen',
+                                                                                       'ampinspect/watching/policy.py'),
                                             'ampinspect.watching.policy._is_power_of_two': ( 'watching/policy.html#_is_power_of_two',
                                                                                              'ampinspect/watching/policy.py'),
                                             'ampinspect.watching.policy.decide': ( 'watching/policy.html#decide',

@@ -68,21 +68,26 @@ class Streaks:
 
 # %% ../../nbs/watching/12_policy.ipynb #decide
 _EVERY_STREAK_UP_TO = 16
-_TRACED_STREAKS = 3
 
 
 def _is_power_of_two(number: int) -> bool:
     return number.bit_count() == 1
 
 
+def _is_chosen(sign: Sign, run: Run, streak: Streak) -> bool:
+    if not _is_power_of_two(streak.length):
+        return False
+    wants_each = sign is Sign.FAILED or run is Run.MAY_REPLAY
+    return _is_power_of_two(streak.number) or (wants_each and streak.number <= _EVERY_STREAK_UP_TO)
+
+
+# %% ../../nbs/watching/12_policy.ipynb #decision
+_TRACED_STREAKS = 3
+
+
 def decide(sign: Sign, run: Run, streak: Streak) -> Action:
     """What to do about one pass."""
-    if sign is Sign.NONE:
-        return Action.RECORD
-    is_chosen = _is_power_of_two(streak.number)
-    if sign is Sign.FAILED or run is Run.MAY_REPLAY:
-        is_chosen = is_chosen or streak.number <= _EVERY_STREAK_UP_TO
-    if not (is_chosen and _is_power_of_two(streak.length)):
+    if sign is Sign.NONE or not _is_chosen(sign, run, streak):
         return Action.RECORD
     if run is Run.MAY_REPLAY:
         return Action.REPLAY

@@ -20,6 +20,15 @@ def test_the_index_links_every_notebook():
     assert linked | {"index.ipynb"} == {path.relative_to(BOOK).as_posix() for path in NOTEBOOKS}
 
 
+def test_the_index_opens_in_plain_torch_and_names_a_short_book():
+    cells = json.loads((BOOK / "index.ipynb").read_bytes())["cells"]
+    book = next(cell for cell in cells if cell["id"] == "book")
+    opening = [cell for cell in cells[: cells.index(book)] if cell["cell_type"] == "code"]
+    code = "\n".join("".join(cell["source"]) for cell in opening)
+    assert "ampinspect" not in code and 50 <= len(list(filter(None, code.splitlines()))) <= 70
+    assert 12 <= "".join(book["source"]).count(".ipynb)") <= 18
+
+
 def test_most_chapters_show_an_output_and_ten_a_picture():
     outputs = list(map(outputs_of, CHAPTERS))
     assert sum(map(bool, outputs)) > len(CHAPTERS) / 2

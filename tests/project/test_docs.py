@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 from urllib.parse import unquote
 
 import nbformat
@@ -153,9 +154,9 @@ def test_a_script_has_its_symptom_and_the_fix_cures_it(heading, symptom, capsys)
     cli.main([run, *script])
     assert re.search(symptom, "".join(capsys.readouterr()))
     logging.getLogger("ampinspect").handlers = []
-    assert cli.main([run, "--patch", "ampinspect-out/precision.json", *script]) == 0
-    printed = capsys.readouterr()
-    assert not re.search(symptom, printed.out + printed.err) and "without a failure" in printed.err
+    assert cli.main([run, "--out", "patched", "--patch", "ampinspect-out/precision.json", *script]) == 0
+    assert not re.search(symptom, "".join(capsys.readouterr()))
+    assert not Path("patched/diagnosis.json").exists()
 
 
 def test_the_manual_is_short():

@@ -2201,6 +2201,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'ampinspect/patch/edits.py'),
                                         'ampinspect.patch.edits._put_in_blocks': ( 'patch/edits.html#_put_in_blocks',
                                                                                    'ampinspect/patch/edits.py'),
+                                        'ampinspect.patch.edits.apply_command': ( 'patch/edits.html#apply_command',
+                                                                                  'ampinspect/patch/edits.py'),
                                         'ampinspect.patch.edits.diff_of': ('patch/edits.html#diff_of', 'ampinspect/patch/edits.py'),
                                         'ampinspect.patch.edits.edit_html': ('patch/edits.html#edit_html', 'ampinspect/patch/edits.py'),
                                         'ampinspect.patch.edits.edit_text': ('patch/edits.html#edit_text', 'ampinspect/patch/edits.py'),

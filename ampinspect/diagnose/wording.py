@@ -202,7 +202,9 @@ def _in_fp32(failure: Failure) -> str:
 def why_it_raised(error: Raised | None) -> str:
     """A clause on why a run in another precision has raised. A raw dtype error would read as the user's own."""
     if error and error.kind is ErrorKind.DTYPE:
-        return "part of the step is fixed to one dtype, by a cast in the code or because it was recorded in that dtype"
+        return (
+            f"a {error.class_name}, since a cast in the code or a recorded tensor fixes part of the step to one dtype"
+        )
     return str(error)
 
 

@@ -135,6 +135,6 @@ def with_edits(replay: Replay, patch: Patch) -> Patch:
         in_block = _run(replay, patch).outcome
         edited = _run(replay, patch | added).outcome
         is_alike = math.isclose(in_block.loss, edited.loss, rel_tol=0.01)
-        if is_alike or not in_block.loss_finite:
+        if is_alike or in_block.raised or not in_block.loss_finite:
             patch |= added
     return patch

@@ -176,16 +176,20 @@ def diff_of(statements: Collection[Statement]) -> bytes:
     return diff
 
 
-def how_to_apply(statements: Collection[Statement], path: Path) -> str:
-    """A sentence with the command that applies the diff at `path`. Empty if it only has cells."""
-    if all(is_cell(one.file) for one in statements):
-        return ""
+def apply_command(statements: Collection[Statement], path: Path, for_sharing: bool = False) -> str:
+    """The shell command that applies the diff at `path`. With `for_sharing`, it has no absolute path."""
     folder = _folder_of(statements)
-    path = Path(os.path.realpath(path))
-    command = f"git apply {shlex.quote(str(path.relative_to(folder) if path.is_relative_to(folder) else path))}"
-    if folder != Path.cwd() or "ipykernel" in sys.modules:  # a terminal does not start in the notebook's folder
-        command = f"cd {shlex.quote(str(folder))} && {command}"
-    return f"To edit your code, run: {command}"
+    command = f"git apply {shlex.quote(os.path.relpath(os.path.realpath(path), folder))}"
+    in_notebook = "ipykernel" in sys.modules and not for_sharing  # a terminal does not start in the notebook's folder
+    if folder == Path.cwd() and not in_notebook:
+        return command
+    return f"cd {shlex.quote(os.path.relpath(folder) if for_sharing else str(folder))} && {command}"
+
+
+def how_to_apply(statements: Collection[Statement], path: Path) -> str:
+    """A sentence with that command. Empty if the diff only has cells."""
+    in_files = not all(is_cell(one.file) for one in statements)
+    return f"To edit your code, run: {apply_command(statements, path)}" if in_files else ""
 
 
 def is_edit(content: bytes) -> bool:

@@ -24,7 +24,7 @@ from ..fix.suggest import Fix, without_next_call
 from ..measure.hooks import History
 from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..patch.config import CONFIG_NAME
-from ..patch.edits import DIFF_NAME
+from ..patch.edits import DIFF_NAME, apply_command
 from ..session.view import View, verdict
 from ..text import module_label, prose_html, shared_path, shared_text
 from . import panels
@@ -100,7 +100,8 @@ def _how_to_apply(fix: Fix, launch: Launch) -> str:
         steps.append(f"To try it with no edit: `ampinspect run --patch {config} {_command(launch.arguments)}`")
         steps.append(f"To keep it: `ampinspect snippet {config} > fp32_fix.py`, and call `fp32_fix.apply(model)`.")
     if fix.lines:
-        steps.append(f"To edit your code: `git apply {shlex.quote(shared_path(str(launch.out / DIFF_NAME)))}`")
+        command = apply_command(fix._patch.lines, launch.out / DIFF_NAME, for_sharing=True)
+        steps.append(f"To edit your code: `{command}`")
     return "".join(f"<div>{prose_html(step)}</div>" for step in steps)
 
 

@@ -42,7 +42,7 @@ def test_a_line_of_a_cell_is_fixed_and_the_edited_cell_is_shown(shell, capsys):
     ]:
         printed = (shell.run_cell(cell).raise_error(), capsys.readouterr().out)[1]
         assert ("%amp_fix finds the lines" in printed) == (cell == "%amp_step")
-        assert ("+    with ampinspect.fp32():" in printed) == ("--apply" in cell)
+        assert (".float()" in printed.partition("In a notebook cell:")[2]) == ("--apply" in cell)
     shell.run_cell(printed[printed.index("# Replace") :], store_history=True).raise_error()
     assert shell.run_cell("area(net, data[0].half())").result.isfinite()
 

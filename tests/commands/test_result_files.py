@@ -164,7 +164,7 @@ def test_a_rank_adds_its_fix_to_the_files_of_another():
 
 def test_runs_in_turn(launch, capsys):
     assert launch(OVERFLOWS) == launch(OVERFLOWS) == launch("train(model, batch())") == 0
-    assert names_in(OUT) == ["diagnosis.json", "precision.json", "report.html"]
+    assert names_in(OUT) == ["diagnosis.json", "precision.json", "report.html", "repro.py"]
     fix = (OUT / "precision.json").read_text()
 
     launch(BAD_INPUT)

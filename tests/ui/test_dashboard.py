@@ -22,8 +22,8 @@ def test_from_a_failure_in_the_loss_code_to_its_edit():
     for label in ("Run", "Find fix", "Keep these in fp32", "Export"):
         assert page.control(label).button_style == "primary"
         page.press(label)
-    assert "Wrote fix.diff, with 1 line in fp32" in page.html and "<mark>+    with ampinspect.fp32():" in page.html
-    assert "ampinspect.fp32()" in Path("fix.diff").read_text()
+    assert "Wrote fix.diff, with 1 line in fp32" in page.html and "<mark>+    overlap, area = torch" in page.html
+    assert "masks.float()" in Path("fix.diff").read_text()
     page.press("Release these lines")
     assert inspector.fp32_lines == [] and "Step 5: fp16 overflow" in page.html
 

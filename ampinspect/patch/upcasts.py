@@ -126,6 +126,8 @@ def _passes_on(node: ast.AST, part: ast.AST, is_computed_with: bool) -> bool:
         return not isinstance(node.op, ast.Not)
     if isinstance(node, ast.IfExp):
         return is_computed_with and part is not node.test
+    if isinstance(node, ast.Subscript):
+        return is_computed_with and part is node.value
     return is_computed_with and isinstance(node, ast.List | ast.Tuple | ast.Starred | ast.ListComp | ast.GeneratorExp)
 
 
@@ -187,6 +189,8 @@ def edit_of(
     value = node.test if isinstance(node, ast.Assert) else getattr(node, "value", None)
     if value is None:
         return None
+    if isinstance(node, ast.Expr):  # a call that is made for its effect must get the tensor itself, and not a copy
+        reach = min(reach, Reach.RESULTS)
     plan = _Plan(statement, kinds, reach)
     plan.visit(value, not isinstance(node, ast.Expr) and not isinstance(value, ast.Tuple))
     outer = functools.partial(_outer_operands, value, kinds)

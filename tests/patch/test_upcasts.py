@@ -36,6 +36,7 @@ KINDS = {"x": "half", "é": "half", "b['m']": "half", "xs": "halves", "i": "tens
         ("y = F.relu(input=x).to(x.device)", "y = F.relu(input=x.float()).to(x.device)"),
         ("y = x.view(-1).add_(é)", "y = x.view(-1).add_(é.float())"),
         ("y = F.relu(x, inplace=True) * é", "y = F.relu(x, inplace=True) * é.float()"),
+        ("y = x[0][i] + 1", "y = x[0].float()[i] + 1"),
         ("y += x.float() * é", "y += x.float() * é.float()"),
         ("y = helper(x, x * 2), x", "y = helper(x, x.float() * 2), x"),
         ("assert x.sum() > 0, f'{x}'", "assert x.float().sum() > 0, f'{x}'"),
@@ -45,6 +46,11 @@ def test_only_what_is_computed_with_is_upcast(before, after):
     Path("line.py").write_text(before + "\n")
     linecache.clearcache()
     assert edit_of(statement_at("line.py", 1), KINDS, Reach.DTYPES).lines == (after,)
+
+
+def test_a_call_for_its_effect_gets_the_tensor_itself():
+    Path("effect.py").write_text("normalise(x)\n")
+    assert edit_of(statement_at("effect.py", 1), KINDS, Reach.ARGUMENTS) is None
 
 
 LOOP = """

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # %% ../../nbs/logs/01_entries.ipynb #entry-class
 NUMBER = r"[-+]?(?:(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:e[-+]?\d{1,3})?|(?:nan|inf(?:inity)?)(?![a-z_]))"
@@ -28,6 +28,19 @@ Role = Literal[
     "warning",  # a sign of NaN that stands until training goes on
     "clue",  # worth quoting
 ]
+
+
+LARGEST_COUNT = 1e15
+LARGEST_SIZE = 1e300  # of a scale or an epoch
+
+
+class Stretch(NamedTuple):
+    """Records that differ from the entry before them only in these numbers, and in some that do not matter."""
+
+    steps: list[int]
+    epochs: list[float]  # empty where the lines give none, as are `norms`
+    losses: list[float]
+    norms: list[float]
 
 
 @dataclass(slots=True)
@@ -53,6 +66,11 @@ class Entry:
     filled: Collection[str] = ()  # the names of all the numbers that it gives
     missing: str = ""  # the name of its training loss, if that is null or empty
     quote: str = ""
+    stretch: Stretch | None = None  # the steady records that follow it
+
+    @property
+    def loss_name(self) -> str:
+        return self.loss_names[0] if self.loss_names else ""
 
     @property
     def nan_loss(self) -> bool:
@@ -64,20 +82,29 @@ class Entry:
 
     def put(self, field: str, value: float, name: str = "") -> None:
         """Set a field. The first valid value is kept, except that a non-finite loss or norm replaces a finite one."""
-        held = getattr(self, field, value)
-        if field in ("loss", "other") or (field == "grad_norm" and not math.isinf(value)):
+        if field == "other":
             self.values[name] = value
-        if field in ("loss", "grad_norm", "validation"):
-            if wins := held is None or (math.isfinite(held) and not math.isfinite(value)):
-                setattr(self, field, value)
-            if field == "loss":
-                self.loss_names = (name, *self.loss_names) if wins else (*self.loss_names, name)
-        elif held is None and field in ("scale", "old_scale", "epoch"):
+        elif field in ("loss", "grad_norm", "validation"):
+            self._put_measure(field, value, name)
+        elif getattr(self, field, value) is not None:
+            return
+        elif field in ("scale", "old_scale", "epoch"):
             # Many things are called a scale, but few are a power of two.
-            if 0 <= value < 1e300 and (name != "scale" or math.frexp(value)[0] == 0.5):
+            if 0 <= value < LARGEST_SIZE and (name != "scale" or math.frexp(value)[0] == 0.5):
                 setattr(self, field, value)
-        elif held is None and 0 <= value < 1e15 and value.is_integer():
+        elif 0 <= value < LARGEST_COUNT and value.is_integer():
             setattr(self, field, int(value))
+
+    def _put_measure(self, field: str, value: float, name: str) -> None:
+        held = getattr(self, field)
+        wins = held is None or (math.isfinite(held) and not math.isfinite(value))
+        if wins:
+            setattr(self, field, value)
+        if field == "loss":
+            self.values[name] = value
+            self.loss_names = (name, *self.loss_names) if wins else (*self.loss_names, name)
+        elif field == "grad_norm" and not math.isinf(value):
+            self.values[name] = value
 
 
 # %% ../../nbs/logs/01_entries.ipynb #format-class

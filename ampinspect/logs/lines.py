@@ -4,6 +4,7 @@
 
 # %% ../../nbs/logs/00_lines.ipynb #imports
 import contextlib
+import functools
 import io
 import itertools
 import re
@@ -15,9 +16,11 @@ import chardet
 from xopen import xopen
 
 from ..errors import FileError
+from .shapes import by_shape
 
 # %% ../../nbs/logs/00_lines.ipynb #decode
 CHUNK = 2**18
+_SHORTEST_CHUNK = CHUNK // 16
 
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 _UNDECODED = re.compile(r"\0(?:[ -~]\0){12}")  # UTF-16, appended to a file in another encoding
@@ -33,17 +36,28 @@ class Chunks:
         self._limit = limit
         self.damaged = False
 
-    def _lines(self) -> Iterator[str]:
+    def _chunks(self) -> Iterator[str]:
+        """Read by the line, so that an error in an archive costs none of the whole lines before it."""
+        lines: list[str] = []
+        size = 0
         stream = cast(io.BufferedReader, xopen(self._file, "rb", threads=0))
         try:
             head = stream.peek(CHUNK)
             found = chardet.detect(head, max_bytes=256, include_encodings=_UNICODE, no_match_encoding="utf-8")
             with io.TextIOWrapper(stream, found["encoding"], errors="replace") as text:
-                yield from iter(lambda: text.readline(CHUNK), "")
+                for line in iter(functools.partial(text.readline, CHUNK), ""):
+                    lines.append(line)
+                    size += len(line)
+                    if size >= _SHORTEST_CHUNK:
+                        yield "".join(lines)
+                        lines = []
+                        size = 0
         except Exception:  # each decompressor has errors of its own
             if stream is self._file:
                 raise
             self.damaged = True
+        if lines:
+            yield "".join(lines)
 
     def _check_size(self, size: int) -> None:
         if size > self._limit:
@@ -63,11 +77,8 @@ class Chunks:
     def __iter__(self) -> Iterator[str]:
         if self._file.seekable():
             self._measure_archive()
-        lines = self._lines()
         total = binary = 0
-        while chunk := next(lines, ""):
-            while len(chunk) < CHUNK // 16 and (line := next(lines, "")):
-                chunk += line
+        for chunk in self._chunks():
             total += len(chunk)
             self._check_size(total)
             binary = binary + len(chunk) if "\0" in chunk else 0
@@ -86,34 +97,52 @@ _LONG_LINE = 1000
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|(?:\^\[|#033|\\u001b|\\x1b|␛|\ufffd)?\[[0-9;]{1,40}m")
 _BAR_EDGE = re.compile(r"(?:it/s|s/it)[^\]]{0,600}\](?=.)|\}(?= {0,200}\d{1,3}%\|)")
-_MESSAGE_START = re.compile(
-    r"""20\d\d-\d\d-\d\d[ T]\d\d:|\{['"](?:loss|epoch)['"]|Gradient overflow|overflow detected"""
-    r"|(?<![A-Za-z])[A-Z][A-Za-z]{1,20}Error: | iteration {1,12}\d|\| epoch \d"
-)
+_MESSAGE_STARTS = {  # each under a text that it must have
+    "-": r"20\d\d-\d\d-\d\d[ T]\d\d:",
+    "{": r"""\{['"](?:loss|epoch)['"]""",
+    "Gradient overflow": "Gradient overflow",
+    "overflow detected": "overflow detected",
+    "Error: ": r"(?<![A-Za-z])[A-Z][A-Za-z]{1,20}Error: ",
+    " iteration ": r" iteration {1,12}\d",
+    "| epoch ": r"\| epoch \d",
+}
 
 
-def _cut(line: str, places: Iterable[int]) -> Iterator[str]:
-    return (line[start:end] for start, end in itertools.pairwise([0, *places, len(line)]))
+def _cut(line: str, places: Iterable[int]) -> list[str]:
+    return [line[start:end] for start, end in itertools.pairwise([0, *places, len(line)])]
 
 
-def _at_message_starts(line: str) -> Iterator[str]:
-    return _cut(line, (match.start() for match in _MESSAGE_START.finditer(line)))
+def _at_message_starts(line: str) -> list[str]:
+    pattern = "|".join(pattern for text, pattern in _MESSAGE_STARTS.items() if text in line)
+    return _cut(line, [match.start() for match in re.finditer(pattern, line)]) if pattern else [line]
 
 
-def _messages(lines: Iterable[str]) -> Iterator[str]:
-    for line in lines:
-        if "\x1b" in line or "[0m" in line:
-            line = _COLOUR.sub("", line)
-        if not line.isascii():  # no-break spaces, in a code page too, and full-width digits and colons
-            line = unicodedata.normalize("NFKC", line).replace("\ufffd", " ")
-        for piece in _at_message_starts(line) if len(line) > _LONG_LINE else (line,):
-            if "it/s" in piece or "s/it" in piece:
-                yield from _cut(piece, (match.end() for match in _BAR_EDGE.finditer(piece)))
-            elif piece:
-                yield piece
+@by_shape
+def _bar_edges(line: str) -> list[int]:
+    return [match.end() for match in _BAR_EDGE.finditer(line)]
 
 
-def _text_lines(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+def _at_bar_edges(line: str) -> list[str]:
+    edges = _bar_edges(line) if "it/s" in line or "s/it" in line else None
+    return _cut(line, edges) if edges else [line]
+
+
+def _messages(lines: list[str]) -> list[str]:
+    """Each pass is made only if some line needs it."""
+    text = "\n".join(lines)
+    if "\x1b" in text or "[0m" in text:
+        lines = [_COLOUR.sub("", line) if "\x1b" in line or "[0m" in line else line for line in lines]
+    if not text.isascii():  # no-break spaces, in a code page too, and full-width digits and colons
+        lines = [unicodedata.normalize("NFKC", line).replace("\ufffd", " ") for line in lines]
+    text = "\n".join(lines)
+    if max(map(len, lines), default=0) > _LONG_LINE:
+        lines = [piece for line in lines for piece in (_at_message_starts(line) if len(line) > _LONG_LINE else [line])]
+    if "it/s" in text or "s/it" in text:
+        lines = [piece for line in lines for piece in _at_bar_edges(line)]
+    return list(filter(None, lines))
+
+
+def _text_lines(chunks: Iterable[str]) -> Iterator[tuple[list[str], bool]]:
     rest = ""
     for chunk in chunks:
         *lines, rest = (rest + chunk).replace("\r", "\n").split("\n")
@@ -123,10 +152,10 @@ def _text_lines(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
         if len(rest) > CHUNK:
             lines.append(rest[:_LONG_LINE])
             rest = rest[-_LONG_LINE:]
-        yield from ((line, False) for line in _messages(lines))
-    *lines, rest = [*_messages([rest])] or [""]
-    yield from ((line, False) for line in lines)
-    yield rest, True
+        yield _messages(lines), False
+    *lines, rest = _messages([rest]) or [""]
+    yield lines, False
+    yield [rest], True
 
 
 # %% ../../nbs/logs/00_lines.ipynb #json-lines
@@ -134,24 +163,44 @@ _JSON = re.compile(r'"log_history"\s{0,9}:\s{0,9}\[|\{\s{2,40}"(?:epoch|loss)": 
 _RECORD = re.compile(r'\{[^{}]*\}|"global_step"\s{0,9}:\s{0,9}"?(\d{1,15})(?=\D)')
 
 
-def _json_lines(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+def _json_lines(chunks: Iterable[str]) -> Iterator[tuple[list[str], bool]]:
     rest = ""
     saved_at = None
     for chunk in chunks:
         text = rest + chunk
         end = 0
+        lines = []
         for match in _RECORD.finditer(text):
             end = match.end()
             saved_at = match[1] or saved_at
             if not match[1]:
-                yield unicodedata.normalize("NFKC", " ".join(match[0].split())), False
+                lines.append(unicodedata.normalize("NFKC", " ".join(match[0].split())))
         rest = text[end:][-CHUNK:]
+        yield lines, False
     if saved_at:
-        yield f'{{"step": {saved_at}, "train_runtime": null}}', False
+        yield [f'{{"step": {saved_at}, "train_runtime": null}}'], False
 
 
-def split_lines(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """Each line without its colours, and whether it is a last line that may have been cut short."""
+# %% ../../nbs/logs/00_lines.ipynb #blocks-function
+_LONGEST_BLOCK = 8192  # lines
+
+
+def split_lines(chunks: Iterable[str]) -> Iterator[tuple[list[str], bool]]:
+    """Blocks of lines without their colours, and whether a block is a last line that may have been cut short."""
     chunks = iter(chunks)
     first = next(chunks, "")
-    return (_json_lines if _JSON.search(first, 0, 2**13) else _text_lines)(itertools.chain([first], chunks))
+    split = _json_lines if _JSON.search(first, 0, 2**13) else _text_lines
+    block: list[str] = []
+    size = 0
+    for lines, cut in split(itertools.chain([first], chunks)):
+        if cut or size >= CHUNK or len(block) >= _LONGEST_BLOCK:
+            yield block, False
+            block = []
+            size = 0
+        if cut:
+            yield lines, True
+        else:
+            block += lines
+            size += sum(map(len, lines))
+    if block:
+        yield block, False

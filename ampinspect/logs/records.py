@@ -5,12 +5,15 @@
 # %% ../../nbs/logs/03_records.ipynb #imports
 import functools
 import itertools
+import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of, missing_loss
 from .formats import ENDINGS, ERRORS, NOTICES, SKIP, TRAINERS, WARNING
+from .shapes import by_shape, by_words
+from .stretches import SHORTEST_RUN, Run
 
 # %% ../../nbs/logs/03_records.ipynb #name-function
 _THOUSANDS = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])"
@@ -51,6 +54,7 @@ def _places(template: str, columns: list[Column]) -> Iterator[Column]:
 
 # %% ../../nbs/logs/03_records.ipynb #layout-function
 LINES = {trust: Format("key-value lines", trust=trust) for trust in Trust}
+_UNNAMED = LINES[Trust.UNNAMED]
 
 _PHASE = re.compile(rf"(?<![\w./-])(?:({HELD_OUT})|train|training)(?![\w/-]|\.py)")
 _TRAINS = re.compile(r"(?<![a-z])(?:lr|learning.rate|grad.norm|gnorm)(?![a-z])")
@@ -90,7 +94,7 @@ class _Layout(NamedTuple):
     may_be_heading: bool
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _layout(template: str) -> _Layout | None:
     """The format of such a line, and where its fields are."""
     template = re.sub(r"\|\|?(?:g|grad)\|\|?(?=[ :=]{0,3}#)", ", gnorm", " ".join(template.split()))
@@ -114,15 +118,70 @@ def _layout(template: str) -> _Layout | None:
     return _Layout(LINES[Trust.UNNAMED if unnamed else Trust.COUNTED], columns, names, bool(_HEADING.search(template)))
 
 
-# %% ../../nbs/logs/03_records.ipynb #record-function
-_WORTH_READING = re.compile(r"loss|step|iter|epoch|norm|scale|batch|ppl|perplex|cost|train|%\|")
+# %% ../../nbs/logs/03_records.ipynb #form-function
+_RECORD_WORDS = ("loss", "step", "iter", "epoch", "norm", "scale", "batch", "ppl", "perplex", "cost", "train", "%|")
 _ENDS = 10_000  # characters; of a longer record only so many are read from each end
 
+_Slicer = Callable[[str], tuple[str, ...]]
 
-def _filled(layout: _Layout, texts: list[str]) -> Entry:
+
+class _Form(NamedTuple):
+    template: str  # with `%s` for each digit in a name
+    digits: _Slicer | None
+    numbers: _Slicer
+    has_blanks: bool
+
+
+def _slicer(slices: list[slice]) -> _Slicer:
+    return operator.itemgetter(*slices) if len(slices) > 1 else lambda line: (line[slices[0]],)
+
+
+def _has_record_word(line: str) -> bool:
+    return any(word in line for word in _RECORD_WORDS)
+
+
+def _with_blanks(line: str) -> str:
+    has_word = "null" in line or "none" in line or "n/a" in line or '""' in line or "''" in line
+    return _EMPTY.sub(r"\1∅", line) if has_word else line
+
+
+@by_shape
+def _form(shape: str) -> _Form | None:
+    line = _with_blanks(shape)
+    parts = _VALUE.split(line.replace("#", " ")) if _has_record_word(line) else []
+    if len(parts) < 2:
+        return None
+    ends = list(itertools.accumulate(map(len, parts)))
+    numbers = _slicer(list(map(slice, ends[::2], ends[1::2])))
+    labels = parts[::2]
+    template = "#".join(labels)
+    if "1" not in template:
+        return _Form(template, None, numbers, line != shape)
+    places = [
+        end - len(label) + digit.start()
+        for label, end in zip(labels, ends[::2], strict=True)
+        for digit in re.finditer("1", label)
+    ]
+    digits = _slicer([slice(place, place + 1) for place in places])
+    return _Form(template.replace("%", "%%").replace("1", "%s"), digits, numbers, line != shape)
+
+
+def _split(line: str) -> tuple[str, tuple[str, ...]]:
+    """A line's template and its numbers. Both are empty if it cannot be a record."""
+    form = _form(line)
+    if form is None:
+        return "", ()
+    template, digits, numbers, has_blanks = form
+    if has_blanks:
+        line = _with_blanks(line)
+    return template % digits(line) if digits else template, numbers(line)
+
+
+# %% ../../nbs/logs/03_records.ipynb #record-function
+def _filled(layout: _Layout, texts: Sequence[str]) -> Entry:
     """An entry with the numbers of a line in its fields."""
     entry = Entry(layout.format, "progress", filled=layout.names)
-    is_unnamed = layout.format.trust == Trust.UNNAMED
+    is_unnamed = layout.format is _UNNAMED
     for field, place, name in layout.columns:
         text = texts[place].replace(",", "")
         if text == "∅":
@@ -133,7 +192,7 @@ def _filled(layout: _Layout, texts: list[str]) -> Entry:
     return entry
 
 
-def _note_blanks(entry: Entry, layout: _Layout, texts: list[str]) -> None:
+def _note_blanks(entry: Entry, layout: _Layout, texts: Sequence[str]) -> None:
     entry.filled = [name for name, text in zip(layout.names, texts, strict=True) if text != "∅"]
     empty = [name for field, place, name in layout.columns if field == "loss" and texts[place] == "∅"]
     entry.missing = missing_loss(entry, empty)
@@ -159,17 +218,13 @@ def _without_progress(entry: Entry, has_blank: bool, is_heading: bool) -> Entry 
 def _record(line: str) -> Entry | None:
     if len(line) > 2 * _ENDS:
         line = f"{line[:_ENDS]}, {line[-_ENDS:]}"
-    if "null" in line or "none" in line or "n/a" in line or '""' in line or "''" in line:
-        line = _EMPTY.sub(r"\1∅", line)
-    if not _WORTH_READING.search(line):
-        return None
-    parts = _VALUE.split(line.replace("#", " "))
-    texts = parts[1::2]
-    layout = _layout("#".join(parts[::2])) if texts else None
+    template, texts = _split(line)
+    layout = _layout(template) if texts else None
     if layout is None:
         return None
     entry = _filled(layout, texts)
-    if "∅" in line:
+    has_blank = "∅" in texts
+    if has_blank:
         _note_blanks(entry, layout, texts)
     if layout.format.finish:
         layout.format.finish(entry, line)
@@ -178,11 +233,49 @@ def _record(line: str) -> Entry | None:
         entry.format = LINES[Trust.UNCOUNTED]
     if entry.loss is not None or entry.grad_norm is not None or (counted and entry.scale is not None):
         return entry
-    return _without_progress(entry, "∅" in parts, layout.may_be_heading and "%|" not in line)
+    return _without_progress(entry, has_blank, layout.may_be_heading and "%|" not in line)
+
+
+# %% ../../nbs/logs/03_records.ipynb #signs-function
+_HEAD = 600  # characters, in which an error must show
+_ALARMING = re.compile(r"nan|inf(?!o)|finite|diverged|invalid|overflow|error|exception")
+_RANK = re.compile(r"(?:rank(?<![a-z_]rank)|default)[ _=:]{0,2}(\d+)|\[\d,(\d{1,6})\]<std|pid=(\d+)|^ {0,4}(\d{1,4}): ")
+_RANK_WORDS = re.compile(r"rank|default|\]<std|pid=|^ {0,4}: ")
+_NOTICE_WORDS = [(re.sub("[0-9]", "", format.word), format) for format in NOTICES]
+_ERROR_WORDS = [(re.sub("[0-9]", "", format.word), format) for format in ERRORS]
+
+
+class Signs(NamedTuple):
+    """What a line may have, going by its words."""
+
+    notices: tuple[Format, ...]
+    errors: tuple[Format, ...]
+    nan: bool  # a word for NaN, anywhere
+    alarming: bool  # a word of a general notice, in its head
+    is_quiet: bool  # none of those
+    record: bool
+    rank: bool
+
+
+@by_words
+def signs_of(words: str) -> Signs:
+    head = words[:_HEAD]
+    notices = tuple(format for word, format in _NOTICE_WORDS if word in words)
+    errors = tuple(format for word, format in _ERROR_WORDS if word in head)
+    nan = "nan" in words or "diverged" in words or "inf" in words.replace("info", "") or "finite" in words
+    alarming = bool(_ALARMING.search(head))
+    is_quiet = not (notices or errors or nan or alarming)
+    record = _has_record_word(words)
+    return Signs(notices, errors, nan, alarming, is_quiet, record, bool(_RANK_WORDS.search(words, 0, 160)))
+
+
+def rank_in(line: str) -> str | None:
+    """The rank that a line names, as `torchrun`, `mpirun`, Ray and `srun` write it."""
+    match = _RANK.search(line, 0, 160)
+    return match[match.lastindex or 0] if match else None
 
 
 # %% ../../nbs/logs/03_records.ipynb #line-function
-_ALARMING = re.compile(r"nan|inf(?!o)|finite|diverged|invalid|overflow|error|exception")
 _NAN_WORD = re.compile(r"\b(?:nans?|inf|diverged|(?:non-?|in)finite)\b")
 _PATH = r"(?<![\w.@/\\-])(?=[/\\]|[\w.@/\\-]{1,200}?(?:(?<=\w)\.[a-z]|@|[/\\-][\w.]{1,99}[/\\-]))"  # or a dotted name
 _NAME_ERROR = r"(?:import|name|attribute|key|\bos|permission|notfound)error: .*|argument '\w+"
@@ -205,38 +298,82 @@ def _notice(format: Format, match: re.Match[str], quote: str) -> Entry:
     return entry
 
 
-def _may_follow(format: Format, earlier: Iterable[str]) -> bool:
-    return not format.after or any(re.search(format.after, text) for text in earlier)
+def _without_nan_names(line: str) -> str:
+    return _SYMBOL.sub(lambda symbol: _NAN_WORD.sub(lambda word: word[0].upper(), symbol[0]), line)
 
 
-def _general_entry(line: str, original: str, earlier: Iterable[str]) -> Entry | None:
+@by_shape
+def _has_nan_name(line: str) -> bool:
+    return bool(_NAN_WORD.search(line)) and _without_nan_names(line) != line
+
+
+@by_shape
+def _alarms(head: str) -> list[Format]:
+    """The general notices that a line of this shape may be."""
+    formats = (*ENDINGS, SKIP, WARNING) if _ALARMING.search(head) else ()
+    return [format for format in formats if re.match(format.pattern, head)]
+
+
+def _may_follow(format: Format, earlier: Iterable[str], *own: str) -> bool:
+    return not format.after or any(re.search(format.after, text) for text in (*earlier, *own))
+
+
+def _general_entry(line: str, original: str, earlier: Iterable[str], signs: Signs) -> Entry | None:
     record = _record(line)
-    head = line[:600]
-    formats = [error for error in ERRORS if error.word in head and _may_follow(error, earlier)]
-    if _ALARMING.search(head):
+    head = line[:_HEAD]
+    formats = [error for error in signs.errors if error.word in head and _may_follow(error, earlier)]
+    if signs.alarming:
         is_record = record and record.role not in ("heading", "scale", "blank")
-        formats = [*ENDINGS, *formats] if is_record else [*ENDINGS, SKIP, *formats, WARNING]
+        general = [*ENDINGS, *formats] if is_record else [*ENDINGS, SKIP, *formats, WARNING]
+        possible = _alarms(head)
+        formats = [format for format in general if format.word or format in possible]
     if not formats or _ASIDE.match(head):
         return record
     for format in formats:
         # A general pattern looks ahead from the start of the line, so it need not be tried anywhere else.
         match = re.search(format.pattern, head) if format.word else re.match(format.pattern, head)
         if match:
-            return _notice(format, match, original[:600])
+            return _notice(format, match, original[:_HEAD])
     return record
 
 
-def line_entries(original: str, earlier: Iterable[str] = ()) -> list[Entry]:
+def line_entries(original: str, earlier: Iterable[str] = (), signs: Signs | None = None) -> list[Entry]:
     """What a line says, in order. `earlier` has the last few lines before it."""
     line = original.lower()
-    if "nan" in line or "diverged" in line or "inf" in line.replace("info", "") or "finite" in line:
-        line = _SYMBOL.sub(lambda symbol: _NAN_WORD.sub(lambda word: word[0].upper(), symbol[0]), line)
-    formats = [format for format in NOTICES if format.word in line and _may_follow(format, (*earlier, line))]
+    signs = signs or signs_of([line])[0]
+    if signs.is_quiet:
+        record = _record(line) if signs.record else None
+        return [record] if record else []
+    if signs.nan and _has_nan_name(line):
+        line = _without_nan_names(line)
+    formats = [format for format in signs.notices if format.word in line and _may_follow(format, earlier, line)]
     notices = [(match, format) for format in formats for match in re.finditer(format.pattern or format.word, line)]
     entries = []
     end = 0
     for match, format in sorted(notices, key=lambda notice: notice[0].start()):
         entries += [_record(line[end : match.start()]), _notice(format, match, original[slice(*match.span())])]
         end = match.end()
-    entries.append(_record(line[end:]) if entries else _general_entry(line, original, earlier))
+    entries.append(_record(line[end:]) if entries else _general_entry(line, original, earlier, signs))
     return [entry for entry in entries if entry]
+
+
+# %% ../../nbs/logs/03_records.ipynb #runs-function
+def _may_alarm(line: str) -> bool:
+    """Whether a line that is a record may be read as more than that."""
+    return _has_nan_name(line) or any(format in ENDINGS for format in _alarms(line[:_HEAD]))
+
+
+def _numbers(texts: Iterable[str]) -> list[float]:
+    return list(map(float, " ".join(texts).replace(",", "").replace("∅", "nan").split()))
+
+
+def record_runs(lines: list[str], signs: Signs) -> Iterator[Run]:
+    """Cut lines that have these signs, and no word of a notice or an error, into runs."""
+    splits = [
+        _split(line) if len(line) <= _ENDS and (signs.is_quiet or not _may_alarm(line)) else ("", ()) for line in lines
+    ]
+    for template, group in itertools.groupby(splits, operator.itemgetter(0)):
+        rows = [texts for _, texts in group]
+        layout = _layout(template) if template and len(rows) >= SHORTEST_RUN else None
+        columns = layout.columns if layout and layout.format is not _UNNAMED else []
+        yield Run(len(rows), [(field, _numbers(map(operator.itemgetter(place), rows))) for field, place, _ in columns])

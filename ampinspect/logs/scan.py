@@ -9,17 +9,27 @@ import math
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from .entries import NUMBER, Entry, Format, Trust
 from .formats import HUGGING_FACE, TRACEBACK, WARNING
 from .lines import split_lines
-from .records import LINES, line_entries, quoted
+from .records import LINES, Signs, line_entries, quoted, rank_in, record_runs, signs_of
+from .shapes import by_shape
+from .stretches import SHORTEST_RUN, Run, steady_rows, stretch_after
 from .tables import TABLES, Table, tables_under
 
 # %% ../../nbs/logs/05_scan.ipynb #bar-steps
 _BAR = re.compile(r"\d%\|[^|]{0,999}\| {0,8}(\d{1,15})/(\d{1,15}) \[[^\]]{0,60}(?:it/s|s/it)")
 _LABEL = re.compile(r"(?:epoch \d{1,6}|[a-z](?<!info)(?<!error)(?<!warning)(?<!stderr)): {1,8}\d{1,3}%\|")
 _ANY_BAR = Format("", "clock", authority=0)
+
+
+@by_shape
+def _bar_counts(line: str) -> tuple[slice, slice] | None:
+    """Where a bar with no label has its step and its total."""
+    match = None if _LABEL.search(line) else _BAR.search(line)
+    return (slice(*match.span(1)), slice(*match.span(2))) if match else None
 
 
 class _Bars:
@@ -33,41 +43,46 @@ class _Bars:
         self._given = 0  # the step of the last record
         self._stood_still = False  # whether the bar is still at it
 
-    def after(self, entry: Entry) -> Iterator[Entry]:
+    def after(self, entry: Entry) -> list[Entry]:
         needs_step = entry.format is HUGGING_FACE and entry.role == "progress" and entry.step is None
         if self._waiting and needs_step and (self._stood_still or entry.rank != self._waiting.rank):
             self._waiting = entry if entry.nan_loss else self._waiting
-            return  # another rank's copy
+            return []  # another rank's copy
+        entries = []
         if self._waiting:
             self._in_step = False
-            yield from self.flush()
+            entries = self.flush()
         if needs_step:
             self._waiting = entry
             self._stood_still = False
         else:
-            yield entry
+            entries.append(entry)
+        return entries
 
-    def read(self, line: str) -> Iterator[Entry]:
-        if _LABEL.search(line) or not (match := _BAR.search(line)):
-            return
-        step = int(match[1])
-        total = int(match[2])
+    def read(self, line: str) -> list[Entry]:
+        counts = _bar_counts(line)
+        if not counts:
+            return []
+        step = int(line[counts[0]])
+        total = int(line[counts[1]])
+        entries = []
         self._stood_still = step == self._given and total == self._total
         if self._waiting and step not in (0, self._given) and (total == self._total or not self._is_trainers):
             self._total = total
             self._is_trainers = True
             self._given = step
             self._waiting.step = step if self._in_step else None
-            yield from self.flush()
+            entries = self.flush()
         if total == self._total or (total > self._total and not self._is_trainers):
             self._total = total
             self._in_step = True
-            yield Entry(HUGGING_FACE if self._is_trainers else _ANY_BAR, "clock", step)
+            entries.append(Entry(HUGGING_FACE if self._is_trainers else _ANY_BAR, "clock", step))
+        return entries
 
-    def flush(self) -> Iterator[Entry]:
+    def flush(self) -> list[Entry]:
         waiting = self._waiting
         self._waiting = None
-        return filter(None, [waiting])
+        return [waiting] if waiting else []
 
 
 # %% ../../nbs/logs/05_scan.ipynb #cut-short
@@ -126,48 +141,129 @@ class _Traceback:
 
 
 # %% ../../nbs/logs/05_scan.ipynb #line-loop
-_RANK = re.compile(r"(?:rank(?<![a-z_]rank)|default)[ _=:]{0,2}(\d+)|\[\d,(\d{1,6})\]<std|pid=(\d+)|^ {0,4}(\d{1,4}): ")
 _BARE_NAN = re.compile(r"(?:[^a-z]|\d[a-z])*\bnan\b(?![/\\.-](?!nan|inf)[a-z]|@)")
 
 
-def _entries(chunks: Iterable[str]) -> Iterator[Entry]:
-    bars = _Bars()
-    step = 0
-    scale = None
-    header = ""
-    traceback = _Traceback()
-    earlier: deque[str] = deque(maxlen=24)
-    tables: list[Table] = []  # those that the last headers have proposed, then `last_table`
-    last_table: list[Table] = []  # the one that gave the last row
-    for original, cut in split_lines(chunks):
-        line = original.lower()
-        entries = line_entries(original, earlier)
-        for table in tables:
-            if not entries and (entries := table.row(line, cut)):
-                tables = last_table = [table]
-        if not entries and "nan" in line and _BARE_NAN.match(line, 0, 600):  # as a row that does not fit its header
-            entries = [Entry(WARNING, "warning", quote=" ".join(filter(str.isprintable, line[:200].split())))]
-        elif not entries and "%|" in line:
-            yield from bars.read(line)
-        elif not entries and line != header and (proposed := tables_under(line)):
-            header = line
-            tables = (proposed + tables)[:8] + last_table
+class _Context:
+    """Reads each line in the light of those before it."""
+
+    def __init__(self) -> None:
+        self._earlier = deque([""], maxlen=24)
+        self._bars = _Bars()
+        self._traceback = _Traceback()
+        self._step = 0
+        self._scale: float | None = None
+        self._header = ""
+        self._tables: list[Table] = []  # those that the last headers have proposed, then `_last_table`
+        self._last_table: list[Table] = []  # the one that gave the last row
+
+    @property
+    def table(self) -> Table | None:
+        """The table that any row belongs to, until the next header."""
+        return self._tables[0] if self._tables and self._tables == self._last_table else None
+
+    def read(self, original: str, line: str, signs: Signs, cut: bool = False) -> list[Entry]:
+        """The entries that are complete after this line, which is given in lower case too."""
+        ready = []
+        entries = line_entries(original, self._earlier, signs) or self._unnamed(line, cut)
+        if not entries and "%|" in line:
+            ready = self._bars.read(line)
+        elif not entries and signs.record and line != self._header:
+            self._propose(line)
         if cut and entries:
-            entries[-1:] = filter(None, [_without_stump(entries[-1], line, step, scale)])
-        entries = traceback.read(original, entries, earlier[-1] if earlier else "")
-        for entry in entries:
-            step = entry.step or step
-            scale = entry.scale or scale
-            rank = _RANK.search(line, 0, 160)
-            entry.rank = rank and rank[rank.lastindex or 0]
-            yield from bars.after(entry)
-        earlier.append(line[:1000])
-    yield from bars.flush()
-    yield from traceback.end()
+            entries[-1:] = filter(None, [_without_stump(entries[-1], line, self._step, self._scale)])
+        for entry in self._traceback.read(original, entries, self._earlier[-1]):
+            self._step = entry.step or self._step
+            self._scale = entry.scale or self._scale
+            if signs.rank:
+                entry.rank = rank_in(line)
+            ready += self._bars.after(entry)
+        self._earlier.append(line[:1000])
+        return ready
+
+    def _unnamed(self, line: str, cut: bool) -> list[Entry]:
+        for table in self._tables:
+            entries = table.row(line, cut)
+            if entries:
+                self._tables = self._last_table = [table]
+                return entries
+        if "nan" in line and _BARE_NAN.match(line, 0, 600):  # as a row that does not fit its header
+            return [Entry(WARNING, "warning", quote=" ".join(filter(str.isprintable, line[:200].split())))]
+        return []
+
+    def _propose(self, header: str) -> None:
+        proposed = tables_under(header)
+        if proposed:
+            self._header = header
+            self._tables = (proposed + self._tables)[:8] + self._last_table
+
+    def end(self) -> list[Entry]:
+        return self._bars.flush() + self._traceback.end()
+
+
+# %% ../../nbs/logs/05_scan.ipynb #steady-class
+class _Block(NamedTuple):
+    originals: list[str]
+    lines: list[str]  # in lower case
+    signs: list[Signs]
+    cut: bool
+
+
+class _Scanner:
+    """The entries of a log's lines. Once `may_pass_over` is set, some carry a stretch."""
+
+    def __init__(self) -> None:
+        self.may_pass_over = False
+        self._context = _Context()
+
+    def entries(self, chunks: Iterable[str]) -> Iterator[Entry]:
+        for originals, cut in split_lines(chunks):
+            lines = list(map(str.lower, originals))
+            yield from self._entries(_Block(originals, lines, signs_of(lines), cut))
+        yield from self._context.end()
+
+    def _read(self, block: _Block, start: int, end: int) -> Iterator[Entry]:
+        columns = (block.originals[start:end], block.lines[start:end], block.signs[start:end])
+        return itertools.chain.from_iterable(map(self._context.read, *columns, itertools.repeat(block.cut)))
+
+    def _entries(self, block: _Block) -> Iterator[Entry]:
+        done = end = 0
+        for signs, group in itertools.groupby(block.signs):
+            start = end
+            end += len(list(group))
+            if end - start < SHORTEST_RUN or signs.notices or signs.errors or signs.rank:
+                continue
+            yield from self._read(block, done, start)
+            done = start
+            for run in self._runs(block.lines[start:end], signs):
+                yield from self._run_entries(block, done, run)
+                done += run.length
+        yield from self._read(block, done, end)
+
+    def _runs(self, lines: list[str], signs: Signs) -> Iterable[Run]:
+        table = self._context.table
+        if self.may_pass_over and signs.record:
+            return record_runs(lines, signs)
+        return table.runs(lines) if self.may_pass_over and table and signs.is_quiet else []
+
+    def _run_entries(self, block: _Block, start: int, run: Run) -> Iterator[Entry]:
+        done = start
+        for rows in steady_rows(run):
+            before = start + rows.start - 1
+            yield from self._read(block, done, before)
+            entries = list(self._read(block, before, before + 1))
+            stretch = stretch_after(entries[0], run, rows) if len(entries) == 1 else None
+            done = start + (rows.stop if stretch else rows.start)
+            if stretch:
+                entries[0].stretch = stretch
+            yield from entries
+        yield from self._read(block, done, start + run.length)
 
 
 # %% ../../nbs/logs/05_scan.ipynb #scan-function
 _BLOCKS = Format("key-value lines", trust=Trust.COUNTED)
+_PLAIN = set(LINES.values())
+_IN_PARTS = {_BLOCKS, *TABLES}
 
 
 def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -180,7 +276,7 @@ def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
             epoch = epoch if entry.epoch is None else entry.epoch
             seen = set()
             continue
-        if entry.role in ("progress", "blank") and entry.format in LINES.values():
+        if entry.role in ("progress", "blank") and entry.format in _PLAIN:
             if entry.step is not None or not seen.isdisjoint(entry.loss_names):
                 step = None  # the heading was about an earlier record
             seen.update(entry.loss_names if step is not None else ())
@@ -191,28 +287,40 @@ def _under_headings(entries: Iterable[Entry]) -> Iterator[Entry]:
         yield entry
 
 
+def _join(first: Entry, part: Entry) -> None:
+    """Put a later part of a step's record into the first."""
+    names = (*part.loss_names, *first.loss_names) if part.nan_loss else (*first.loss_names, *part.loss_names)
+    for field in ("loss", "grad_norm", "validation", "scale"):
+        value = getattr(part, field)
+        if value is not None:
+            first.put(field, value)
+    first.loss_names = tuple(dict.fromkeys(names))
+    first.values = first.values | part.values
+    first.filled = {*first.filled, *part.filled}
+    first.missing = first.missing if part.missing else ""
+
+
 def scan(chunks: Iterable[str]) -> Iterator[Entry]:
     """The entries of a log, in order."""
     first: Entry | None = None
-    entries = _under_headings(_entries(chunks))
+    scanner = _Scanner()
+    entries = _under_headings(scanner.entries(chunks))
     head = list(itertools.islice(entries, 500))
-    counts = [e for e in head if e.role == "progress" and e.step is not None and e.format in LINES.values()]
+    counts = [e for e in head if e.role == "progress" and e.step is not None and e.format in _PLAIN]
     still = [e.epoch for e in counts if e.step == counts[0].step]  # as Keras' 469/469, which ends every epoch
     stands_still = len(set(still)) > 1 and 2 * len(still) > len(counts)
+    scanner.may_pass_over = not stands_still
     for entry in itertools.chain(head, entries):
-        entry.step = None if stands_still and entry.format in LINES.values() else entry.step
-        is_part = entry.format in (_BLOCKS, *TABLES) and entry.role == "progress" and entry.step is not None
+        if stands_still and entry.format in _PLAIN:
+            entry.step = None
+        is_part = entry.format in _IN_PARTS and entry.role == "progress" and entry.step is not None
         if first and is_part and first.step == entry.step and entry.epoch in (first.epoch, None):
-            names = (*entry.loss_names, *first.loss_names) if entry.nan_loss else (*first.loss_names, *entry.loss_names)
-            for field in ("loss", "grad_norm", "validation", "scale"):
-                value = getattr(entry, field)
-                if value is not None:
-                    first.put(field, value)
-            first.loss_names = tuple(dict.fromkeys(names))
-            first.values = first.values | entry.values
-            first.filled = {*first.filled, *entry.filled}
-            first.missing = first.missing if entry.missing else ""
+            _join(first, entry)
             continue
-        yield from filter(None, [first, None if is_part else entry])
+        if first:
+            yield first
         first = entry if is_part else None
-    yield from filter(None, [first])
+        if not is_part:
+            yield entry
+    if first:
+        yield first

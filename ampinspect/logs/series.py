@@ -5,11 +5,12 @@
 # %% ../../nbs/logs/07_series.ipynb #imports
 import math
 from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..spikes.rule import Jump, Jumps
 from .entries import HELD_OUT_NAME, Entry, Trust
+from .jumps import Place, Spikes
 
 
 # %% ../../nbs/logs/07_series.ipynb #mark-class
@@ -129,34 +130,6 @@ class ScalePath:
             self.drops += 1
 
 
-# %% ../../nbs/logs/07_series.ipynb #spikes-class
-_MOST_LOSSES = 20
-_MOST_SPIKES = 3
-
-
-class Spikes:
-    """The jumps of a log's losses."""
-
-    def __init__(self) -> None:
-        self.first: list[tuple[Mark, Jump]] = []
-        self.count = 0
-        self._jumps: dict[str, Jumps] = {}
-
-    def add(self, entry: Entry, loss: float, at: Mark) -> None:
-        name = "".join(entry.loss_names[:1])
-        if name not in self._jumps:
-            if entry.format.trust == Trust.UNNAMED or len(self._jumps) >= _MOST_LOSSES:
-                return
-            self._jumps[name] = Jumps()
-        jump = self._jumps[name].add(loss)
-        if jump:
-            self.count += 1
-            self.first = [*self.first, (at, jump)][:_MOST_SPIKES]
-
-    def start_again(self) -> None:
-        self._jumps.clear()
-
-
 # %% ../../nbs/logs/07_series.ipynb #losses-class
 _SMALL_LOSS = 0.01  # a loss that was below this may have reached 0 by learning
 _PATIENCE = 50  # records of other losses, after which a NaN one is taken to be over
@@ -192,7 +165,7 @@ class Losses:
     def add(self, entry: Entry, at: Mark, steps: int | None) -> bool:
         """Take a record that covers so many steps, and say whether its loss is NaN."""
         self._follow_values(entry.values)
-        name = "".join(entry.loss_names[:1])
+        name = entry.loss_name
         is_nan = entry.nan_loss
         if is_nan and name and name not in self.gaps and math.isfinite(entry.values.get("loss", math.nan)):
             entry.loss = entry.values["loss"]
@@ -201,7 +174,7 @@ class Losses:
         if entry.grad_norm is not None:
             self._follow_norm(entry, at)
         self.count += is_nan or entry.loss is not None
-        self.several |= len(set(entry.loss_names)) > 1
+        self.several = self.several or len(set(entry.loss_names)) > 1
         zero = entry.loss == 0 and entry.format.zero_is_nan
         if self.zero_since and not zero and entry.loss is not None:
             self.close()
@@ -217,11 +190,23 @@ class Losses:
             self._finite(entry, entry.loss, at, steps)
         return False
 
+    def pass_over(self, entry: Entry, losses: list[float], places: Iterable[Place]) -> None:
+        """Take the losses of the steady stretch that follows an entry."""
+        self.count += len(losses)
+        self._others += len(losses)
+        self.spikes.add(entry, losses, places)
+
     def _follow_values(self, values: dict[str, float]) -> None:
+        gaps = self.gaps
         for name, value in values.items():
-            if name in self.gaps or (name and math.isfinite(value) and len(self.gaps) < 1000):
-                gap, longest = self.gaps.get(name, (0, 0))
-                self.gaps[name] = (0, max(gap, longest)) if math.isfinite(value) else (gap + 1, longest)
+            if name in gaps:
+                gap, longest = gaps[name]
+                if not math.isfinite(value):
+                    gaps[name] = gap + 1, longest
+                elif gap:
+                    gaps[name] = 0, max(gap, longest)
+            elif name and math.isfinite(value) and len(gaps) < 1000:
+                gaps[name] = 0, 0
 
     def _follow_norm(self, entry: Entry, at: Mark) -> None:
         self.last_norm = entry.grad_norm
@@ -229,7 +214,7 @@ class Losses:
         self.bad_norms_since = (self.bad_norms_since or at) if self.bad_norms else None
 
     def _finite(self, entry: Entry, loss: float, at: Mark, steps: int | None) -> None:
-        self.spikes.add(entry, loss, at)
+        self.spikes.add(entry, (loss,), (at,))
         self._others += 1
         if self.nan_since and self.nan_name not in ("", *entry.loss_names) and self._others < _PATIENCE:
             return
@@ -345,17 +330,33 @@ class Point(NamedTuple):
     bad: bool = False  # its loss or its gradient norm is not finite
 
 
+PointFields = tuple[
+    int, int | None, float | None, float | None, float | None, bool, bool
+]  # of a point, quicker to make
+
+
 class Outline:
     """A bounded sample of points."""
 
     def __init__(self, size: int = 2000, end: int = 500) -> None:
         self._size = size
         self._stride = 1
-        self._kept: dict[tuple[int, bool, bool], Point] = {}
-        self._end: deque[Point] = deque(maxlen=end)
+        self._kept: dict[tuple[int, bool, bool], PointFields] = {}
+        self._end: deque[PointFields] = deque(maxlen=end)
 
-    def add(self, point: Point) -> None:
+    def add(self, point: PointFields) -> None:
         self._end.append(point)
+        self._sample(point)
+
+    def extend(self, points: Sequence[PointFields]) -> None:
+        """Add ordinary points whose orders follow each other."""
+        self._end.extend(points)
+        index = 0
+        while index < len(points):
+            self._sample(points[index])
+            index += self._stride - points[index][0] % self._stride
+
+    def _sample(self, point: PointFields) -> None:
         self._keep(point)
         while len(self._kept) > self._size:
             points = self._kept.values()
@@ -364,9 +365,11 @@ class Outline:
             for kept in points:
                 self._keep(kept)
 
-    def _keep(self, point: Point) -> None:
-        self._kept.setdefault((point.order // self._stride, point.overflow, point.bad), point)
+    def _keep(self, point: PointFields) -> None:
+        order, _, _, _, _, overflow, bad = point
+        self._kept.setdefault((order // self._stride, overflow, bad), point)
 
     def points(self) -> list[Point]:
-        by_order = {point.order: point for point in (*self._kept.values(), *self._end)}
+        points = map(Point._make, (*self._kept.values(), *self._end))
+        by_order = {point.order: point for point in points}
         return [by_order[order] for order in sorted(by_order)]

@@ -4,16 +4,18 @@
 
 # %% ../../nbs/logs/08_tally.ipynb #imports
 import copy
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .entries import Entry, Format, Role, Trust
+from .entries import Entry, Format, Role, Stretch, Trust
 from .formats import DEVICE_ASSERT, SKIP, WARNING
+from .jumps import Place
 from .overflows import Overflows, Ranks
 from .records import LINES
-from .series import Gap, Losses, Mark, Outline, Point, ScalePath
+from .series import Gap, Losses, Mark, Outline, Point, PointFields, ScalePath
 
 
 # %% ../../nbs/logs/08_tally.ipynb #clock-class
@@ -53,12 +55,31 @@ class Clock:
             self._epoch = entry.epoch
         return max(0, entry.step - last)
 
-    def point(self, entry: Entry, scale: float | None, nan: bool) -> Point:
+    def point(self, entry: Entry, scale: float | None, nan: bool) -> PointFields:
         """The entry as it is plotted, where `scale` is the exact form of the one that it gives."""
         step = entry.step + self.earlier_epochs if entry.step is not None and entry.step == self.step else None
         scale = None if entry.scale is None else scale
         loss = math.nan if nan else entry.loss
-        return Point(self.entries, step, scale, loss, entry.grad_norm, bool(entry.skipped), nan or entry.bad_norm)
+        return self.entries, step, scale, loss, entry.grad_norm, bool(entry.skipped), nan or entry.bad_norm
+
+    def places(self, entry: Entry, stretch: Stretch) -> Iterable[Place]:
+        """The marks of the stretch that follows an entry."""
+        epochs = stretch.epochs or itertools.repeat(entry.epoch)
+        return zip(stretch.steps, epochs, itertools.count(self.records + 1), itertools.count(self.entries + 1))
+
+    def points(self, stretch: Stretch, scale: float | None) -> list[PointFields]:
+        """The stretch as it is plotted."""
+        orders = itertools.count(self.entries + 1)
+        steps = map(self.earlier_epochs.__add__, stretch.steps)
+        norms = stretch.norms or itertools.repeat(None)
+        no = itertools.repeat(False)
+        return list(zip(orders, steps, itertools.repeat(scale), stretch.losses, norms, no, no, strict=False))
+
+    def pass_over(self, stretch: Stretch) -> None:
+        self.step = stretch.steps[-1]
+        self.records += len(stretch.steps)
+        self.entries += len(stretch.steps)
+        self.ticks += len(stretch.steps)
 
 
 # %% ../../nbs/logs/08_tally.ipynb #repeats-class
@@ -249,6 +270,16 @@ class Tally:
         if entry.validation is not None:
             is_step_line = entry.role == "progress" and entry.epoch is None and entry.format in LINES.values()
             self.losses.validate(entry.validation, self.clock.mark(), placeholder=is_step_line)
+        if entry.stretch:
+            self._pass_over(entry, entry.stretch)
+
+    def _pass_over(self, entry: Entry, stretch: Stretch) -> None:
+        """Count steady records. All else that they would change, the entries after them change again."""
+        clock = self.clock
+        self.overflows.every_step &= stretch.steps[-1] - (clock.step or 0) == len(stretch.steps)
+        self.losses.pass_over(entry, stretch.losses, clock.places(entry, stretch))
+        self.outline.extend(clock.points(stretch, None if entry.scale is None else self.scales.last))
+        clock.pass_over(stretch)
 
     def _blank(self, entry: Entry) -> None:
         if entry.values.keys() & self.losses.gaps:  # one whose loss never had a value may be a setting
@@ -345,7 +376,8 @@ def tally_of(entries: Iterable[Entry]) -> Tally:
                 tally.add(entry)
             elif entry.format.trust < tally.trust and (entry.nan_loss or entry.bad_norm):
                 tally.add(Entry(WARNING, "warning", quote="a non-finite value in a line of another format"))
-        while any(map(has_records, tallies[1:])):
+        while len(tallies) > 1 and any(map(has_records, tallies[1:])):
             del tallies[0]
     tallies[0].losses.close()
+    tallies[0].losses.spikes.catch_up()
     return tallies[0]

@@ -42,6 +42,12 @@ class Stretch(NamedTuple):
     losses: list[float]
     norms: list[float]
 
+    def epoch(self, row: int, otherwise: float | None) -> float | None:
+        return self.epochs[row] if self.epochs else otherwise
+
+    def norm(self, row: int) -> float | None:
+        return self.norms[row] if self.norms else None
+
 
 @dataclass(slots=True)
 class Entry:
@@ -191,3 +197,17 @@ def missing_loss(entry: Entry, empty: Sequence[str]) -> str:
             has_another_total = any(re.fullmatch(_TOTAL, other[-100:]) for other in entry.loss_names)
             return "" if has_another_total else name
     return empty[0] if empty and entry.loss is None else ""
+
+
+# %% ../../nbs/logs/01_entries.ipynb #mark-class
+class Mark(NamedTuple):
+    """A place in a log. `record` counts its progress lines from 1, and `order` all its entries."""
+
+    step: int | None = None
+    epoch: float | None = None
+    record: int = 0
+    order: int = 0
+
+    def __str__(self) -> str:
+        place = f"record {self.record:,}" if self.step is None else f"step {self.step:,}"
+        return place + ("" if self.epoch is None else f" (epoch {self.epoch:.4g})")

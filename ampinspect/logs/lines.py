@@ -16,7 +16,7 @@ import chardet
 from xopen import xopen
 
 from ..errors import FileError
-from .shapes import by_shape
+from .shapes import ByShape
 
 # %% ../../nbs/logs/00_lines.ipynb #decode
 CHUNK = 2**18
@@ -117,13 +117,13 @@ def _at_message_starts(line: str) -> list[str]:
     return _cut(line, [match.start() for match in re.finditer(pattern, line)]) if pattern else [line]
 
 
-@by_shape
+@ByShape
 def _bar_edges(line: str) -> list[int]:
     return [match.end() for match in _BAR_EDGE.finditer(line)]
 
 
 def _at_bar_edges(line: str) -> list[str]:
-    edges = _bar_edges(line) if "it/s" in line or "s/it" in line else None
+    edges = _bar_edges.of(line) if "it/s" in line or "s/it" in line else None
     return _cut(line, edges) if edges else [line]
 
 

@@ -5,15 +5,14 @@
 # %% ../../nbs/logs/03_records.ipynb #imports
 import functools
 import itertools
-import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of, missing_loss
 from .formats import ENDINGS, ERRORS, NOTICES, SKIP, TRAINERS, WARNING
-from .shapes import by_shape, by_words
-from .stretches import SHORTEST_RUN, Run
+from .shapes import ByShape, ByWords, Slicer, slicer
+from .stretches import Plan, Run, plan_of, runs_in
 
 # %% ../../nbs/logs/03_records.ipynb #name-function
 _THOUSANDS = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])"
@@ -55,6 +54,7 @@ def _places(template: str, columns: list[Column]) -> Iterator[Column]:
 # %% ../../nbs/logs/03_records.ipynb #layout-function
 LINES = {trust: Format("key-value lines", trust=trust) for trust in Trust}
 _UNNAMED = LINES[Trust.UNNAMED]
+_COUNTED = LINES[Trust.COUNTED]
 
 _PHASE = re.compile(rf"(?<![\w./-])(?:({HELD_OUT})|train|training)(?![\w/-]|\.py)")
 _TRAINS = re.compile(r"(?<![a-z])(?:lr|learning.rate|grad.norm|gnorm)(?![a-z])")
@@ -115,25 +115,17 @@ def _layout(template: str) -> _Layout | None:
     counted = any(field in ("step", "epoch") for field, _, _ in columns)
     if _PROSE.search(template) or (not counted and (unnamed or template.count(" = ") == 1)):  # or source code
         return None
-    return _Layout(LINES[Trust.UNNAMED if unnamed else Trust.COUNTED], columns, names, bool(_HEADING.search(template)))
+    may_be_heading = "%|" not in template and bool(_HEADING.search(template))
+    if not may_be_heading and all(field in ("step", "epoch") for field, _, _ in columns):
+        return None
+    return _Layout(LINES[Trust.UNNAMED if unnamed else Trust.COUNTED], columns, names, may_be_heading)
 
 
 # %% ../../nbs/logs/03_records.ipynb #form-function
 _RECORD_WORDS = ("loss", "step", "iter", "epoch", "norm", "scale", "batch", "ppl", "perplex", "cost", "train", "%|")
 _ENDS = 10_000  # characters; of a longer record only so many are read from each end
 
-_Slicer = Callable[[str], tuple[str, ...]]
-
-
-class _Form(NamedTuple):
-    template: str  # with `%s` for each digit in a name
-    digits: _Slicer | None
-    numbers: _Slicer
-    has_blanks: bool
-
-
-def _slicer(slices: list[slice]) -> _Slicer:
-    return operator.itemgetter(*slices) if len(slices) > 1 else lambda line: (line[slices[0]],)
+_PADDING = re.compile(r"  +#")
 
 
 def _has_record_word(line: str) -> bool:
@@ -145,36 +137,41 @@ def _with_blanks(line: str) -> str:
     return _EMPTY.sub(r"\1∅", line) if has_word else line
 
 
-@by_shape
+class _Form:
+    """Where the lines of one shape have their numbers."""
+
+    def __init__(self, shape: str, parts: list[str], has_blanks: bool) -> None:
+        self.shape = shape
+        self.has_blanks = has_blanks
+        self.plans: dict[str, Plan | None] = {}  # for the last template
+        self._ends = list(itertools.accumulate(map(len, parts)))
+        self._template = _PADDING.sub(" #", "#".join(parts[::2]))
+        self._digits: Slicer | None = None
+        if "1" in self._template:
+            labels = zip(parts[::2], [0, *self._ends[1::2]], strict=True)
+            places = [
+                start + digit.start() for label, start in labels if "1" in label for digit in re.finditer("1", label)
+            ]
+            self._digits = slicer([slice(place, place + 1) for place in places])
+            self._template = self._template.replace("%", "%%").replace("1", "%s")
+
+    def template(self, line: str) -> str:
+        return self._template % self._digits(line) if self._digits else self._template
+
+    def place(self, number: int) -> slice:
+        return slice(self._ends[2 * number], self._ends[2 * number + 1])
+
+    @functools.cached_property
+    def numbers(self) -> Slicer:
+        return slicer(list(map(slice, self._ends[::2], self._ends[1::2])))
+
+
+@ByShape
 def _form(shape: str) -> _Form | None:
+    """`None` for a line that cannot be a record."""
     line = _with_blanks(shape)
     parts = _VALUE.split(line.replace("#", " ")) if _has_record_word(line) else []
-    if len(parts) < 2:
-        return None
-    ends = list(itertools.accumulate(map(len, parts)))
-    numbers = _slicer(list(map(slice, ends[::2], ends[1::2])))
-    labels = parts[::2]
-    template = "#".join(labels)
-    if "1" not in template:
-        return _Form(template, None, numbers, line != shape)
-    places = [
-        end - len(label) + digit.start()
-        for label, end in zip(labels, ends[::2], strict=True)
-        for digit in re.finditer("1", label)
-    ]
-    digits = _slicer([slice(place, place + 1) for place in places])
-    return _Form(template.replace("%", "%%").replace("1", "%s"), digits, numbers, line != shape)
-
-
-def _split(line: str) -> tuple[str, tuple[str, ...]]:
-    """A line's template and its numbers. Both are empty if it cannot be a record."""
-    form = _form(line)
-    if form is None:
-        return "", ()
-    template, digits, numbers, has_blanks = form
-    if has_blanks:
-        line = _with_blanks(line)
-    return template % digits(line) if digits else template, numbers(line)
+    return _Form(shape, parts, line != shape) if len(parts) > 1 else None
 
 
 # %% ../../nbs/logs/03_records.ipynb #record-function
@@ -218,10 +215,15 @@ def _without_progress(entry: Entry, has_blank: bool, is_heading: bool) -> Entry 
 def _record(line: str) -> Entry | None:
     if len(line) > 2 * _ENDS:
         line = f"{line[:_ENDS]}, {line[-_ENDS:]}"
-    template, texts = _split(line)
-    layout = _layout(template) if texts else None
+    form = _form.of(line)
+    if form is None:
+        return None
+    if form.has_blanks:
+        line = _with_blanks(line)
+    layout = _layout(form.template(line))
     if layout is None:
         return None
+    texts = form.numbers(line)
     entry = _filled(layout, texts)
     has_blank = "∅" in texts
     if has_blank:
@@ -229,11 +231,11 @@ def _record(line: str) -> Entry | None:
     if layout.format.finish:
         layout.format.finish(entry, line)
     counted = entry.step is not None or entry.epoch is not None
-    if not counted and layout.format.trust == Trust.COUNTED:
+    if not counted and layout.format is _COUNTED:
         entry.format = LINES[Trust.UNCOUNTED]
     if entry.loss is not None or entry.grad_norm is not None or (counted and entry.scale is not None):
         return entry
-    return _without_progress(entry, has_blank, layout.may_be_heading and "%|" not in line)
+    return _without_progress(entry, has_blank, layout.may_be_heading)
 
 
 # %% ../../nbs/logs/03_records.ipynb #signs-function
@@ -257,8 +259,7 @@ class Signs(NamedTuple):
     rank: bool
 
 
-@by_words
-def signs_of(words: str) -> Signs:
+def _signs(words: str) -> Signs:
     head = words[:_HEAD]
     notices = tuple(format for word, format in _NOTICE_WORDS if word in words)
     errors = tuple(format for word, format in _ERROR_WORDS if word in head)
@@ -267,6 +268,9 @@ def signs_of(words: str) -> Signs:
     is_quiet = not (notices or errors or nan or alarming)
     record = _has_record_word(words)
     return Signs(notices, errors, nan, alarming, is_quiet, record, bool(_RANK_WORDS.search(words, 0, 160)))
+
+
+SIGNS = ByWords(_signs)
 
 
 def rank_in(line: str) -> str | None:
@@ -302,12 +306,12 @@ def _without_nan_names(line: str) -> str:
     return _SYMBOL.sub(lambda symbol: _NAN_WORD.sub(lambda word: word[0].upper(), symbol[0]), line)
 
 
-@by_shape
+@ByShape
 def _has_nan_name(line: str) -> bool:
     return bool(_NAN_WORD.search(line)) and _without_nan_names(line) != line
 
 
-@by_shape
+@ByShape
 def _alarms(head: str) -> list[Format]:
     """The general notices that a line of this shape may be."""
     formats = (*ENDINGS, SKIP, WARNING) if _ALARMING.search(head) else ()
@@ -325,7 +329,7 @@ def _general_entry(line: str, original: str, earlier: Iterable[str], signs: Sign
     if signs.alarming:
         is_record = record and record.role not in ("heading", "scale", "blank")
         general = [*ENDINGS, *formats] if is_record else [*ENDINGS, SKIP, *formats, WARNING]
-        possible = _alarms(head)
+        possible = _alarms.of(head)
         formats = [format for format in general if format.word or format in possible]
     if not formats or _ASIDE.match(head):
         return record
@@ -340,11 +344,11 @@ def _general_entry(line: str, original: str, earlier: Iterable[str], signs: Sign
 def line_entries(original: str, earlier: Iterable[str] = (), signs: Signs | None = None) -> list[Entry]:
     """What a line says, in order. `earlier` has the last few lines before it."""
     line = original.lower()
-    signs = signs or signs_of([line])[0]
+    signs = signs or SIGNS.of(line)
     if signs.is_quiet:
         record = _record(line) if signs.record else None
         return [record] if record else []
-    if signs.nan and _has_nan_name(line):
+    if signs.nan and _has_nan_name.of(line):
         line = _without_nan_names(line)
     formats = [format for format in signs.notices if format.word in line and _may_follow(format, earlier, line)]
     notices = [(match, format) for format in formats for match in re.finditer(format.pattern or format.word, line)]
@@ -358,22 +362,28 @@ def line_entries(original: str, earlier: Iterable[str] = (), signs: Signs | None
 
 
 # %% ../../nbs/logs/03_records.ipynb #runs-function
-def _may_alarm(line: str) -> bool:
-    """Whether a line that is a record may be read as more than that."""
-    return _has_nan_name(line) or any(format in ENDINGS for format in _alarms(line[:_HEAD]))
+def _plan(form: _Form, template: str) -> Plan | None:
+    shape = form.shape
+    layout = _layout(template)
+    if layout is None or layout.format is _UNNAMED:  # whose loss depends on how its numbers are written
+        return None
+    if SIGNS.of(shape).is_quiet or not (_has_nan_name.of(shape) or set(_alarms.of(shape[:_HEAD])) & set(ENDINGS)):
+        return plan_of(template, shape, [(field, form.place(place)) for field, place, _ in layout.columns])
+    return None
 
 
-def _numbers(texts: Iterable[str]) -> list[float]:
-    return list(map(float, " ".join(texts).replace(",", "").replace("∅", "nan").split()))
+def _plans(lines: list[str]) -> Iterator[Plan | None]:
+    for line, form in zip(lines, _form.of_each(lines), strict=True):
+        if form is None or form.has_blanks:
+            yield None
+            continue
+        template = form.template(line)
+        if template not in form.plans:
+            form.plans = {template: _plan(form, template)}
+        yield form.plans[template]
 
 
-def record_runs(lines: list[str], signs: Signs) -> Iterator[Run]:
-    """Cut lines that have these signs, and no word of a notice or an error, into runs."""
-    splits = [
-        _split(line) if len(line) <= _ENDS and (signs.is_quiet or not _may_alarm(line)) else ("", ()) for line in lines
-    ]
-    for template, group in itertools.groupby(splits, operator.itemgetter(0)):
-        rows = [texts for _, texts in group]
-        layout = _layout(template) if template and len(rows) >= SHORTEST_RUN else None
-        columns = layout.columns if layout and layout.format is not _UNNAMED else []
-        yield Run(len(rows), [(field, _numbers(map(operator.itemgetter(place), rows))) for field, place, _ in columns])
+def record_runs(lines: list[str]) -> Iterator[Run]:
+    """The runs among lines that have no word of a trainer's notice or of an error."""
+    is_whole = max(map(len, lines)) <= 2 * _ENDS
+    return runs_in(lines, list(_plans(lines)) if is_whole else [], comma="")

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from .entries import NUMBER, Entry, Format, Trust
 from .formats import HUGGING_FACE, TRACEBACK, WARNING
 from .lines import split_lines
-from .records import LINES, Signs, line_entries, quoted, rank_in, record_runs, signs_of
-from .shapes import by_shape
+from .records import LINES, SIGNS, Signs, line_entries, quoted, rank_in, record_runs
+from .shapes import ByShape
 from .stretches import SHORTEST_RUN, Run, steady_rows, stretch_after
 from .tables import TABLES, Table, tables_under
 
@@ -25,7 +25,7 @@ _LABEL = re.compile(r"(?:epoch \d{1,6}|[a-z](?<!info)(?<!error)(?<!warning)(?<!s
 _ANY_BAR = Format("", "clock", authority=0)
 
 
-@by_shape
+@ByShape
 def _bar_counts(line: str) -> tuple[slice, slice] | None:
     """Where a bar with no label has its step and its total."""
     match = None if _LABEL.search(line) else _BAR.search(line)
@@ -60,7 +60,7 @@ class _Bars:
         return entries
 
     def read(self, line: str) -> list[Entry]:
-        counts = _bar_counts(line)
+        counts = _bar_counts.of(line)
         if not counts:
             return []
         step = int(line[counts[0]])
@@ -219,7 +219,7 @@ class _Scanner:
     def entries(self, chunks: Iterable[str]) -> Iterator[Entry]:
         for originals, cut in split_lines(chunks):
             lines = list(map(str.lower, originals))
-            yield from self._entries(_Block(originals, lines, signs_of(lines), cut))
+            yield from self._entries(_Block(originals, lines, SIGNS.of_each(lines), cut))
         yield from self._context.end()
 
     def _read(self, block: _Block, start: int, end: int) -> Iterator[Entry]:
@@ -231,33 +231,33 @@ class _Scanner:
         for signs, group in itertools.groupby(block.signs):
             start = end
             end += len(list(group))
-            if end - start < SHORTEST_RUN or signs.notices or signs.errors or signs.rank:
-                continue
-            yield from self._read(block, done, start)
-            done = start
-            for run in self._runs(block.lines[start:end], signs):
-                yield from self._run_entries(block, done, run)
-                done += run.length
+            if end - start >= SHORTEST_RUN and not (signs.notices or signs.errors or signs.rank):
+                yield from self._read(block, done, start)
+                yield from self._alike(block, start, end)
+                done = end
+        yield from self._read(block, done, end)
+
+    def _alike(self, block: _Block, start: int, end: int) -> Iterator[Entry]:
+        """The entries of lines that have the same signs."""
+        done = start
+        for run in self._runs(block.lines[start:end], block.signs[start]):
+            for rows in steady_rows(run):
+                carrier = start + run.start + rows.start - 1
+                yield from self._read(block, done, carrier)
+                entries = list(self._read(block, carrier, carrier + 1))
+                stretch = stretch_after(entries[0], run, rows) if len(entries) == 1 else None
+                done = carrier + 1
+                if stretch:
+                    entries[0].stretch = stretch
+                    done += len(stretch.steps)
+                yield from entries
         yield from self._read(block, done, end)
 
     def _runs(self, lines: list[str], signs: Signs) -> Iterable[Run]:
         table = self._context.table
         if self.may_pass_over and signs.record:
-            return record_runs(lines, signs)
+            return record_runs(lines)
         return table.runs(lines) if self.may_pass_over and table and signs.is_quiet else []
-
-    def _run_entries(self, block: _Block, start: int, run: Run) -> Iterator[Entry]:
-        done = start
-        for rows in steady_rows(run):
-            before = start + rows.start - 1
-            yield from self._read(block, done, before)
-            entries = list(self._read(block, before, before + 1))
-            stretch = stretch_after(entries[0], run, rows) if len(entries) == 1 else None
-            done = start + (rows.stop if stretch else rows.start)
-            if stretch:
-                entries[0].stretch = stretch
-            yield from entries
-        yield from self._read(block, done, start + run.length)
 
 
 # %% ../../nbs/logs/05_scan.ipynb #scan-function

@@ -6,61 +6,107 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .entries import LARGEST_COUNT, LARGEST_SIZE, Entry, Stretch
+from .shapes import Slicer, slicer
+
+# %% ../../nbs/logs/11_stretches.ipynb #plan-function
+_UNFOLLOWED = ("other", "validation")
+_MAY_VARY = ("step", "epoch", "loss", "grad_norm")  # of each, only the best source is followed
+
+
+class Plan(NamedTuple):
+    kind: Hashable  # equal for lines that are read in the same way
+    fields: tuple[str, ...]
+    numbers: Slicer
+
+
+def _is_finite(shape: str) -> bool:
+    """Whether every number of this shape is. An exponent of three digits may overflow."""
+    return shape[-1] in "1.," and not shape.endswith(("e111", "e+111"))
+
+
+def plan_of(kind: Hashable, shape: str, places: Iterable[tuple[str, slice]]) -> Plan | None:
+    """The plan for a shape that has numbers for these fields, the best first. `None` if it cannot be steady."""
+    fields: list[str] = []
+    kept = []
+    for field, place in places:
+        if not _is_finite(shape[place]):
+            return None
+        if field not in _UNFOLLOWED and not (field in _MAY_VARY and field in fields):
+            fields.append(field)
+            kept.append(place)
+    return Plan(kind, tuple(fields), slicer(kept)) if "step" in fields and "loss" in fields else None
+
 
 # %% ../../nbs/logs/11_stretches.ipynb #run-class
-EDGE = 32  # records; more than the tally or the scanner remembers of the latest ones
-SHORTEST_RUN = 3 * EDGE
+# The records of a steady part that still become entries.
+_HEAD = 24  # the 16 that may be repeats, and then enough good steps to end a burst; and all the lines that a notice looks back on
+_TAIL = 2  # the last good record, and the one before it
+SHORTEST_RUN = 2 * _HEAD
 
 
 class Run(NamedTuple):
-    length: int  # lines
-    columns: list[tuple[str, list[float]]]  # as a layout orders them, by field; none if they cannot all be read
+    start: int  # its first line
+    columns: list[tuple[str, list[float]]]
 
     def column(self, field: str) -> list[float]:
-        """The best source of a field, or nothing."""
         return next((values for name, values in self.columns if name == field), [])
 
 
+def runs_in(lines: Sequence[str], plans: Sequence[Plan | None], comma: str) -> Iterator[Run]:
+    """The runs that are worth a look. `comma` is what stands for a comma in a number that `float` can read."""
+    end = 0
+    for _, group in itertools.groupby(plans, lambda plan: plan and plan.kind):
+        start = end
+        alike = list(group)
+        end += len(alike)
+        if alike[0] and len(alike) >= SHORTEST_RUN:
+            texts = [
+                text for plan, line in zip(alike, lines[start:end], strict=True) if plan for text in plan.numbers(line)
+            ]
+            numbers = _floats(texts, comma)
+            fields = alike[0].fields
+            yield Run(start, [(field, numbers[index :: len(fields)]) for index, field in enumerate(fields)])
+
+
+def _floats(texts: list[str], comma: str) -> list[float]:
+    joined = " ".join(texts)
+    return list(map(float, joined.replace(",", comma).split() if "," in joined else texts))
+
+
 # %% ../../nbs/logs/11_stretches.ipynb #breaks-functions
-_MAY_VARY = ("step", "epoch", "loss", "grad_norm", "validation", "other")
+def _changes(values: Sequence[object]) -> Iterator[int]:
+    """The places at which a value differs from the one before."""
+    return itertools.compress(itertools.count(1), map(operator.ne, values, values[1:]))
 
 
-def _odd_rows(run: Run) -> Iterator[int]:
-    """The records that are never steady."""
+def _breaks(run: Run) -> set[int]:
+    """The rows that do not go on steadily from the one before."""
     steps = run.column("step")
-    tests: list[Iterable[object]] = [map(float.is_integer, steps), run.column("loss")]
-    tests += [map(math.isfinite, values) for _, values in run.columns if not math.isfinite(sum(values))]
-    for test in tests:
-        yield from itertools.compress(itertools.count(), map(operator.not_, test))
-
-
-def _changes(run: Run) -> Iterator[int]:
-    """The records that do not go on from the one before."""
-    steps = run.column("step")
-    constants = [values for field, values in run.columns if field not in _MAY_VARY]
-    constants.append([epoch // 1 for epoch in run.column("epoch")])
-    yield from itertools.compress(itertools.count(1), map(operator.ge, steps, steps[1:]))
-    for values in constants:
-        yield from itertools.compress(itertools.count(1), map(operator.ne, values, values[1:]))
+    breaks = {0, len(steps)}
+    breaks.update(itertools.compress(itertools.count(1), map(operator.ge, steps, steps[1:])))
+    breaks.update(_changes(list(map(math.floor, run.column("epoch")))))
+    for field, values in run.columns:
+        if field not in _MAY_VARY:
+            breaks.update(_changes(values))
+    for is_ordinary in (map(float.is_integer, steps), run.column("loss")):
+        for row in itertools.compress(itertools.count(), map(operator.not_, is_ordinary)):
+            breaks.update([row, row + 1])
+    return breaks
 
 
 def steady_rows(run: Run) -> Iterator[slice]:
     """The rows of a run that need not become entries."""
     steps = run.column("step")
     epochs = run.column("epoch")
-    if not (steps and run.column("loss")):
-        return
-    odd = set(_odd_rows(run))
-    breaks = {0, run.length, *_changes(run), *odd, *(row + 1 for row in odd)}
-    for start, end in itertools.pairwise(sorted(breaks)):
-        steps_count = 0 <= steps[start] and steps[end - 1] < LARGEST_COUNT
-        epochs_count = not epochs or 0 <= epochs[start] < LARGEST_SIZE
-        if end - start > 2 * EDGE and steps_count and epochs_count:
-            yield slice(start + EDGE, end - EDGE)
+    for start, end in itertools.pairwise(sorted(_breaks(run))):
+        has_steps = steps[start] >= 0 and steps[end - 1] < LARGEST_COUNT
+        has_epochs = not epochs or 0 <= epochs[start] < LARGEST_SIZE
+        if end - start > _HEAD + _TAIL and has_steps and has_epochs:
+            yield slice(start + _HEAD, end - _TAIL)
 
 
 # %% ../../nbs/logs/11_stretches.ipynb #stretch-function
@@ -73,7 +119,7 @@ def stretch_after(entry: Entry, run: Run, rows: slice) -> Stretch | None:
     steps = run.column("step")
     offset = entry.step - int(steps[rows.start - 1])  # some formats add the steps of earlier epochs
     return Stretch(
-        [int(step) + offset for step in steps[rows]],
+        [math.floor(step) + offset for step in steps[rows]],
         [] if entry.epoch is None else run.column("epoch")[rows],
         run.column("loss")[rows],
         run.column("grad_norm")[rows],

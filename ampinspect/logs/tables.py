@@ -11,13 +11,13 @@ import math
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import FileError, some_of
 from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of, missing_loss
-from .shapes import shapes_of
-from .stretches import SHORTEST_RUN, Run
+from .shapes import ByShape
+from .stretches import Plan, Run, plan_of, runs_in
 
 # %% ../../nbs/logs/04_tables.ipynb #layout-function
 _TABLE = Format("metrics table", trust=Trust.COUNTED)
@@ -45,62 +45,44 @@ def _with_role(entry: Entry) -> Entry:
     return entry
 
 
-# %% ../../nbs/logs/04_tables.ipynb #columns-functions
-_EMPTY = {"", "na", "n/a", "none", "null"}  # as NaN may be written
-_BARE = re.compile(NUMBER, re.ASCII)  # which `float` reads as it is
-
-
-def _with_same_gaps(columns: list[list[str]]) -> Iterator[list[list[str]]]:
-    """Cut the columns wherever a cell is empty and the one above it is not, or the reverse."""
-    breaks = {0, len(columns[0])}
-    for cells in columns:
-        if not _EMPTY.isdisjoint(cells):
-            gaps = list(map(_EMPTY.__contains__, cells))
-            breaks.update(itertools.compress(itertools.count(1), map(operator.ne, gaps, gaps[1:])))
-    for start, end in itertools.pairwise(sorted(breaks)):
-        yield [cells[start:end] for cells in columns]
-
-
-def _bare_numbers(cells: list[str], shapes: set[str], decimal: str) -> list[float]:
-    """The numbers in cells of these shapes, or nothing if any cell has more than a number."""
-    marks = str.maketrans(f"{decimal}.", f".{decimal}")
-    if not all(_BARE.fullmatch(shape.translate(marks)) for shape in shapes):
-        return []
-    return list(map(float, cells if decimal == "." else "\n".join(cells).translate(marks).split()))
-
-
 # %% ../../nbs/logs/04_tables.ipynb #table-class
 _CELL = re.compile(rf"(?:tensor\()?({NUMBER})(?:/\d+|\.|\)|,device=.*)?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?:\.\d{3})+")
 _KEY = re.compile(r"\d[\d., ]*(?:/\d+|e[-+]?\d+)?|nan|inf")  # what marks a line as a row
 _COUNTS = ("step", "epoch", "scale")  # may well be whole thousands
+_EMPTY = {"", "na", "n/a", "none", "null"}  # as NaN may be written
 _NO_VALUE = re.compile(r"-*|n/?a|none|null|nolog|\.\.\.")
 _WORDS = re.compile(r"(?:(?:train|training|val|valid|validation|global|grad|learning|loss(?= scale)) )?\S+")
 
 
+_BARE = {mark: re.compile(NUMBER.replace(r"\.", re.escape(mark)), re.ASCII) for mark in ".,"}
 _MARK = re.compile(r"[.,](?=\d)")
 _THOUSANDS_MARK = re.compile(r",(?=\d)")
 _BAR = re.compile(r": +\d+%.*")
 _PADDING = " \t*`"
 
 
-def _rows(lines: list[str], separator: str) -> list[list[str]]:
-    """The cells of each line, with their padding. There are fewer rows than lines if the quotes do not pair up."""
+def _cells(line: str, separator: str) -> list[str]:
     if separator == " ":
-        return [_BAR.sub("", line).replace("no log", "-").split() for line in lines]  # YOLO's row is the label of a bar
+        return _BAR.sub("", line).replace("no log", "-").split()  # YOLO's row is the label of a bar
     try:
-        return list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+        return [cell.strip(_PADDING) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     except csv.Error:
         return []
 
 
-def _stripped(cells: Iterable[str], separator: str) -> list[str]:
-    return list(cells if separator == " " else map(str.strip, cells, itertools.repeat(_PADDING)))
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    rows = _rows([line], separator)
-    return _stripped(rows[0], separator) if rows else []
+def _places(line: str, cells: list[str], separator: str) -> list[slice] | None:
+    """Where the cells are in their line, if each is written there as it is."""
+    places = []
+    between = f'{_PADDING}"{separator}'
+    end = 0
+    for cell in cells:
+        start = line.find(cell, end)
+        if start < 0 or line[end:start].strip(between):
+            return None
+        end = start + len(cell)
+        places.append(slice(start, end))
+    return places
 
 
 class Table:
@@ -117,10 +99,17 @@ class Table:
         self._losses = [(place, name) for field, place, name in columns if field == "loss"]
         is_keyed = bool(self._counters) or (separator != " " and self._format is not _UNNAMED_TABLE)
         self.is_plausible = any(c[0] not in ("step", "epoch", "other") for c in columns) and is_keyed
+        counters = [field for field, _, _ in self._counters]
+        self._has_steps = "step" in counters or counters == ["epoch"]
+        self._plans: dict[str, ByShape[Plan | None]] = {}  # for each decimal mark
+
+    def _is_bare(self, cell: str) -> bool:
+        """Whether a cell is a number and nothing more, with the table's decimal mark."""
+        return bool(self._decimal and _BARE[self._decimal].fullmatch(cell))
 
     def _number(self, cell: str, field: str, name: str) -> float | None:
-        if self._decimal == "." and _BARE.fullmatch(cell):
-            return float(cell)
+        if self._is_bare(cell):
+            return float(cell.replace(",", "."))
         text = "".join(cell.split())
         marks = _MARK.findall(cell) if field != "other" else []
         if marks and (not _GROUPED.fullmatch(text) or (len(marks) == 1 and field not in _COUNTS)):
@@ -162,39 +151,30 @@ class Table:
         return [entry]
 
     def runs(self, lines: list[str]) -> Iterator[Run]:
-        """Cut lines into runs of rows that have the same cells empty. Each must be read before the next is asked for."""
-        rows = _rows(lines, self._separator)
-        if len(rows) != len(lines):
-            yield Run(len(lines), [])
-            return
-        for width, group in itertools.groupby(rows, len):
-            alike = list(group)
-            if width != self._width or len(alike) < SHORTEST_RUN:
-                yield Run(len(alike), [])
-                continue
-            cells = [_stripped(column, self._separator) for column in zip(*alike, strict=True)]
-            yield from map(self._run, _with_same_gaps(cells))
+        """The runs among these rows. There are none if some other row among them may change the decimal mark."""
+        if not (self._has_steps and self._decimal):
+            return iter([])
+        plans = self._plans.setdefault(self._decimal, ByShape(self._plan)).of_each(lines)
+        others = list(itertools.compress(lines, map(operator.not_, plans))) if any(plans) else []
+        marks = {mark for line in others for cell in _cells(line, self._separator) for mark in _MARK.findall(cell)}
+        return runs_in(lines, plans if marks <= {self._decimal} else [], comma=".")
 
-    def _run(self, cells: list[list[str]]) -> Run:
-        length = len(cells[0])
-        counters = [field for field, _, _ in self._counters]
-        if length < SHORTEST_RUN or not self._decimal or not ("step" in counters or counters == ["epoch"]):
-            return Run(length, [])
+    def _plan(self, shape: str) -> Plan | None:
+        cells = _cells(shape, self._separator)
+        places = _places(shape, cells, self._separator)
         counter, key, _ = self._counters[0]
-        columns = []
+        if not places or len(cells) != self._width or not _KEY.fullmatch(cells[key]):
+            return None
+        fields = []
+        given = []
         for field, place, name in self._columns:
-            shapes = shapes_of(cells[place])
-            numbers = _bare_numbers(cells[place], shapes, self._decimal)
-            if place == key and not (numbers and all(map(_KEY.fullmatch, shapes))):
-                return Run(length, [])
-            if numbers:
-                columns.append(("step" if field == counter else field, numbers))
-            elif not all(self._is_no_number(shape, field, name) for shape in shapes):
-                return Run(length, [])
-        return Run(length, columns)
-
-    def _is_no_number(self, cell: str, field: str, name: str) -> bool:
-        return self._number(cell, field, name) is None if field == "other" else bool(_NO_VALUE.fullmatch(cell))
+            cell = cells[place]
+            if self._is_bare(cell):
+                fields.append(("step" if field == counter else field, places[place]))
+                given.append(place)
+            elif not (_NO_VALUE.fullmatch(cell) or (field == "other" and self._number(cell, field, name) is None)):
+                return None
+        return plan_of((*given, *map(_EMPTY.__contains__, cells)), shape, fields)
 
 
 # %% ../../nbs/logs/04_tables.ipynb #header-function

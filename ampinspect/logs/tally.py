@@ -4,18 +4,16 @@
 
 # %% ../../nbs/logs/08_tally.ipynb #imports
 import copy
-import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .entries import Entry, Format, Role, Stretch, Trust
+from .entries import Entry, Format, Mark, Role, Stretch, Trust
 from .formats import DEVICE_ASSERT, SKIP, WARNING
-from .jumps import Place
 from .overflows import Overflows, Ranks
 from .records import LINES
-from .series import Gap, Losses, Mark, Outline, Point, PointFields, ScalePath
+from .series import Gap, Losses, Outline, Point, ScalePath
 
 
 # %% ../../nbs/logs/08_tally.ipynb #clock-class
@@ -55,25 +53,26 @@ class Clock:
             self._epoch = entry.epoch
         return max(0, entry.step - last)
 
-    def point(self, entry: Entry, scale: float | None, nan: bool) -> PointFields:
+    def point(self, entry: Entry, scale: float | None, nan: bool) -> Point:
         """The entry as it is plotted, where `scale` is the exact form of the one that it gives."""
         step = entry.step + self.earlier_epochs if entry.step is not None and entry.step == self.step else None
         scale = None if entry.scale is None else scale
         loss = math.nan if nan else entry.loss
-        return self.entries, step, scale, loss, entry.grad_norm, bool(entry.skipped), nan or entry.bad_norm
+        return Point(self.entries, step, scale, loss, entry.grad_norm, bool(entry.skipped), nan or entry.bad_norm)
 
-    def places(self, entry: Entry, stretch: Stretch) -> Iterable[Place]:
-        """The marks of the stretch that follows an entry."""
-        epochs = stretch.epochs or itertools.repeat(entry.epoch)
-        return zip(stretch.steps, epochs, itertools.count(self.records + 1), itertools.count(self.entries + 1))
+    def marks(self, entry: Entry, stretch: Stretch) -> Callable[[int], Mark]:
+        """Gives the mark of each row in the stretch that follows an entry."""
+        record = self.records + 1
+        order = self.entries + 1
+        return lambda row: Mark(stretch.steps[row], stretch.epoch(row, entry.epoch), record + row, order + row)
 
-    def points(self, stretch: Stretch, scale: float | None) -> list[PointFields]:
-        """The stretch as it is plotted."""
-        orders = itertools.count(self.entries + 1)
-        steps = map(self.earlier_epochs.__add__, stretch.steps)
-        norms = stretch.norms or itertools.repeat(None)
-        no = itertools.repeat(False)
-        return list(zip(orders, steps, itertools.repeat(scale), stretch.losses, norms, no, no, strict=False))
+    def points(self, stretch: Stretch, scale: float | None) -> Callable[[int], Point]:
+        """Gives each row as it is plotted."""
+        order = self.entries + 1
+        earlier = self.earlier_epochs
+        return lambda row: Point(
+            order + row, stretch.steps[row] + earlier, scale, stretch.losses[row], stretch.norm(row)
+        )
 
     def pass_over(self, stretch: Stretch) -> None:
         self.step = stretch.steps[-1]
@@ -83,13 +82,16 @@ class Clock:
 
 
 # %% ../../nbs/logs/08_tally.ipynb #repeats-class
+_REMEMBERED = 16  # progress lines
+
+
 class Repeats:
     """Spots the progress lines that say nothing new."""
 
     def __init__(self) -> None:
         self.last = Mark()  # of the last record
         self._last_names: tuple[str, ...] = ()
-        self._recent: deque[tuple[float | None, int, float | None]] = deque(maxlen=16)
+        self._recent: deque[tuple[float | None, int, float | None]] = deque(maxlen=_REMEMBERED)
 
     def is_repeat(self, entry: Entry) -> bool:
         if entry.step is None:
@@ -104,6 +106,10 @@ class Repeats:
         is_recent = key in self._recent
         self._recent.append(key)
         return is_redrawn or is_recent
+
+    def pass_over(self, entry: Entry, stretch: Stretch) -> None:
+        for row in range(len(stretch.steps))[-_REMEMBERED:]:
+            self._recent.append((stretch.epoch(row, entry.epoch), stretch.steps[row], stretch.losses[row]))
 
     def recorded(self, entry: Entry, at: Mark) -> int | None:
         """Note a new record, and say how many steps it covers, if that is known."""
@@ -136,7 +142,9 @@ class Scales:
     def printed(self, entry: Entry) -> None:
         """Take the scale of a line that is no overflow message."""
         known = self.last
-        if entry.scale is not None and (known is None or not _is_vaguer(entry.scale, known, entry.format)):
+        if entry.scale is None or (entry.scale == known == self.path.scale):
+            return
+        if known is None or not _is_vaguer(entry.scale, known, entry.format):
             self.falls += known is not None and entry.scale < known
             self.last = entry.scale
             self.path.move(entry.scale, self._clock.mark())
@@ -277,8 +285,11 @@ class Tally:
         """Count steady records. All else that they would change, the entries after them change again."""
         clock = self.clock
         self.overflows.every_step &= stretch.steps[-1] - (clock.step or 0) == len(stretch.steps)
-        self.losses.pass_over(entry, stretch.losses, clock.places(entry, stretch))
-        self.outline.extend(clock.points(stretch, None if entry.scale is None else self.scales.last))
+        self.losses.pass_over(entry, stretch, clock.marks(entry, stretch))
+        self._repeats.pass_over(entry, stretch)
+        self.outline.extend(
+            len(stretch.steps), clock.points(stretch, None if entry.scale is None else self.scales.last)
+        )
         clock.pass_over(stretch)
 
     def _blank(self, entry: Entry) -> None:

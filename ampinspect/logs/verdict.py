@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ..text import count, number, scale_text
-from .entries import Trust
-from .series import LONG_BURST, Mark, ScalePath, halvings
+from .entries import Mark, Trust
+from .series import LONG_BURST, ScalePath, halvings
 from .tally import Tally, overflow_events
 
 # %% ../../nbs/logs/09_verdict.ipynb #failure-rules
@@ -290,11 +290,11 @@ def judge(tally: Tally, damaged: bool = False) -> Verdict:
         advice = f"Read more of the log, or step the last checkpoint with {_REPLAY}."
         return Verdict("inconclusive", f"Inconclusive: {doubt}.", advice)
     if tally.losses.spikes.first:
-        place, jump = tally.losses.spikes.first[0]
+        at, jump = tally.losses.spikes.first[0]
         advice = (
             "Run the job under `ampinspect run`, which tells whether it is the precision, the batch or the weights."
         )
-        return Verdict("spike", f"A spike{_at('at', Mark(*place))}: the loss {jump}, and stayed finite.", advice)
+        return Verdict("spike", f"A spike{_at('at', at)}: the loss {jump}, and stayed finite.", advice)
     if overflow_events(tally) or tally.scales.falls:
         now = "" if tally.scales.last is None else f", and the loss scale ends at {scale_text(tally.scales.last)}"
         finding = f"Normal back-off: the scaler skipped some steps to find a scale that fits{now}."
@@ -329,8 +329,8 @@ def _about_the_loss(tally: Tally, kind: Kind) -> Iterator[str]:
 
 def _about_spikes(tally: Tally, kind: Kind) -> Iterator[str]:
     spikes = tally.losses.spikes
-    for place, jump in spikes.first[1:] if kind == "spike" else spikes.first:
-        yield f"The loss {jump}{_at('at', Mark(*place))}."
+    for at, jump in spikes.first[1:] if kind == "spike" else spikes.first:
+        yield f"The loss {jump}{_at('at', at)}."
     if spikes.count > len(spikes.first):
         yield f"The log has {spikes.count:,} spikes in all."
     if kind == "spike" and tally.losses.recent:

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from .disk import StrPath
 from .errors import FileError, UsageError, did_you_mean
+from .logs.events import EventFiles
 from .logs.lines import CHUNK, Chunks
 from .logs.scan import scan
 from .logs.series import Point
-from .logs.tables import EventFiles
 from .logs.tally import Tally, has_records, overflow_events, tally_of
 from .logs.verdict import Kind, blind_spots, evidence, judge
 from .text import Readable, count, scale_text

@@ -37,10 +37,18 @@ LARGEST_SIZE = 1e300  # of a scale or an epoch
 class Stretch(NamedTuple):
     """Records that differ from the entry before them only in these numbers, and in some that do not matter."""
 
-    steps: list[int]
+    counts: list[float]  # the steps, as they are printed
+    offset: int  # which a format may add to those, for the earlier epochs
     epochs: list[float]  # empty where the lines give none, as are `norms`
     losses: list[float]
     norms: list[float]
+
+    @property
+    def length(self) -> int:
+        return len(self.counts)
+
+    def step(self, row: int) -> int:
+        return int(self.counts[row]) + self.offset
 
     def epoch(self, row: int, otherwise: float | None) -> float | None:
         return self.epochs[row] if self.epochs else otherwise

@@ -132,9 +132,10 @@ def _messages(lines: list[str]) -> list[str]:
     text = "\n".join(lines)
     if "\x1b" in text or "[0m" in text:
         lines = [_COLOUR.sub("", line) if "\x1b" in line or "[0m" in line else line for line in lines]
+        text = "\n".join(lines)
     if not text.isascii():  # no-break spaces, in a code page too, and full-width digits and colons
         lines = [unicodedata.normalize("NFKC", line).replace("\ufffd", " ") for line in lines]
-    text = "\n".join(lines)
+        text = "\n".join(lines)
     if max(map(len, lines), default=0) > _LONG_LINE:
         lines = [piece for line in lines for piece in (_at_message_starts(line) if len(line) > _LONG_LINE else [line])]
     if "it/s" in text or "s/it" in text:

@@ -249,7 +249,7 @@ class _Scanner:
                 done = carrier + 1
                 if stretch:
                     entries[0].stretch = stretch
-                    done += len(stretch.steps)
+                    done += stretch.length
                 yield from entries
         yield from self._read(block, done, end)
 

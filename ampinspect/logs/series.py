@@ -180,7 +180,7 @@ class Losses:
 
     def pass_over(self, entry: Entry, stretch: Stretch, marks: Callable[[int], Mark]) -> None:
         """Take the steady stretch that follows an entry."""
-        length = len(stretch.losses)
+        length = stretch.length
         still_nan = _PATIENCE - 1 - self._others if self.nan_since else 0
         latest = range(max(0, still_nan, length - _RECENT), length)
         self.recent.extend((stretch.losses[row], stretch.norm(row)) for row in latest)

@@ -64,21 +64,21 @@ class Clock:
         """Gives the mark of each row in the stretch that follows an entry."""
         record = self.records + 1
         order = self.entries + 1
-        return lambda row: Mark(stretch.steps[row], stretch.epoch(row, entry.epoch), record + row, order + row)
+        return lambda row: Mark(stretch.step(row), stretch.epoch(row, entry.epoch), record + row, order + row)
 
     def points(self, stretch: Stretch, scale: float | None) -> Callable[[int], Point]:
         """Gives each row as it is plotted."""
         order = self.entries + 1
         earlier = self.earlier_epochs
         return lambda row: Point(
-            order + row, stretch.steps[row] + earlier, scale, stretch.losses[row], stretch.norm(row)
+            order + row, stretch.step(row) + earlier, scale, stretch.losses[row], stretch.norm(row)
         )
 
     def pass_over(self, stretch: Stretch) -> None:
-        self.step = stretch.steps[-1]
-        self.records += len(stretch.steps)
-        self.entries += len(stretch.steps)
-        self.ticks += len(stretch.steps)
+        self.step = stretch.step(-1)
+        self.records += stretch.length
+        self.entries += stretch.length
+        self.ticks += stretch.length
 
 
 # %% ../../nbs/logs/08_tally.ipynb #repeats-class
@@ -108,8 +108,8 @@ class Repeats:
         return is_redrawn or is_recent
 
     def pass_over(self, entry: Entry, stretch: Stretch) -> None:
-        for row in range(len(stretch.steps))[-_REMEMBERED:]:
-            self._recent.append((stretch.epoch(row, entry.epoch), stretch.steps[row], stretch.losses[row]))
+        for row in range(stretch.length)[-_REMEMBERED:]:
+            self._recent.append((stretch.epoch(row, entry.epoch), stretch.step(row), stretch.losses[row]))
 
     def recorded(self, entry: Entry, at: Mark) -> int | None:
         """Note a new record, and say how many steps it covers, if that is known."""
@@ -284,12 +284,10 @@ class Tally:
     def _pass_over(self, entry: Entry, stretch: Stretch) -> None:
         """Count steady records. All else that they would change, the entries after them change again."""
         clock = self.clock
-        self.overflows.every_step &= stretch.steps[-1] - (clock.step or 0) == len(stretch.steps)
+        self.overflows.every_step &= stretch.step(-1) - (clock.step or 0) == stretch.length
         self.losses.pass_over(entry, stretch, clock.marks(entry, stretch))
         self._repeats.pass_over(entry, stretch)
-        self.outline.extend(
-            len(stretch.steps), clock.points(stretch, None if entry.scale is None else self.scales.last)
-        )
+        self.outline.extend(stretch.length, clock.points(stretch, None if entry.scale is None else self.scales.last))
         clock.pass_over(stretch)
 
     def _blank(self, entry: Entry) -> None:

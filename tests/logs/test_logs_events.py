@@ -104,7 +104,7 @@ def test_messages(tmp_path, monkeypatch):
         ampinspect.read_log(write(tmp_path, [(0, {"hp_metric": -1})]))
     with pytest.raises(ampinspect.Error, match="Give its path"):
         read_stream(io.BufferedReader(io.BytesIO(SAMPLE.read_bytes())), "standard input")
-    monkeypatch.setitem(sys.modules, "tensorboard.backend.event_processing.event_file_loader", None)
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
     with pytest.raises(ampinspect.Error, match="pip install tensorboard"):
         ampinspect.read_log(SAMPLE)
 

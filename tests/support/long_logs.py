@@ -37,6 +37,32 @@ def training(seed=0):
         yield Step(step, step / EPOCH, loss, norm, 0.05 / math.sqrt(step), scale, step % 1000 == 0, rng.gauss(10, 1))
 
 
+def troubled_training(seed):
+    """The same run, in which something happens every 150 steps or so, and may last."""
+    rng = random.Random(seed)
+    steps = training(seed)
+    yield next(steps)
+    scale = 2.0**14
+    past = []
+    while True:
+        for s in itertools.islice(steps, rng.choice([3, 9, 30, 60, 200, 700])):
+            past.append(s._replace(scale=scale, overflow=False, epoch=s.step / 900))
+            yield past[-1]
+        trouble = rng.choice(["loss", "spike", "norm", "fall", "rise", "again", "leap"])
+        length = rng.choice([1, 1, 2, 9, 20, 90])
+        loss = rng.choice([math.nan, math.inf, 0.0, -1.5])
+        if trouble == "again":
+            yield from past[-length:]
+            continue
+        for s in itertools.islice(steps, length):
+            scale = min(max(scale * {"fall": 0.5, "rise": 2}.get(trouble, 1), 2**-9), 2**16)
+            s = s._replace(scale=scale, overflow=trouble == "fall", epoch=s.step / 900)
+            if trouble in ("loss", "spike"):
+                yield s._replace(loss=loss if trouble == "loss" else 9 * s.loss)
+            elif trouble != "leap":
+                yield s._replace(norm=math.nan) if trouble == "norm" else s
+
+
 def _fairseq_numbers(s):
     return dict(
         loss=f"{round(s.loss, 3):g}",
@@ -80,7 +106,8 @@ def opennmt(s):
 
 def _bar(s, label="", postfix=""):
     filled = "█" * (s.step // 1000 % 10)
-    return f"\r{label}{s.step * 100 // TOTAL:3}%|{filled:10}| {s.step}/{TOTAL} [{s.clock}<9:10:00, {s.speed:5.2f}it/s{postfix}]"
+    times = f"{s.clock}<9:10:00, {s.speed:5.2f}it/s"
+    return f"\r{label}{s.step * 100 // TOTAL:3}%|{filled:10}| {s.step}/{TOTAL} [{times}{postfix}]"
 
 
 def _trainers_record(s):
@@ -165,6 +192,12 @@ def aligned_table(s):
     return f"{header}{s.step:8} {s.loss:12.6f} {s.norm:12.6f} {s.lr:12.3e}\n"
 
 
+def wide_table(s):
+    names = [f"train/head_{number}_loss" for number in range(20)]
+    header = ",".join(["step", "train/loss", *names]) + "\n" if s.step == 1 else ""
+    return f"{header}{s.step},{s.loss},{','.join(str(s.norm / (part + 3)) for part in range(20))}\n"
+
+
 def events(s):
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
@@ -196,5 +229,6 @@ TEXT_FORMATS = {
     "CSV": csv_table,
     "CSV, Lightning": lightning_table,
     "CSV, decimal commas": spreadsheet,
+    "CSV, 22 columns": wide_table,
     "aligned table": aligned_table,
 }

@@ -1,90 +1,115 @@
-"""The figures in docs/logs.md. Run it as `python benchmarks/logs.py [MEGABYTES ...]`.
+"""The figures in docs/logs.md. Run it as `PYTHONPATH=tests/support python benchmarks/logs.py [--full] [--times N]`.
 
-Each log is written to a temporary folder, read once in a fresh process, and deleted. The time is that process's CPU
-time, which other work on the machine disturbs less than it does the clock.
+Each log is generated at two sizes, and read in a fresh process. The time is that process's CPU time, which other work
+on the machine disturbs less than it does the clock. A scaled figure is the time for the larger log, and the rest of the
+way at the rate between the two.
 """
 
-import io
+import argparse
 import itertools
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
+from long_logs import TEXT_FORMATS, events, training
 
+# Runs one way in, and then says what that cost.
 READER = """
 import resource, sys, time
-import ampinspect
-log = ampinspect.read_log(sys.argv[1])
+import ampinspect, ampinspect.cli
+path, way = sys.argv[1:]
+if way == "python":
+    print(ampinspect.read_log(path))
+else:
+    ampinspect.cli.main(["log", "-" if way == "pipe" else path])
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(time.process_time(), peak, log.overflow_events)
+print(time.process_time(), peak)
 """
-PREFIX = "2024-05-01 12:00:00 | INFO | "
-OVERFLOW = PREFIX + "fairseq.trainer | NOTE: gradient overflow detected, ignoring gradient, setting loss scale to: 64.0"
+WAYS = {"python": "`read_log`", "command": "`ampinspect log PATH`", "pipe": "`ampinspect log -`"}
+FORMATS = {**TEXT_FORMATS, "TensorBoard events": events}
+TARGETS = {"fairseq": (1000, 60), "CSV": (100, 10)}  # the full size in MB, and its seconds
 
 
-def training(separator):
-    """Blocks of a fairseq log in which every line counts, each with one overflow."""
-    for start in itertools.count(0, 1000):
-        lines = [
-            f"{PREFIX}train_inner | epoch 001: {step:6} / 9999999 loss={4 + step % 97 / 100:.3f}, nll_loss=3.5, "
-            f"ppl=11.3, wps=51234.5, ups=1.9, wpb=27000, bsz=900, num_updates={step}, lr=0.0005, gnorm=0.61, "
-            "loss_scale=128, train_wall=52, wall=1234"
-            for step in range(start + 1, start + 1001)
-        ]
-        yield separator.join([*lines, OVERFLOW, ""])
+class Cost(NamedTuple):
+    megabytes: float
+    seconds: float
+    peak: float  # MB
 
 
-def table():
-    """Blocks of a CSV file, in each of which the loss scale falls once."""
-    for start in itertools.count(0, 1000):
-        rows = (f"{start + n},{4 + n / 997},{1 + n / 991},{64 if n == 500 else 128},0.0005\n" for n in range(1000))
-        yield "step,train_loss,aux_loss,loss_scale,lr\n" * (not start) + "".join(rows)
+def grow(path, blocks, megabytes):
+    with path.open("ab") as file:
+        while file.tell() < megabytes * 1e6:
+            for block in itertools.islice(blocks, 100):
+                file.write(block.encode() if isinstance(block, str) else block)
 
 
-def events():
-    """Blocks of an event file with the same scales."""
-    for start in itertools.count(0, 1000):
-        writer = RecordWriter(block := io.BytesIO())
-        writer.write(Event(file_version="brain.Event:2").SerializeToString())
-        for n, tag in itertools.product(range(1000), ["train/loss", "amp/loss_scale"]):
-            value = {"tag": tag, "simple_value": 64 if n == 500 else 128}
-            writer.write(Event(step=start + n, summary={"value": [value]}).SerializeToString())
-        yield block.getvalue()
+def measure(path, way):
+    with path.open("rb") as file:
+        command = [sys.executable, "-c", READER, path, way]
+        output = subprocess.run(command, stdin=file, check=True, capture_output=True, text=True).stdout
+    assert output.startswith(("Normal back-off", "No failure")), output
+    seconds, peak = map(float, output.split()[-2:])
+    return Cost(path.stat().st_size / 1e6, seconds, peak / 1e6)
 
 
-KINDS = {
-    "fairseq log": lambda: training("\n"),
-    "the same on one line": lambda: training(" "),
-    "one line of other text": lambda: itertools.repeat("0.125 tensor " * 20_000 + OVERFLOW + " "),
-    "CSV table": table,
-    "TensorBoard events": events,
-}
-DENSE = ("CSV table", "TensorBoard events")  # these hold far more records, so they get a tenth of each size
-
-
-def measure(blocks, megabytes):
+def costs(name, sizes, ways):
+    """For each way in, the cost of one log at each of these sizes."""
+    blocks = map(FORMATS[name], training())
+    found = {way: [] for way in ways}
     with tempfile.TemporaryDirectory() as folder:
-        path, written = Path(folder, "train.log"), 0
-        with path.open("wb") as file:
-            while file.tell() < megabytes * 1e6:
-                file.write(block.encode() if isinstance(block := next(blocks), str) else block)
-                written += 1
-        output = subprocess.run([sys.executable, "-c", READER, path], check=True, capture_output=True, text=True).stdout
-    seconds, peak, overflows = map(float, output.split())
-    assert overflows == written, f"read {overflows} of {written} overflows"
-    return seconds, peak / 1e6
+        path = Path(folder, "train.log")
+        for megabytes in sizes:
+            grow(path, blocks, megabytes)
+            for way in ways:
+                found[way].append(measure(path, way))
+    return found
+
+
+def scaled(small, large, megabytes):
+    rate = (large.seconds - small.seconds) / (large.megabytes - small.megabytes)
+    return large.seconds + rate * (megabytes - large.megabytes)
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def both(small, large):
+    """The cells for a log at two sizes."""
+    return (
+        f"{small.megabytes:,.0f}, {large.megabytes:,.0f}",
+        f"{small.seconds:.2f}, {large.seconds:.2f}",
+        f"{small.peak:.0f}, {large.peak:.0f}",
+    )
+
+
+def targets(full, times):
+    row("Log", "Read by", "Sizes (MB)", "CPU time (s)", "Peak memory (MB)", "At full size (s)", "Target (s)")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for name, (megabytes, target) in TARGETS.items():
+        sizes = [megabytes / 10, megabytes] if full else [4 * times, 40 * times]
+        for way, (small, large) in costs(name, sizes, WAYS).items():
+            figure = f"{large.seconds:.1f}, measured" if full else f"{scaled(small, large, megabytes):.1f}, scaled"
+            row(f"{name}, {megabytes:,} MB", WAYS[way], *both(small, large), figure, str(target))
+
+
+def formats(times):
+    row("Log", "Sizes (MB)", "CPU time (s)", "Peak memory (MB)", "Seconds for 1 GB, scaled")
+    print("|---|--:|--:|--:|--:|")
+    for name in FORMATS:
+        small, large = costs(name, [2 * times, 8 * times], ["python"])["python"]
+        row(name, *both(small, large), f"{scaled(small, large, 1000):.0f}")
 
 
 if __name__ == "__main__":
-    print("| Log | Size (MB) | CPU time (s) | s per GB | Peak memory (MB) |\n|---|--:|--:|--:|--:|")
-    for kind, blocks in KINDS.items():
-        for size in map(int, sys.argv[1:] or [10, 100, 1000]):
-            megabytes = max(1, size // 10) if kind in DENSE else size
-            seconds, peak = measure(blocks(), megabytes)
-            print(
-                f"| {kind} | {megabytes:,} | {seconds:.1f} | {1000 * seconds / megabytes:.0f} | {peak:.0f} |",
-                flush=True,
-            )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--full", action="store_true", help="read 1 GB of text and 100 MB of table, in place of scaling"
+    )
+    parser.add_argument("--times", type=int, default=1, metavar="N", help="make the other logs N times as large")
+    options = parser.parse_args()
+    targets(options.full, options.times)
+    print()
+    formats(options.times)

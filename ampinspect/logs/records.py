@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of, missing_loss
-from .formats import ENDINGS, ERRORS, NOTICES, SKIP, TRAINERS, WARNING
+from .formats import ENDINGS, ERRORS, NOTICES, SKIP, TRACEBACK, TRAINERS, WARNING
 from .shapes import ByShape, ByWords, Slicer, slicer
-from .stretches import Plan, Run, plan_of, runs_in
+from .stretches import SHORTEST_RUN, Plan, Run, plan_of, runs_in
 
 # %% ../../nbs/logs/03_records.ipynb #name-function
 _THOUSANDS = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])"
@@ -24,9 +24,10 @@ _EMPTY = re.compile(
 _JOINT = re.compile(r"""(?: ?\((\w\w+)\))?[\\'"]{0,2} ?[:=|>]{0,2} ?[\\'"\[(]{0,2} ?(?:(?:tensor|np\.\w+)\(\[?)?$""")
 
 
+@functools.lru_cache(maxsize=1024)
 def _name(label: str) -> str:
     """The words at the end of the text between two numbers."""
-    return re.split(r"[^\w/.@ -]| -+ ", _JOINT.sub(r" \1", label[-100:], count=1))[-1].strip(" -")
+    return re.split(r"[^\w/.@ -]| -+ ", _JOINT.sub(r" \1", label, count=1))[-1].strip(" -")
 
 
 # %% ../../nbs/logs/03_records.ipynb #place-patterns
@@ -81,9 +82,9 @@ def _names(labels: list[str]) -> list[str]:
         elif after.startswith("%"):
             names.append("")
         elif names:
-            names.append(_name(re.sub(r"^[a-z]{1,2}\b", "", label)))  # without the unit of the number before
+            names.append(_name(re.sub(r"^[a-z]{1,2}\b", "", label)[-100:]))  # without the unit of the number before
         else:
-            names.append(_name(label))
+            names.append(_name(label[-100:]))
     return names
 
 
@@ -126,6 +127,7 @@ _RECORD_WORDS = ("loss", "step", "iter", "epoch", "norm", "scale", "batch", "ppl
 _ENDS = 10_000  # characters; of a longer record only so many are read from each end
 
 _PADDING = re.compile(r"  +#")
+_DIGITS = re.compile("1+")  # in a shape
 
 
 def _has_record_word(line: str) -> bool:
@@ -149,11 +151,9 @@ class _Form:
         self._digits: Slicer | None = None
         if "1" in self._template:
             labels = zip(parts[::2], [0, *self._ends[1::2]], strict=True)
-            places = [
-                start + digit.start() for label, start in labels if "1" in label for digit in re.finditer("1", label)
-            ]
-            self._digits = slicer([slice(place, place + 1) for place in places])
-            self._template = self._template.replace("%", "%%").replace("1", "%s")
+            runs = [(start, run) for label, start in labels if "1" in label for run in _DIGITS.finditer(label)]
+            self._digits = slicer([slice(start + run.start(), start + run.end()) for start, run in runs])
+            self._template = _DIGITS.sub("%s", self._template.replace("%", "%%"))
 
     def template(self, line: str) -> str:
         return self._template % self._digits(line) if self._digits else self._template
@@ -241,6 +241,7 @@ def _record(line: str) -> Entry | None:
 # %% ../../nbs/logs/03_records.ipynb #signs-function
 _HEAD = 600  # characters, in which an error must show
 _ALARMING = re.compile(r"nan|inf(?!o)|finite|diverged|invalid|overflow|error|exception")
+_NAN_WORD = re.compile(r"\b(?:nans?|inf|diverged|(?:non-?|in)finite)\b")
 _RANK = re.compile(r"(?:rank(?<![a-z_]rank)|default)[ _=:]{0,2}(\d+)|\[\d,(\d{1,6})\]<std|pid=(\d+)|^ {0,4}(\d{1,4}): ")
 _RANK_WORDS = re.compile(r"rank|default|\]<std|pid=|^ {0,4}: ")
 _NOTICE_WORDS = [(re.sub("[0-9]", "", format.word), format) for format in NOTICES]
@@ -257,17 +258,21 @@ class Signs(NamedTuple):
     is_quiet: bool  # none of those
     record: bool
     rank: bool
+    traceback: bool
 
 
 def _signs(words: str) -> Signs:
     head = words[:_HEAD]
     notices = tuple(format for word, format in _NOTICE_WORDS if word in words)
     errors = tuple(format for word, format in _ERROR_WORDS if word in head)
-    nan = "nan" in words or "diverged" in words or "inf" in words.replace("info", "") or "finite" in words
+    nan = any(part in words.replace("info", "") for part in ("nan", "inf", "diverged", "finite")) and bool(
+        _NAN_WORD.search(words)
+    )
     alarming = bool(_ALARMING.search(head))
     is_quiet = not (notices or errors or nan or alarming)
     record = _has_record_word(words)
-    return Signs(notices, errors, nan, alarming, is_quiet, record, bool(_RANK_WORDS.search(words, 0, 160)))
+    rank = bool(_RANK_WORDS.search(words, 0, 160))
+    return Signs(notices, errors, nan, alarming, is_quiet, record, rank, TRACEBACK.word in words)
 
 
 SIGNS = ByWords(_signs)
@@ -280,7 +285,6 @@ def rank_in(line: str) -> str | None:
 
 
 # %% ../../nbs/logs/03_records.ipynb #line-function
-_NAN_WORD = re.compile(r"\b(?:nans?|inf|diverged|(?:non-?|in)finite)\b")
 _PATH = r"(?<![\w.@/\\-])(?=[/\\]|[\w.@/\\-]{1,200}?(?:(?<=\w)\.[a-z]|@|[/\\-][\w.]{1,99}[/\\-]))"  # or a dotted name
 _NAME_ERROR = r"(?:import|name|attribute|key|\bos|permission|notfound)error: .*|argument '\w+"
 _SYMBOL = re.compile(rf"{_NAME_ERROR}|{_PATH}(?!(?<=is )nan\.|(?:{NUMBER}/){{1,9}}{NUMBER}(?![\w/]))[\w.@/\\-]+")
@@ -308,14 +312,19 @@ def _without_nan_names(line: str) -> str:
 
 @ByShape
 def _has_nan_name(line: str) -> bool:
-    return bool(_NAN_WORD.search(line)) and _without_nan_names(line) != line
+    return _without_nan_names(line) != line
+
+
+@ByShape
+def _matching_alarms(head: str) -> list[Format]:
+    formats = (*ENDINGS, SKIP, WARNING) if _ALARMING.search(head) else ()
+    return [format for format in formats if re.match(format.pattern, head)]
 
 
 @ByShape
 def _alarms(head: str) -> list[Format]:
-    """The general notices that a line of this shape may be."""
-    formats = (*ENDINGS, SKIP, WARNING) if _ALARMING.search(head) else ()
-    return [format for format in formats if re.match(format.pattern, head)]
+    """The general notices that a line may be. Shorter numbers rule out none of them, and make for fewer shapes."""
+    return _matching_alarms.of(_DIGITS.sub("1", head))
 
 
 def _may_follow(format: Format, earlier: Iterable[str], *own: str) -> bool:
@@ -367,23 +376,34 @@ def _plan(form: _Form, template: str) -> Plan | None:
     layout = _layout(template)
     if layout is None or layout.format is _UNNAMED:  # whose loss depends on how its numbers are written
         return None
-    if SIGNS.of(shape).is_quiet or not (_has_nan_name.of(shape) or set(_alarms.of(shape[:_HEAD])) & set(ENDINGS)):
-        return plan_of(template, shape, [(field, form.place(place)) for field, place, _ in layout.columns])
-    return None
+    signs = SIGNS.of(shape)
+    may_end = signs.alarming and any(format in ENDINGS for format in _alarms.of(shape[:_HEAD]))
+    if may_end or (signs.nan and _has_nan_name.of(shape)):
+        return None
+    return plan_of(template, shape, [(field, form.place(place)) for field, place, _ in layout.columns])
 
 
-def _plans(lines: list[str]) -> Iterator[Plan | None]:
-    for line, form in zip(lines, _form.of_each(lines), strict=True):
-        if form is None or form.has_blanks:
-            yield None
-            continue
-        template = form.template(line)
-        if template not in form.plans:
-            form.plans = {template: _plan(form, template)}
-        yield form.plans[template]
+def _plans(forms: list[_Form | None], template: str) -> Iterator[Plan | None]:
+    """The plans of lines that have one template."""
+    plans: dict[_Form | None, Plan | None] = dict.fromkeys(forms)
+    if template and len(forms) >= SHORTEST_RUN:
+        for form in filter(None, plans):
+            if template not in form.plans:
+                form.plans = {template: _plan(form, template)}
+            plans[form] = form.plans[template]
+    return map(plans.__getitem__, forms)
 
 
 def record_runs(lines: list[str]) -> Iterator[Run]:
     """The runs among lines that have no word of a trainer's notice or of an error."""
-    is_whole = max(map(len, lines)) <= 2 * _ENDS
-    return runs_in(lines, list(_plans(lines)) if is_whole else [], comma="")
+    if max(map(len, lines)) > 2 * _ENDS:
+        return iter([])
+    forms = _form.of_each(lines)
+    templates = [
+        form.template(line) if form and not form.has_blanks else "" for form, line in zip(forms, lines, strict=True)
+    ]
+    plans: list[Plan | None] = []
+    for template, group in itertools.groupby(templates):
+        start = len(plans)
+        plans += _plans(forms[start : start + len(list(group))], template)
+    return runs_in(lines, plans, comma="")

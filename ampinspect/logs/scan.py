@@ -231,7 +231,7 @@ class _Scanner:
         for signs, group in itertools.groupby(block.signs):
             start = end
             end += len(list(group))
-            if end - start >= SHORTEST_RUN and not (signs.notices or signs.errors or signs.rank):
+            if end - start >= SHORTEST_RUN and not (signs.notices or signs.errors or signs.rank or signs.traceback):
                 yield from self._read(block, done, start)
                 yield from self._alike(block, start, end)
                 done = end

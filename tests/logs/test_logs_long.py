@@ -92,6 +92,11 @@ def test_a_row_that_changes_the_decimal_mark(read):
     assert read("step;loss;aux\n" + "".join(rows)).last_step == 1999
 
 
+def test_a_traceback_that_is_glued_to_a_row(read):
+    rows = [f"{n},2.5,base{'Traceback (most recent call last):' if n == 1996 else ''}\n" for n in range(1999)]
+    assert "the run crashed" in read("step,loss,name\n" + "".join(rows)).verdict
+
+
 def test_a_bad_cell_among_steady_rows_is_still_refused(read):
     lines = lines_of(csv_table, 2000)
     lines[1700] = "1701,2.5,#NUM!,8192,0.1\n"

@@ -63,11 +63,12 @@ class _ManyJumps(Jumps):
         places = np.arange(start, len(losses))
         with np.errstate(all="ignore"):
             highest = np.maximum.reduce([series[start - lag - back : -lag - back] for back in range(1, short + 1)])
-            learnt = (
-                _standing_out(series, places[series[places - lag] > highest] - lag, short, 0, self._noise - 1) + lag
-            )
+            # The rule learns from each loss `lag` losses later, against the window of that time.
+            late = places[series[places - lag] > highest] - lag
+            learnt = _standing_out(series, late, short, 0, self._noise - 1) + lag
             high = places[series[places] > highest]
-            jumps = [_standing_out(series, high, len(w.losses), lag, w._sizes) for w in (self._short, self._long)]
+            windows = (self._short, self._long)
+            jumps = [_standing_out(series, high, len(window.losses), lag, window._sizes) for window in windows]
         yield from np.unique(np.concatenate([learnt, *jumps])).tolist()
 
     def _pass_over(self, losses: list[float]) -> None:

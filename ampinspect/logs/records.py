@@ -256,7 +256,7 @@ class Signs(NamedTuple):
     nan: bool  # a word for NaN, anywhere
     alarming: bool  # a word of a general notice, in its head
     is_quiet: bool  # none of those
-    record: bool
+    record: bool  # or a header
     rank: bool
     traceback: bool
 
@@ -265,9 +265,8 @@ def _signs(words: str) -> Signs:
     head = words[:_HEAD]
     notices = tuple(format for word, format in _NOTICE_WORDS if word in words)
     errors = tuple(format for word, format in _ERROR_WORDS if word in head)
-    nan = any(part in words.replace("info", "") for part in ("nan", "inf", "diverged", "finite")) and bool(
-        _NAN_WORD.search(words)
-    )
+    may_be_nan = "nan" in words or "diverged" in words or "inf" in words.replace("info", "") or "finite" in words
+    nan = may_be_nan and bool(_NAN_WORD.search(words))
     alarming = bool(_ALARMING.search(head))
     is_quiet = not (notices or errors or nan or alarming)
     record = _has_record_word(words)

@@ -117,6 +117,19 @@ class ScalePath:
             self.drops += 1
 
 
+# %% ../../nbs/logs/07_series.ipynb #gaps-function
+def _follow_gaps(gaps: dict[str, tuple[int, int]], values: dict[str, float]) -> None:
+    for name, value in values.items():
+        if name in gaps:
+            gap, longest = gaps[name]
+            if not math.isfinite(value):
+                gaps[name] = gap + 1, longest
+            elif gap:
+                gaps[name] = 0, max(gap, longest)
+        elif name and math.isfinite(value) and len(gaps) < 1000:
+            gaps[name] = 0, 0
+
+
 # %% ../../nbs/logs/07_series.ipynb #losses-class
 _SMALL_LOSS = 0.01  # a loss that was below this may have reached 0 by learning
 _PATIENCE = 50  # records of other losses, after which a NaN one is taken to be over
@@ -152,7 +165,7 @@ class Losses:
 
     def add(self, entry: Entry, at: Mark, steps: int | None) -> bool:
         """Take a record that covers so many steps, and say whether its loss is NaN."""
-        self._follow_values(entry.values)
+        _follow_gaps(self.gaps, entry.values)
         name = entry.loss_name
         is_nan = entry.nan_loss
         if is_nan and name and name not in self.gaps and math.isfinite(entry.values.get("loss", math.nan)):
@@ -187,18 +200,6 @@ class Losses:
         self.count += length
         self._others += length
         self.spikes.add(entry, stretch.losses, marks)
-
-    def _follow_values(self, values: dict[str, float]) -> None:
-        gaps = self.gaps
-        for name, value in values.items():
-            if name in gaps:
-                gap, longest = gaps[name]
-                if not math.isfinite(value):
-                    gaps[name] = gap + 1, longest
-                elif gap:
-                    gaps[name] = 0, max(gap, longest)
-            elif name and math.isfinite(value) and len(gaps) < 1000:
-                gaps[name] = 0, 0
 
     def _follow_norm(self, entry: Entry, at: Mark) -> None:
         self.last_norm = entry.grad_norm

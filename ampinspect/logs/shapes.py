@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 
 _DIGITS = b"0123456789"
 _TO_ONES = bytes.maketrans(_DIGITS, b"1" * 10)
-_MOST_BYTES = 2**22
+_MOST_BYTES = 2**21
 _LONGEST_KEY = 2**13
 _OVERHEAD = 200  # bytes that we count for each result
 

@@ -74,7 +74,7 @@ def _floats(texts: list[str], comma: str) -> list[float]:
 
 
 # %% ../../nbs/logs/11_stretches.ipynb #breaks-functions
-_WARM_UP = 24  # records: all that a repeat or a notice looks back on, and a head after the last possible repeat
+_WARM_UP = 24  # the lines that a notice looks back on; also past the 16 that may be repeats, and a head after them
 _HEAD = 6  # enough good steps to end a burst
 _TAIL = 2  # the last good record, and the one before it
 

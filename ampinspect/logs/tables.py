@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..errors import FileError
 from .entries import NUMBER, Column, Entry, Format, Trust, columns_of, missing_loss
@@ -43,7 +43,7 @@ def with_role(entry: Entry) -> Entry:
     return entry
 
 
-# %% ../../nbs/logs/04_tables.ipynb #table-class
+# %% ../../nbs/logs/04_tables.ipynb #cells-functions
 _CELL = re.compile(rf"(?:tensor\()?({NUMBER})(?:/\d+|\.|\)|,device=.*)?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?:\.\d{3})+")
 _KEY = re.compile(r"\d[\d., ]*(?:/\d+|e[-+]?\d+)?|nan|inf")  # what marks a line as a row
@@ -83,6 +83,7 @@ def _places(line: str, cells: list[str], separator: str) -> list[slice] | None:
     return places
 
 
+# %% ../../nbs/logs/04_tables.ipynb #table-class
 class Table:
     """Reads the rows under a header."""
 
@@ -148,14 +149,15 @@ class Table:
             return []  # other text that has as many words
         return [entry]
 
-    def runs(self, lines: list[str]) -> Iterator[Run]:
+    def runs(self, lines: list[str]) -> list[Run]:
         """The runs among these rows. There are none if some other row among them may change the decimal mark."""
         if not (self._has_steps and self._decimal):
-            return iter([])
+            return []
         plans = self._plans.setdefault(self._decimal, ByShape(self._plan)).of_each(lines)
-        others = list(itertools.compress(lines, map(operator.not_, plans))) if any(plans) else []
-        marks = {mark for line in others for cell in _cells(line, self._separator) for mark in _MARK.findall(cell)}
-        return runs_in(lines, plans if marks <= {self._decimal} else [], comma=".")
+        runs = list(runs_in(lines, plans, comma="."))
+        others = itertools.compress(lines, map(operator.not_, plans))
+        marks = (mark for line in others for cell in _cells(line, self._separator) for mark in _MARK.findall(cell))
+        return runs if runs and all(mark == self._decimal for mark in marks) else []
 
     def _plan(self, shape: str) -> Plan | None:
         cells = _cells(shape, self._separator)

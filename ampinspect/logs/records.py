@@ -6,11 +6,13 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .entries import HELD_OUT, NUMBER, Column, Entry, Format, Trust, columns_of, missing_loss
-from .formats import ENDINGS, ERRORS, NOTICES, SKIP, TRAINERS, WARNING
+from .formats import ENDINGS, ERRORS, NOTICES, SKIP, TRACEBACK, TRAINERS, WARNING
+from .shapes import ByShape, ByWords, Slicer, slicer
+from .stretches import SHORTEST_RUN, Plan, Run, plan_of, runs_in
 
 # %% ../../nbs/logs/03_records.ipynb #name-function
 _THOUSANDS = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])"
@@ -22,9 +24,10 @@ _EMPTY = re.compile(
 _JOINT = re.compile(r"""(?: ?\((\w\w+)\))?[\\'"]{0,2} ?[:=|>]{0,2} ?[\\'"\[(]{0,2} ?(?:(?:tensor|np\.\w+)\(\[?)?$""")
 
 
+@functools.lru_cache(maxsize=1024)
 def _name(label: str) -> str:
     """The words at the end of the text between two numbers."""
-    return re.split(r"[^\w/.@ -]| -+ ", _JOINT.sub(r" \1", label[-100:], count=1))[-1].strip(" -")
+    return re.split(r"[^\w/.@ -]| -+ ", _JOINT.sub(r" \1", label, count=1))[-1].strip(" -")
 
 
 # %% ../../nbs/logs/03_records.ipynb #place-patterns
@@ -51,6 +54,8 @@ def _places(template: str, columns: list[Column]) -> Iterator[Column]:
 
 # %% ../../nbs/logs/03_records.ipynb #layout-function
 LINES = {trust: Format("key-value lines", trust=trust) for trust in Trust}
+_UNNAMED = LINES[Trust.UNNAMED]
+_COUNTED = LINES[Trust.COUNTED]
 
 _PHASE = re.compile(rf"(?<![\w./-])(?:({HELD_OUT})|train|training)(?![\w/-]|\.py)")
 _TRAINS = re.compile(r"(?<![a-z])(?:lr|learning.rate|grad.norm|gnorm)(?![a-z])")
@@ -77,9 +82,9 @@ def _names(labels: list[str]) -> list[str]:
         elif after.startswith("%"):
             names.append("")
         elif names:
-            names.append(_name(re.sub(r"^[a-z]{1,2}\b", "", label)))  # without the unit of the number before
+            names.append(_name(re.sub(r"^[a-z]{1,2}\b", "", label)[-100:]))  # without the unit of the number before
         else:
-            names.append(_name(label))
+            names.append(_name(label[-100:]))
     return names
 
 
@@ -90,7 +95,7 @@ class _Layout(NamedTuple):
     may_be_heading: bool
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _layout(template: str) -> _Layout | None:
     """The format of such a line, and where its fields are."""
     template = re.sub(r"\|\|?(?:g|grad)\|\|?(?=[ :=]{0,3}#)", ", gnorm", " ".join(template.split()))
@@ -111,18 +116,69 @@ def _layout(template: str) -> _Layout | None:
     counted = any(field in ("step", "epoch") for field, _, _ in columns)
     if _PROSE.search(template) or (not counted and (unnamed or template.count(" = ") == 1)):  # or source code
         return None
-    return _Layout(LINES[Trust.UNNAMED if unnamed else Trust.COUNTED], columns, names, bool(_HEADING.search(template)))
+    may_be_heading = "%|" not in template and bool(_HEADING.search(template))
+    if not may_be_heading and all(field in ("step", "epoch") for field, _, _ in columns):
+        return None
+    return _Layout(LINES[Trust.UNNAMED if unnamed else Trust.COUNTED], columns, names, may_be_heading)
+
+
+# %% ../../nbs/logs/03_records.ipynb #form-function
+_RECORD_WORDS = ("loss", "step", "iter", "epoch", "norm", "scale", "batch", "ppl", "perplex", "cost", "train", "%|")
+_ENDS = 10_000  # characters; of a longer record only so many are read from each end
+
+_PADDING = re.compile(r"  +#")
+_DIGITS = re.compile("1+")  # in a shape
+
+
+def _has_record_word(line: str) -> bool:
+    return any(word in line for word in _RECORD_WORDS)
+
+
+def _with_blanks(line: str) -> str:
+    has_word = "null" in line or "none" in line or "n/a" in line or '""' in line or "''" in line
+    return _EMPTY.sub(r"\1∅", line) if has_word else line
+
+
+class _Form:
+    """Where the lines of one shape have their numbers."""
+
+    def __init__(self, shape: str, parts: list[str], has_blanks: bool) -> None:
+        self.shape = shape
+        self.has_blanks = has_blanks
+        self.plans: dict[str, Plan | None] = {}  # for the last template
+        self._ends = list(itertools.accumulate(map(len, parts)))
+        self._template = _PADDING.sub(" #", "#".join(parts[::2]))
+        self._digits: Slicer | None = None
+        if "1" in self._template:
+            labels = zip(parts[::2], [0, *self._ends[1::2]], strict=True)
+            runs = [(start, run) for label, start in labels if "1" in label for run in _DIGITS.finditer(label)]
+            self._digits = slicer([slice(start + run.start(), start + run.end()) for start, run in runs])
+            self._template = _DIGITS.sub("%s", self._template.replace("%", "%%"))
+
+    def template(self, line: str) -> str:
+        return self._template % self._digits(line) if self._digits else self._template
+
+    def place(self, number: int) -> slice:
+        return slice(self._ends[2 * number], self._ends[2 * number + 1])
+
+    @functools.cached_property
+    def numbers(self) -> Slicer:
+        return slicer(list(map(slice, self._ends[::2], self._ends[1::2])))
+
+
+@ByShape
+def _form(shape: str) -> _Form | None:
+    """`None` for a line that cannot be a record."""
+    line = _with_blanks(shape)
+    parts = _VALUE.split(line.replace("#", " ")) if _has_record_word(line) else []
+    return _Form(shape, parts, line != shape) if len(parts) > 1 else None
 
 
 # %% ../../nbs/logs/03_records.ipynb #record-function
-_WORTH_READING = re.compile(r"loss|step|iter|epoch|norm|scale|batch|ppl|perplex|cost|train|%\|")
-_ENDS = 10_000  # characters; of a longer record only so many are read from each end
-
-
-def _filled(layout: _Layout, texts: list[str]) -> Entry:
+def _filled(layout: _Layout, texts: Sequence[str]) -> Entry:
     """An entry with the numbers of a line in its fields."""
     entry = Entry(layout.format, "progress", filled=layout.names)
-    is_unnamed = layout.format.trust == Trust.UNNAMED
+    is_unnamed = layout.format is _UNNAMED
     for field, place, name in layout.columns:
         text = texts[place].replace(",", "")
         if text == "∅":
@@ -133,7 +189,7 @@ def _filled(layout: _Layout, texts: list[str]) -> Entry:
     return entry
 
 
-def _note_blanks(entry: Entry, layout: _Layout, texts: list[str]) -> None:
+def _note_blanks(entry: Entry, layout: _Layout, texts: Sequence[str]) -> None:
     entry.filled = [name for name, text in zip(layout.names, texts, strict=True) if text != "∅"]
     empty = [name for field, place, name in layout.columns if field == "loss" and texts[place] == "∅"]
     entry.missing = missing_loss(entry, empty)
@@ -159,31 +215,75 @@ def _without_progress(entry: Entry, has_blank: bool, is_heading: bool) -> Entry 
 def _record(line: str) -> Entry | None:
     if len(line) > 2 * _ENDS:
         line = f"{line[:_ENDS]}, {line[-_ENDS:]}"
-    if "null" in line or "none" in line or "n/a" in line or '""' in line or "''" in line:
-        line = _EMPTY.sub(r"\1∅", line)
-    if not _WORTH_READING.search(line):
+    form = _form.of(line)
+    if form is None:
         return None
-    parts = _VALUE.split(line.replace("#", " "))
-    texts = parts[1::2]
-    layout = _layout("#".join(parts[::2])) if texts else None
+    if form.has_blanks:
+        line = _with_blanks(line)
+    layout = _layout(form.template(line))
     if layout is None:
         return None
+    texts = form.numbers(line)
     entry = _filled(layout, texts)
-    if "∅" in line:
+    has_blank = "∅" in texts
+    if has_blank:
         _note_blanks(entry, layout, texts)
     if layout.format.finish:
         layout.format.finish(entry, line)
     counted = entry.step is not None or entry.epoch is not None
-    if not counted and layout.format.trust == Trust.COUNTED:
+    if not counted and layout.format is _COUNTED:
         entry.format = LINES[Trust.UNCOUNTED]
     if entry.loss is not None or entry.grad_norm is not None or (counted and entry.scale is not None):
         return entry
-    return _without_progress(entry, "∅" in parts, layout.may_be_heading and "%|" not in line)
+    return _without_progress(entry, has_blank, layout.may_be_heading)
+
+
+# %% ../../nbs/logs/03_records.ipynb #signs-function
+_HEAD = 600  # characters, in which an error must show
+_ALARMING = re.compile(r"nan|inf(?!o)|finite|diverged|invalid|overflow|error|exception")
+_NAN_WORD = re.compile(r"\b(?:nans?|inf|diverged|(?:non-?|in)finite)\b")
+_RANK = re.compile(r"(?:rank(?<![a-z_]rank)|default)[ _=:]{0,2}(\d+)|\[\d,(\d{1,6})\]<std|pid=(\d+)|^ {0,4}(\d{1,4}): ")
+_RANK_WORDS = re.compile(r"rank|default|\]<std|pid=|^ {0,4}: ")
+_NOTICE_WORDS = [(re.sub("[0-9]", "", format.word), format) for format in NOTICES]
+_ERROR_WORDS = [(re.sub("[0-9]", "", format.word), format) for format in ERRORS]
+
+
+class Signs(NamedTuple):
+    """What a line may have, going by its words."""
+
+    notices: tuple[Format, ...]
+    errors: tuple[Format, ...]
+    nan: bool  # a word for NaN, anywhere
+    alarming: bool  # a word of a general notice, in its head
+    is_quiet: bool  # none of those
+    record: bool  # or a header
+    rank: bool
+    traceback: bool
+
+
+def _signs(words: str) -> Signs:
+    head = words[:_HEAD]
+    notices = tuple(format for word, format in _NOTICE_WORDS if word in words)
+    errors = tuple(format for word, format in _ERROR_WORDS if word in head)
+    may_be_nan = "nan" in words or "diverged" in words or "inf" in words.replace("info", "") or "finite" in words
+    nan = may_be_nan and bool(_NAN_WORD.search(words))
+    alarming = bool(_ALARMING.search(head))
+    is_quiet = not (notices or errors or nan or alarming)
+    record = _has_record_word(words)
+    rank = bool(_RANK_WORDS.search(words, 0, 160))
+    return Signs(notices, errors, nan, alarming, is_quiet, record, rank, TRACEBACK.word in words)
+
+
+SIGNS = ByWords(_signs)
+
+
+def rank_in(line: str) -> str | None:
+    """The rank that a line names, as `torchrun`, `mpirun`, Ray and `srun` write it."""
+    match = _RANK.search(line, 0, 160)
+    return match[match.lastindex or 0] if match else None
 
 
 # %% ../../nbs/logs/03_records.ipynb #line-function
-_ALARMING = re.compile(r"nan|inf(?!o)|finite|diverged|invalid|overflow|error|exception")
-_NAN_WORD = re.compile(r"\b(?:nans?|inf|diverged|(?:non-?|in)finite)\b")
 _PATH = r"(?<![\w.@/\\-])(?=[/\\]|[\w.@/\\-]{1,200}?(?:(?<=\w)\.[a-z]|@|[/\\-][\w.]{1,99}[/\\-]))"  # or a dotted name
 _NAME_ERROR = r"(?:import|name|attribute|key|\bos|permission|notfound)error: .*|argument '\w+"
 _SYMBOL = re.compile(rf"{_NAME_ERROR}|{_PATH}(?!(?<=is )nan\.|(?:{NUMBER}/){{1,9}}{NUMBER}(?![\w/]))[\w.@/\\-]+")
@@ -205,38 +305,104 @@ def _notice(format: Format, match: re.Match[str], quote: str) -> Entry:
     return entry
 
 
-def _may_follow(format: Format, earlier: Iterable[str]) -> bool:
-    return not format.after or any(re.search(format.after, text) for text in earlier)
+def _without_nan_names(line: str) -> str:
+    return _SYMBOL.sub(lambda symbol: _NAN_WORD.sub(lambda word: word[0].upper(), symbol[0]), line)
 
 
-def _general_entry(line: str, original: str, earlier: Iterable[str]) -> Entry | None:
+@ByShape
+def _has_nan_name(line: str) -> bool:
+    return _without_nan_names(line) != line
+
+
+@ByShape
+def _matching_alarms(head: str) -> list[Format]:
+    formats = (*ENDINGS, SKIP, WARNING) if _ALARMING.search(head) else ()
+    return [format for format in formats if re.match(format.pattern, head)]
+
+
+@ByShape
+def _alarms(head: str) -> list[Format]:
+    """The general notices that a line may be. Shorter numbers rule out none of them, and make for fewer shapes."""
+    return _matching_alarms.of(_DIGITS.sub("1", head))
+
+
+def _may_follow(format: Format, earlier: Iterable[str], *own: str) -> bool:
+    return not format.after or any(re.search(format.after, text) for text in (*earlier, *own))
+
+
+def _general_entry(line: str, original: str, earlier: Iterable[str], signs: Signs) -> Entry | None:
     record = _record(line)
-    head = line[:600]
-    formats = [error for error in ERRORS if error.word in head and _may_follow(error, earlier)]
-    if _ALARMING.search(head):
+    head = line[:_HEAD]
+    formats = [error for error in signs.errors if error.word in head and _may_follow(error, earlier)]
+    if signs.alarming:
         is_record = record and record.role not in ("heading", "scale", "blank")
-        formats = [*ENDINGS, *formats] if is_record else [*ENDINGS, SKIP, *formats, WARNING]
+        general = [*ENDINGS, *formats] if is_record else [*ENDINGS, SKIP, *formats, WARNING]
+        possible = _alarms.of(head)
+        formats = [format for format in general if format.word or format in possible]
     if not formats or _ASIDE.match(head):
         return record
     for format in formats:
         # A general pattern looks ahead from the start of the line, so it need not be tried anywhere else.
         match = re.search(format.pattern, head) if format.word else re.match(format.pattern, head)
         if match:
-            return _notice(format, match, original[:600])
+            return _notice(format, match, original[:_HEAD])
     return record
 
 
-def line_entries(original: str, earlier: Iterable[str] = ()) -> list[Entry]:
+def line_entries(original: str, earlier: Iterable[str] = (), signs: Signs | None = None) -> list[Entry]:
     """What a line says, in order. `earlier` has the last few lines before it."""
     line = original.lower()
-    if "nan" in line or "diverged" in line or "inf" in line.replace("info", "") or "finite" in line:
-        line = _SYMBOL.sub(lambda symbol: _NAN_WORD.sub(lambda word: word[0].upper(), symbol[0]), line)
-    formats = [format for format in NOTICES if format.word in line and _may_follow(format, (*earlier, line))]
+    signs = signs or SIGNS.of(line)
+    if signs.is_quiet:
+        record = _record(line) if signs.record else None
+        return [record] if record else []
+    if signs.nan and _has_nan_name.of(line):
+        line = _without_nan_names(line)
+    formats = [format for format in signs.notices if format.word in line and _may_follow(format, earlier, line)]
     notices = [(match, format) for format in formats for match in re.finditer(format.pattern or format.word, line)]
     entries = []
     end = 0
     for match, format in sorted(notices, key=lambda notice: notice[0].start()):
         entries += [_record(line[end : match.start()]), _notice(format, match, original[slice(*match.span())])]
         end = match.end()
-    entries.append(_record(line[end:]) if entries else _general_entry(line, original, earlier))
+    entries.append(_record(line[end:]) if entries else _general_entry(line, original, earlier, signs))
     return [entry for entry in entries if entry]
+
+
+# %% ../../nbs/logs/03_records.ipynb #runs-function
+def _plan(form: _Form, template: str) -> Plan | None:
+    shape = form.shape
+    layout = _layout(template)
+    if layout is None or layout.format is _UNNAMED:  # whose loss depends on how its numbers are written
+        return None
+    signs = SIGNS.of(shape)
+    may_end = signs.alarming and any(format in ENDINGS for format in _alarms.of(shape[:_HEAD]))
+    if may_end or (signs.nan and _has_nan_name.of(shape)):
+        return None
+    return plan_of(template, shape, [(field, form.place(place)) for field, place, _ in layout.columns])
+
+
+def _plans(forms: list[_Form | None], template: str) -> Iterator[Plan | None]:
+    """The plans of lines that have one template."""
+    plans: dict[_Form | None, Plan | None] = dict.fromkeys(forms)
+    if template and len(forms) >= SHORTEST_RUN:
+        for form in filter(None, plans):
+            if template not in form.plans:
+                form.plans = {template: _plan(form, template)}
+            plans[form] = form.plans[template]
+    return map(plans.__getitem__, forms)
+
+
+def record_runs(lines: list[str]) -> Iterator[Run]:
+    """The runs among lines that have no word of a trainer's notice or of an error."""
+    if max(map(len, lines)) > 2 * _ENDS:
+        return iter([])
+    forms = _form.of_each(lines)
+    templates = [
+        form.template(line) if form and not form.has_blanks else "" for form, line in zip(forms, lines, strict=True)
+    ]
+    plans: list[Plan | None] = []
+    for template, group in itertools.groupby(templates):
+        start = len(plans)
+        plans += _plans(forms[start : start + len(list(group))], template)
+    return runs_in(lines, plans, comma="")

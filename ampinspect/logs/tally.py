@@ -9,11 +9,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .entries import Entry, Format, Role, Trust
+from .entries import Entry, Format, Mark, Role, Stretch, Trust
 from .formats import DEVICE_ASSERT, SKIP, WARNING
 from .overflows import Overflows, Ranks
 from .records import LINES
-from .series import Gap, Losses, Mark, Outline, Point, ScalePath
+from .series import Gap, Losses, Outline, Point, ScalePath
 
 
 # %% ../../nbs/logs/08_tally.ipynb #clock-class
@@ -60,15 +60,38 @@ class Clock:
         loss = math.nan if nan else entry.loss
         return Point(self.entries, step, scale, loss, entry.grad_norm, bool(entry.skipped), nan or entry.bad_norm)
 
+    def marks(self, entry: Entry, stretch: Stretch) -> Callable[[int], Mark]:
+        """Gives the mark of each row in the stretch that follows an entry."""
+        record = self.records + 1
+        order = self.entries + 1
+        return lambda row: Mark(stretch.step(row), stretch.epoch(row, entry.epoch), record + row, order + row)
+
+    def points(self, stretch: Stretch, scale: float | None) -> Callable[[int], Point]:
+        """Gives each row as it is plotted."""
+        order = self.entries + 1
+        earlier = self.earlier_epochs
+        return lambda row: Point(
+            order + row, stretch.step(row) + earlier, scale, stretch.losses[row], stretch.norm(row)
+        )
+
+    def pass_over(self, stretch: Stretch) -> None:
+        self.step = stretch.step(-1)
+        self.records += stretch.length
+        self.entries += stretch.length
+        self.ticks += stretch.length
+
 
 # %% ../../nbs/logs/08_tally.ipynb #repeats-class
+_REMEMBERED = 16  # progress lines
+
+
 class Repeats:
     """Spots the progress lines that say nothing new."""
 
     def __init__(self) -> None:
         self.last = Mark()  # of the last record
         self._last_names: tuple[str, ...] = ()
-        self._recent: deque[tuple[float | None, int, float | None]] = deque(maxlen=16)
+        self._recent: deque[tuple[float | None, int, float | None]] = deque(maxlen=_REMEMBERED)
 
     def is_repeat(self, entry: Entry) -> bool:
         if entry.step is None:
@@ -83,6 +106,10 @@ class Repeats:
         is_recent = key in self._recent
         self._recent.append(key)
         return is_redrawn or is_recent
+
+    def pass_over(self, entry: Entry, stretch: Stretch) -> None:
+        for row in range(stretch.length)[-_REMEMBERED:]:
+            self._recent.append((stretch.epoch(row, entry.epoch), stretch.step(row), stretch.losses[row]))
 
     def recorded(self, entry: Entry, at: Mark) -> int | None:
         """Note a new record, and say how many steps it covers, if that is known."""
@@ -115,7 +142,9 @@ class Scales:
     def printed(self, entry: Entry) -> None:
         """Take the scale of a line that is no overflow message."""
         known = self.last
-        if entry.scale is not None and (known is None or not _is_vaguer(entry.scale, known, entry.format)):
+        if entry.scale is None or (entry.scale == known == self.path.scale):
+            return
+        if known is None or not _is_vaguer(entry.scale, known, entry.format):
             self.falls += known is not None and entry.scale < known
             self.last = entry.scale
             self.path.move(entry.scale, self._clock.mark())
@@ -249,6 +278,17 @@ class Tally:
         if entry.validation is not None:
             is_step_line = entry.role == "progress" and entry.epoch is None and entry.format in LINES.values()
             self.losses.validate(entry.validation, self.clock.mark(), placeholder=is_step_line)
+        if entry.stretch:
+            self._pass_over(entry, entry.stretch)
+
+    def _pass_over(self, entry: Entry, stretch: Stretch) -> None:
+        """Count steady records. All else that they would change, the entries after them change again."""
+        clock = self.clock
+        self.overflows.every_step &= stretch.step(-1) - (clock.step or 0) == stretch.length
+        self.losses.pass_over(entry, stretch, clock.marks(entry, stretch))
+        self._repeats.pass_over(entry, stretch)
+        self.outline.extend(stretch.length, clock.points(stretch, None if entry.scale is None else self.scales.last))
+        clock.pass_over(stretch)
 
     def _blank(self, entry: Entry) -> None:
         if entry.values.keys() & self.losses.gaps:  # one whose loss never had a value may be a setting
@@ -345,7 +385,8 @@ def tally_of(entries: Iterable[Entry]) -> Tally:
                 tally.add(entry)
             elif entry.format.trust < tally.trust and (entry.nan_loss or entry.bad_norm):
                 tally.add(Entry(WARNING, "warning", quote="a non-finite value in a line of another format"))
-        while any(map(has_records, tallies[1:])):
+        while len(tallies) > 1 and any(map(has_records, tallies[1:])):
             del tallies[0]
     tallies[0].losses.close()
+    tallies[0].losses.spikes.catch_up()
     return tallies[0]

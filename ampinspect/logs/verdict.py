@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ..text import count, number, scale_text
-from .entries import Trust
-from .series import LONG_BURST, Mark, ScalePath, halvings
+from .entries import Mark, Trust
+from .series import LONG_BURST, ScalePath, halvings
 from .tally import Tally, overflow_events
 
 # %% ../../nbs/logs/09_verdict.ipynb #failure-rules

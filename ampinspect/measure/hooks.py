@@ -38,6 +38,20 @@ from .ranges import Meter, Readings
 
 if TYPE_CHECKING:
     import pandas as pd
+from collections.abc import Sequence
+from enum import IntEnum
+
+from ..torch_internals import node_number
+
+
+# %% ../../nbs/measure/02_hooks.ipynb #detail-class
+class Detail(IntEnum):
+    """How much of a step is measured. Each level includes the one before."""
+
+    TOTALS = 0  # the loss, the gradients' norm, and whether the state is finite
+    FORWARD = 1  # each module's output
+    FULL = 2  # each module's gradient and weights
+
 
 # %% ../../nbs/measure/02_hooks.ipynb #step-stats
 Kind = Literal["activation", "gradient", "weight"]
@@ -81,6 +95,7 @@ class StepStats:
     readings: Readings = field(default_factory=Readings)
     histograms: dict[Kind, dict[str, Histogram]] = field(default_factory=lambda: defaultdict(dict))
     op_results: list[OpResult] = field(default_factory=list)
+    detail: Detail = Detail.FULL
 
     @cached_property
     def peaks(self) -> dict[Kind, dict[str, Peak]]:
@@ -115,22 +130,38 @@ class StepStats:
 
 
 # %% ../../nbs/measure/02_hooks.ipynb #observer-class
+def _tensors_of(output: object) -> Sequence[torch.Tensor]:
+    """`tensors_in`, without its walk for a tensor, or a tensor and `None`, which most modules return."""
+    if type(output) is tuple and len(output) == 2 and output[1] is None:
+        output = output[0]
+    return (output,) if type(output) is torch.Tensor else tensors_in(output)
+
+
 class Observer:
     """Collects the `StepStats` of one step. With `histograms`, it is thorough and slow."""
 
-    def __init__(self, modules: Mapping[str, nn.Module], meter: Meter, histograms: bool = False) -> None:
+    def __init__(
+        self, modules: Mapping[str, nn.Module], meter: Meter, histograms: bool = False, detail: Detail = Detail.FULL
+    ) -> None:
         meter.clear()
         self.meter = meter
+        self._detail = detail
+        self._hooks_gradients = detail is Detail.FULL
         self._thorough = histograms
         self._active = False
         self.names = {id(module): name for name, module in modules.items()}
         self.op_results: list[OpResult] = []
         self._queued: list[_Seen] = []
         self._binned: list[tuple[Kind, str, Binned]] = []
+        self._last_place: tuple[int, int] | None = None  # in the graph, of the output that was hooked last
+        self._last_modules: list[str] = []  # that returned it
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         """Watch the modules' forward and backward passes inside the block. Tensor hooks go with their graph."""
+        if self._detail is Detail.TOTALS:
+            yield
+            return
         with nn.modules.module.register_module_forward_hook(self._after_forward):
             try:
                 self._active = True
@@ -143,27 +174,17 @@ class Observer:
         position = self.meter.add(tensor)
         if position is not None:
             self._queued.append((kind, module, dtype or tensor.dtype, position))
-            bins = binned(tensor) if self._thorough and kind != "weight" else None
-            if bins:
-                self._binned.append((kind, module, bins))
+            if self._thorough and kind != "weight":
+                self._bin(kind, module, tensor)
         return position
 
     def stats(self, readings: Readings) -> StepStats:
         """The statistics so far, given what the meter read."""
-        stats = StepStats(list(self._queued), readings, op_results=list(self.op_results))
+        stats = StepStats(list(self._queued), readings, op_results=list(self.op_results), detail=self._detail)
         histograms = read_histograms([one for *_, one in self._binned])
         for (kind, module, _), histogram in zip(self._binned, histograms, strict=True):
             stats.histograms[kind][module] = stats.histograms[kind].get(module, EMPTY) + histogram
         return stats
-
-    def _saw(self, kind: Kind, module: str, tensor: torch.Tensor | None) -> None:
-        if not self._active or tensor is None or inside_transform() or is_batched(tensor):
-            return
-        if dispatch_mode_active():  # twice for each module, even an empty `with` block shows in the step time
-            with untraced():
-                self.measure(kind, module, tensor)
-        else:
-            self.measure(kind, module, tensor)
 
     def _after_forward(self, module: nn.Module, _: object, output: object) -> None:
         if inside_transform():
@@ -171,12 +192,45 @@ class Observer:
         name = self.names.get(id(module))
         if name is None:
             return
-        for tensor in tensors_in(output):
+        for tensor in _tensors_of(output):
             with without_function_modes(tensor):
                 if backward_pass_id() is None:
-                    self._saw("activation", name, tensor)
-                if tensor.grad_fn is not None:  # a hook on a returned Parameter would outlive the step
-                    hook_for_good(hook_target(tensor), UnsavedHook(Observer._saw, self, "gradient", name))
+                    self._saw("activation", (name,), tensor)
+                node = tensor.grad_fn  # a hook on a returned Parameter would outlive the step
+                if node is not None and self._hooks_gradients:
+                    self._hook(name, tensor, (node_number(node), tensor.output_nr))
+
+    def _hook(self, module: str, tensor: torch.Tensor, place: tuple[int, int]) -> None:
+        """A module that returns its last child's output has that child's gradient, so one hook serves both."""
+        if place == self._last_place:
+            self._last_modules.append(module)
+            return
+        self._last_place = place
+        self._last_modules = [module]
+        hook_for_good(hook_target(tensor), UnsavedHook(Observer._after_backward, self, self._last_modules))
+
+    def _after_backward(self, modules: list[str], gradient: torch.Tensor | None) -> None:
+        if gradient is not None and not inside_transform():
+            self._saw("gradient", modules, gradient)
+
+    def _saw(self, kind: Kind, modules: Sequence[str], tensor: torch.Tensor) -> None:
+        if not self._active or is_batched(tensor):
+            return
+        if dispatch_mode_active():  # twice for each module, even an empty `with` block shows in the step time
+            with untraced():
+                self._saw(kind, modules, tensor)
+            return
+        position = self.meter.add(tensor)
+        if position is not None:
+            for module in modules:
+                self._queued.append((kind, module, tensor.dtype, position))
+                if self._thorough:
+                    self._bin(kind, module, tensor)
+
+    def _bin(self, kind: Kind, module: str, tensor: torch.Tensor) -> None:
+        bins = binned(tensor)
+        if bins:
+            self._binned.append((kind, module, bins))
 
 
 # %% ../../nbs/measure/02_hooks.ipynb #record

@@ -4,6 +4,7 @@
 
 # %% ../../nbs/measure/00_ranges.ipynb #imports
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,10 +20,16 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _USUAL = FORMATS.keys() - FP8_DTYPES
 
 
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in _PLAIN or tensor.dtype not in _USUAL or tensor.layout is not torch.strided:
+        return False
+    return not (tensor.is_nested or tensor.is_meta) and tensor.numel() > 0
+
+
 def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor's values as a dense float tensor, or `None` if it has none that could overflow."""
-    if type(tensor) in _PLAIN and tensor.dtype in _USUAL and tensor.layout == torch.strided and not tensor.is_nested:
-        return tensor.detach() if tensor.numel() and not tensor.is_meta else None  # the fast path
+    if _is_ordinary(tensor):
+        return tensor.detach()
     if tensor.dtype not in FORMATS and tensor.dtype not in (torch.complex64, torch.complex128):
         return None
     if wraps_tensors(type(tensor)):  # if it is quantised, its ops on the inner tensors are measured instead
@@ -38,6 +45,11 @@ def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     return tensor if tensor.numel() and not tensor.is_meta else None
+
+
+def dtypes_of(tensors: Iterable[torch.Tensor]) -> set[torch.dtype]:
+    """The dtypes among them, with no Python work for each."""
+    return set(map(operator.attrgetter("dtype"), tensors))
 
 
 def is_half(tensor: torch.Tensor) -> bool:
@@ -123,7 +135,7 @@ class Meter:
 
     def add(self, tensor: torch.Tensor) -> int | None:
         """Start measuring a tensor. Returns its position in the readings, or `None` if it has no float values."""
-        values = float_values(tensor)
+        values = tensor.data if _is_ordinary(tensor) else float_values(tensor)  # `data` is quicker than `detach`
         if values is None:
             return None
         key = values.device, values.dtype

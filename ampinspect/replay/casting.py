@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..interrupts import Restoring
+from ..measure.ranges import dtypes_of
 from ..nested import cast_floats
 from ..numerics.formats import FP8_DTYPES, HALF_DTYPES, Recipe
 from ..patch.rules import Patch, runs_in_fp32
@@ -46,8 +47,8 @@ def replace_values(module: nn.Module, name: str, values: torch.Tensor) -> None:
 _ORIGINALS: Any = WeakIdKeyDictionary()
 
 
-def _follows_casts(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.dtype not in FP8_DTYPES  # fp8 weights are quantised ones
+def _follows_casts(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype not in FP8_DTYPES  # fp8 weights are quantised ones
 
 
 def cast_model(model: nn.Module, dtype: torch.dtype | None, keep_fp64: bool = False) -> None:
@@ -59,7 +60,7 @@ def cast_model(model: nn.Module, dtype: torch.dtype | None, keep_fp64: bool = Fa
         for name, tensor in own_tensors(module):
             is_parameter = name in own_parameters(module)
             stays = tensor.dtype == dtype or (keep_fp64 and tensor.dtype == torch.float64)
-            if _follows_casts(tensor) and not stays and (is_parameter or not runs_in_fp32(module)):
+            if _follows_casts(tensor.dtype) and not stays and (is_parameter or not runs_in_fp32(module)):
                 _ORIGINALS.setdefault(module, {})[name] = (tensor.data if is_parameter else tensor, dtype)
                 replace_values(module, name, tensor.detach().to(dtype))
         if isinstance(module, nn.RNNBase):
@@ -106,7 +107,7 @@ def _merged(original: torch.Tensor, dtype: torch.dtype, now: torch.Tensor) -> to
 def cast_job(job: Job) -> None:
     """Give the model the dtype of the job's recipe."""
     dtype = job.recipe.model_dtype
-    has_it = dtype == torch.float32 and all(t.dtype == dtype or not _follows_casts(t) for t in job.inventory().tensors)
+    has_it = dtype == torch.float32 and not any(map(_follows_casts, dtypes_of(job.inventory().tensors) - {dtype}))
     if len(_ORIGINALS) or not has_it:
         cast_model(job.model, dtype, keep_fp64=not job.source.casts_tensors)
 

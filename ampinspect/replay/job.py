@@ -5,6 +5,7 @@
 # %% ../../nbs/replay/01_job.ipynb #imports
 import contextlib
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
@@ -123,7 +124,8 @@ class Job:
 
     def parameters(self) -> list[torch.Tensor]:
         """The model's parameters, and any others that the optimizers have."""
-        return list(dict.fromkeys([*self.inventory().parameters, *self.trained()]))
+        found = self.inventory().parameters + self.trained()
+        return list(dict(zip(map(id, found), found, strict=True)).values())  # a tensor's own hash is slow
 
     def schedulers_of(self, optimizer: Optimizer | None) -> list[Any]:
         return [one for one in self.schedulers if unprepared(getattr(one, "optimizer", optimizer)) is optimizer]
@@ -153,7 +155,7 @@ def with_inner(things: Iterable[object]) -> list[Any]:
 
 
 def parameters_of(*optimizers: Optimizer) -> list[torch.Tensor]:
-    return [parameter for one in optimizers for group in one.param_groups for parameter in group["params"]]
+    return list(itertools.chain.from_iterable(group["params"] for one in optimizers for group in one.param_groups))
 
 
 # %% ../../nbs/replay/01_job.ipynb #check-job

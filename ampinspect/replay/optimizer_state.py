@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 
 from ..errors import no_warnings
 from ..interrupts import Restoring, WeakTable
+from ..measure.ranges import dtypes_of
 from ..state.rng import RngState
 from ..torch_internals import untraced, without_step_hooks
-from .job import with_inner
+from .job import parameters_of, with_inner
 
 # %% ../../nbs/replay/12_optimizer_state.ipynb #following
 _FOLLOWING = WeakTable[dict[tuple[int, int], frozenset[str] | None]]()  # by optimizer, then by group and dimensions
@@ -83,9 +84,15 @@ def _differs(value: object, weight: torch.Tensor) -> bool:
     return value.is_floating_point() and weight.is_floating_point() and (value.ndim > 0 or weight.ndim == 0)
 
 
+def _has_several_dtypes(optimizer: Optimizer) -> bool:
+    tables = [state for state in optimizer.state.values() if isinstance(state, dict)]
+    held = [value for state in tables for value in state.values() if isinstance(value, torch.Tensor)]
+    return len(dtypes_of(held + parameters_of(optimizer))) > 1
+
+
 def cast_state(among: Iterable[object]) -> None:
     """Give the state that follows a weight the dtype that the weight has now."""
-    for optimizer in _optimizers(among):
+    for optimizer in filter(_has_several_dtypes, _optimizers(among)):
         for number, group in enumerate(optimizer.param_groups):
             for weight in group["params"]:
                 state = optimizer.state.get(weight)

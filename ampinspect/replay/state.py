@@ -84,16 +84,21 @@ class _UpdateState:
         recycle: bool,
     ) -> None:
         roots = with_inner([*job.optimizers, *job.schedulers])
-        self._python: PythonState = PythonState.of(roots, packages, earlier._python if earlier else None)
-        tensors = weights + self._python.tensors
+        tables = [one.state for one in roots if isinstance(one, Optimizer) and isinstance(one.state, dict)]
+        self._tables: PythonState = PythonState.of(tables, packages, earlier._tables if earlier else None)
+        known_rest = earlier._rest if earlier else None
+        self._rest: PythonState = PythonState.of(roots, packages, known_rest, set(map(id, tables)))
+        self._held = self._tables.tensors + self._rest.tensors
+        tensors = weights + self._held
         self.values: SavedTensors = SavedTensors(tensors, earlier.values if earlier else None, recycle, self._updated)
 
     def restore(self, only_updated: bool = False) -> None:
-        self._python.restore()
-        self.values.restore(only=self._python.tensors if only_updated else None)
+        self._rest.restore()
+        self._tables.restore()
+        self.values.restore(only=self._held if only_updated else None)
 
     def _updated(self) -> list[torch.Tensor]:
-        return [t for t in self._python.tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
+        return [t for t in self._held if t.requires_grad or not isinstance(t, nn.Parameter)]
 
 
 # %% ../../nbs/replay/07_state.ipynb #state-class

@@ -41,7 +41,7 @@ from ampinspect.torch_internals import (
 
 from ..backends import is_prepared
 from ..interrupts import Restoring, keeping_interrupts
-from ..measure.hooks import Observer, StepRecord, StepStats
+from ..measure.hooks import Detail, Observer, StepRecord, StepStats
 from ..measure.inner_ops import measuring_ops
 from ..measure.ranges import Range, Readings, is_spoiled, ranges_of
 from ..numerics.autocast import cuda_numerics, only_to, override_autocast, without_tf32
@@ -56,7 +56,7 @@ from .job import Held, Inventory, Job, each_loss
 from .optimizer_state import cast_state
 from .sources import ANY_ERROR
 from .state import TrainingState
-from .update import Probe, Update, Updates, optimizer_tensors
+from .update import Probe, Update, Updates, gradient_norm, optimizer_tensors
 
 
 # %% ../../nbs/replay/09_step.ipynb #outcome-class
@@ -215,19 +215,6 @@ def _used_in(held: Held, recipe: Recipe) -> torch.dtype:
     return recipe.dtype if narrowed and not runs_in_fp32(held.module) else held.tensor.dtype
 
 
-def _read(observer: Observer, listed: Inventory, recipe: Recipe) -> tuple[Readings, dict[str, torch.Tensor]]:
-    """Measure the state too, and wait for the device. Returns every range, and the state that is not finite."""
-    positions = [
-        observer.measure("weight", one.owner, one.tensor, _used_in(one, recipe)) for one in listed.weights.values()
-    ]
-    positions += [observer.meter.add(held.tensor) for held in listed.buffers.values()]
-    ranges = observer.meter.read()
-    bad = ranges.not_finite()
-    return ranges, {
-        name: listed.state[name].tensor for name, at in zip(listed.state, positions, strict=True) if at in bad
-    }
-
-
 def _spoiled(bad: dict[str, torch.Tensor], before: TrainingState | dict[str, Range]) -> tuple[str, ...]:
     """With a saved state, the ranges from before the step need not have been measured in advance."""
     if not bad:
@@ -253,16 +240,18 @@ def _optimizer_state(chosen: Sequence[Optimizer], weights: dict[str, Held]) -> d
 class _Measurements:
     """All that an attempt reads. Its figures wait in the job's meter, and come off the device in one transfer."""
 
-    def __init__(self, job: Job, before: TrainingState | None, histograms: bool) -> None:
-        listed = job.inventory()
-        self.observer = Observer(listed.modules, job.meter, histograms)
+    def __init__(
+        self, job: Job, listed: Inventory, before: TrainingState | None, detail: Detail, histograms: bool
+    ) -> None:
+        self.observer = Observer(listed.modules, job.meter, histograms, detail)
+        self._detail = detail
         self._job = job
         self._weights = listed.weights
         self._histograms = histograms
         self._losses: list[int] = []  # positions in the meter
         self._moments: dict[str, torch.Tensor] = {}
         self._moment_positions: dict[str, int | None] = {}
-        self._bad: dict[str, torch.Tensor] = {}
+        self._suspects: dict[str, torch.Tensor] = {}
         self._before = before or dict(zip(listed.state, ranges_of(listed.tensors), strict=True))
 
     def add_loss(self, loss: torch.Tensor) -> None:
@@ -284,10 +273,24 @@ class _Measurements:
         self._moments = _optimizer_state(doubted, self._weights)
         self._moment_positions = {name: job.meter.add(values) for name, values in self._moments.items()}
 
-    def read(self) -> Readings:
+    def read(self, listed: Inventory) -> Readings:
         """Measure the weights and buffers too, and wait for the device."""
-        readings, self._bad = _read(self.observer, self._job.inventory(), self._job.recipe)
+        meter = self._job.meter
+        positions = self._add_weights(listed)
+        positions += [meter.add(held.tensor) for held in listed.buffers.values()]
+        readings = meter.read()
+        bad = readings.not_finite()
+        state = zip(listed.state.items(), positions, strict=True) if bad else ()
+        self._suspects = {name: held.tensor for (name, held), at in state if at in bad}
         return readings
+
+    def _add_weights(self, listed: Inventory) -> list[int | None]:
+        """Each weight's position in the meter. With less detail they share one, that of their norm."""
+        if self._detail < Detail.FULL:
+            return [self._job.meter.add(gradient_norm(listed.parameters))] * len(listed.parameters)
+        recipe = self._job.recipe
+        weights = listed.weights.values()
+        return [self.observer.measure("weight", one.owner, one.tensor, _used_in(one, recipe)) for one in weights]
 
     def outcome(self, readings: Readings, updates: Updates, updates_midway: bool, probe: Probe) -> Outcome:
         job = self._job
@@ -295,7 +298,7 @@ class _Measurements:
         gradients = [(one.norm, one.finite) for one in updates.done]
         moments = self._bad_moments(readings, updates) if updates.any_applied else {}
         probe.saw_optimizer_state(moments)
-        spoiled = [name for name in _spoiled(self._bad, self._before) if name not in job.unread]
+        spoiled = [name for name in _spoiled(self._suspects, self._before) if name not in job.unread]
         return Outcome.of_pass(
             loss,
             updates.scale,
@@ -358,6 +361,8 @@ def _check_what_ran(job: Job, forward_only: bool) -> None:
             )
     if forward_only or job.source.has_fixed_code:
         return
+    if any(one.grad is not None for one in job.trained()):  # the usual case, known from the first
+        return
     parameters = job.parameters()
     if all(one.grad is None for one in parameters) and any(one.requires_grad for one in parameters):
         raise UsageError(
@@ -394,6 +399,7 @@ def attempt(
     scale: float | None = None,
     update: bool = True,
     probe: Probe | None = None,
+    detail: Detail = Detail.FULL,
     histograms: bool = False,
     inner_ops: bool = False,
     forward_only: bool = False,
@@ -404,6 +410,7 @@ def attempt(
 
     `before` is the job as it is now. Without `update`, only optimizers that the loss function names are stepped.
     `forward_only` saves a replay the backward pass, unless the loss function may go on to read the gradients.
+    `detail` says how much of each module is measured. It changes nothing else in the outcome.
     `inner_ops` also measures the fp16 results of ops inside the modules.
     `all_fp32` overrides the user's own `autocast` blocks and half models, so that an fp32 run is entirely in fp32.
     `catches` is the name of an exception's class, or `ANY_ERROR`. Such an exception is returned as the outcome.
@@ -421,12 +428,13 @@ def attempt(
         parameter.grad = None
     cast_job(job)
     cast_state(one for one in job.outside.values() if isinstance(one, Optimizer))  # these step while the model is cast
-    measured = _Measurements(job, before, histograms)
+    listed = job.inventory()
+    measured = _Measurements(job, listed, before, detail, histograms)
     updates = Updates(job, job.scale if scale is None else scale, probe, measured.add_gradients)
     trained = job.trained()
     versions = versions_of(trained)
 
-    with _ambient_state(job, job.inventory().modules.values(), all_fp32):
+    with _ambient_state(job, listed.modules.values(), all_fp32):
         error = _backpropagate(job, batches, updates, measured, probe, options)
         if error:
             stats = measured.observer.stats(job.meter.read())
@@ -440,7 +448,7 @@ def attempt(
         last = updates.update(waiting, apply=update, wait=checks_first)
         if update or updates_midway:
             measured.add_optimizer_state()
-        readings = measured.read()
+        readings = measured.read(job.inventory())
         if not checks_first:
             _settle(job, last, readings, before if may_undo else None)
 

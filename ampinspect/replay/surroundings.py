@@ -78,7 +78,7 @@ class Surroundings:
     @classmethod
     def of_step(cls, job: Job, light: bool, earlier: "Surroundings | None", recycle: bool) -> "Surroundings":
         """What a step's state covers. A `light` one has no room for a copy of the weights, nor of their average."""
-        things = [one for one in job.reached if isinstance(one, torch.Tensor) or _is_small_holder(one)]
+        things = list(filter(_is_saved_each_step, job.reached))
         weights = sum(weight.nbytes for weight in job.parameters() if is_dense(weight)) if things and not light else 0
         return cls(job, things, 2 * weights + _SPARE_BYTES, (), earlier, recycle)
 
@@ -92,5 +92,7 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return not torch.nn.parameter.is_lazy(tensor) and is_dense(tensor)
 
 
-def _is_small_holder(thing: Any) -> bool:
-    return holds_tensors(thing) and not (isinstance(thing, CONTAINERS) and len(thing) > MOST_HELD)
+def _is_saved_each_step(thing: Any) -> bool:
+    if isinstance(thing, CONTAINERS) and not 0 < len(thing) <= MOST_HELD:
+        return False
+    return isinstance(thing, torch.Tensor) or holds_tensors(thing)

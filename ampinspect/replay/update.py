@@ -33,19 +33,34 @@ def all_finite(gradients: list[torch.Tensor], norm: float = math.nan) -> bool:
     return math.isfinite(norm) or all(extent.finite for extent in ranges_of(gradients))
 
 
-_KIND = operator.attrgetter("__class__", "dtype", "layout", "requires_grad", "is_nested", "is_meta", "device")
+_KIND = operator.attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta", "device")
+_SHORT = 4096  # entries
+_WORTH_JOINING = 16  # tensors
+_PLAIN_FP32 = [(kind, torch.float32, torch.strided, False, False) for kind in (torch.Tensor, nn.Parameter)]
 
 
-def _are_plain_fp32(gradients: list[torch.Tensor]) -> bool:
-    kinds = set(map(_KIND, gradients))
-    return len(kinds) == 1 and kinds.pop()[:-1] == (torch.Tensor, torch.float32, torch.strided, False, False, False)
+def _are_plain_fp32(tensors: list[torch.Tensor]) -> bool:
+    kinds = set(map(_KIND, tensors))
+    return len(kinds) == 1 and kinds.pop()[:-1] in _PLAIN_FP32
 
 
-def gradient_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
-    """The norm of all the gradients together. It stays on their device."""
-    if _are_plain_fp32(gradients):  # the usual case, with no Python work for each
-        return torch.linalg.vector_norm(torch.stack(norm_each(gradients)))  # type: ignore[no-any-return]
-    found = (float_values(gradient.coalesce() if gradient.is_sparse else gradient) for gradient in gradients)
+def _with_short_ones_joined(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Most of a model's tensors are biases and gains. Joining one to the others costs less than its own norm."""
+    short = []
+    others = []
+    for tensor in tensors:
+        is_short = tensor.ndim == 1 and tensor.numel() <= _SHORT
+        (short if is_short else others).append(tensor)
+    return [*others, torch.cat(short)] if len(short) >= _WORTH_JOINING else tensors
+
+
+def gradient_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The norm of all the gradients together, or of any other tensors. It stays on their device."""
+    if _are_plain_fp32(tensors):  # the usual case
+        with torch.no_grad():
+            plain_norms = norm_each(_with_short_ones_joined(tensors))
+            return torch.linalg.vector_norm(torch.stack(plain_norms))  # type: ignore[no-any-return]
+    found = (float_values(tensor.coalesce() if tensor.is_sparse else tensor) for tensor in tensors)
     dense = [values for values in found if values is not None]
     norms = norm_each([values for values in dense if values.dtype not in HALF_DTYPES])
     norms += [torch.linalg.vector_norm(values, dtype=torch.float32) for values in dense if values.dtype in HALF_DTYPES]

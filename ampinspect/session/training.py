@@ -12,13 +12,14 @@ from ..diagnose.diagnosis import Diagnosis
 from ..errors import OutOfBatches, is_out_of_memory, raising_frame
 from ..health.writes import WriteProbe, may_lose_updates
 from ..interrupts import Restoring, safe_point
-from ..measure.hooks import StepRecord
+from ..measure.hooks import Detail, StepRecord
 from ..replay.replays import Replay
 from ..replay.state import copy_sizes
 from ..replay.step import Outcome, attempt
 from ..state.rng import RngState
 from ..text import size_text
 from ..torch_internals import versions_of
+from .detail import detail_due, in_full
 from .looking import diagnosed, survey_of
 from .run import Run, next_batches
 
@@ -54,9 +55,10 @@ def _record(run: Run, replay: Replay, outcome: Outcome, diagnosis: Diagnosis | N
     writes = probe.meter.read() if probe and not diagnosis else []
     record = outcome.record(replay.step)
     run.show(record, outcome, diagnosis)
-    run.monitor.add(record, outcome.stats)
+    has_modules = outcome.stats.detail >= Detail.FORWARD
+    run.monitor.add(record, outcome.stats if has_modules else None)
     run.monitor.add_writes(replay.step, run.job.optimizers, writes)
-    if diagnosis and diagnosis.cause == "overflow" and diagnosis.module is not None:
+    if has_modules and diagnosis and diagnosis.cause == "overflow" and diagnosis.module is not None:
         run.monitor.add_overflow(diagnosis.module)
     finished = replay.ending_in(outcome)
     run.states.finish(finished)
@@ -79,18 +81,22 @@ def _go_past(run: Run, replay: Replay, outcome: Outcome) -> None:
 _WORTH_FREEING = 64 * 2**20  # bytes
 
 
-def _step(run: Run, hold_failure: bool) -> StepRecord:
+def _step(run: Run, hold_failure: bool, is_shown: bool) -> StepRecord:
     job = run.job
     monitor = run.monitor
     is_first_try = not run.pending
+    detail = Detail.FULL if is_shown else detail_due(run)
     replay = _begin(run)
     versions = versions_of(job.trained()) if replay.before.light else None
     with Restoring(partial(_roll_back, run, replay, versions, is_first_try)):
         probe = WriteProbe(job) if monitor.updates.is_due and may_lose_updates(job) else None
         in_fp16 = job.recipe.dtype == torch.float16
+        catches = job.source.catches
         outcome = attempt(
-            job, replay.batches, replay.before, probe=probe, inner_ops=in_fp16, catches=job.source.catches
+            job, replay.batches, replay.before, detail=detail, probe=probe, inner_ops=in_fp16, catches=catches
         )
+        if outcome.symptom:
+            outcome = in_full(replay, outcome)
         outcome, diagnosis = diagnosed(replay, outcome, run.history.records)
         _record(run, replay, outcome, diagnosis, probe)
         if not (diagnosis and hold_failure):
@@ -103,13 +109,16 @@ def _step(run: Run, hold_failure: bool) -> StepRecord:
     return run.history.records[-1]
 
 
-def train_step(run: Run, hold_failure: bool) -> StepRecord:
-    """Train on the next batches. With `hold_failure`, a real failure is rolled back and stays pending."""
+def train_step(run: Run, hold_failure: bool, is_shown: bool = True) -> StepRecord:
+    """Train on the next batches. With `hold_failure`, a real failure is rolled back and stays pending.
+
+    Unless the step `is_shown` or fails, only as much of it is measured as the run's warnings need.
+    """
     safe_point()
     job = run.job
     step = run.next_step
     try:
-        return _step(run, hold_failure)
+        return _step(run, hold_failure, is_shown)
     except Exception as error:
         may_help = is_out_of_memory(error) and job.room_on_device and run.next_step == step
         if not may_help or copy_sizes(job)[0] < _WORTH_FREEING:
@@ -120,4 +129,4 @@ def train_step(run: Run, hold_failure: bool) -> StepRecord:
         "steps go on without one, as with rewind=False. reset() still works."
     )
     run.states.offload()
-    return _step(run, hold_failure)
+    return _step(run, hold_failure, is_shown)

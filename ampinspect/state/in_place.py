@@ -85,8 +85,11 @@ class LooseState:
         self.tensors: list[torch.Tensor] = []
         self._arrays: list[SavedArray] = []
         self._slots: list[SavedSlots] = []
+        self._empty: list[Any] = []  # each module has a few tables of hooks, and they need no copy
         for thing in things:
-            if isinstance(thing, torch.Tensor):
+            if isinstance(thing, CONTAINERS) and not len(thing):
+                self._empty.append(thing)
+            elif isinstance(thing, torch.Tensor):
                 self.tensors.append(thing)
             elif isinstance(thing, FunctionType):
                 self._slots.append(SavedSlots(thing, assigned_by(thing)))
@@ -106,20 +109,26 @@ class LooseState:
         versions = zip(self.tensors, self._versions, versions_of(self.tensors), strict=True)
         changed = {id(tensor) for tensor, before, now in versions if before != now}
         changed |= {id(saved.array) for saved in self._arrays if saved.has_changed()}
-        return changed | {id(saved.holder) for saved in self._slots if saved.changed()}
+        return changed | {id(saved.holder) for saved in self._all_slots() if saved.changed()}
 
     def restore(self, without: Collection[int] = (), raising: FrameType | None = None) -> None:
         """Put the state back. The code that is `raising` keeps its counters, or it would raise for ever."""
         for array in self._arrays:
             if id(array.array) not in without and array.has_changed():
                 array.restore()
-        for saved in self._slots:
+        for saved in self._all_slots():
             if (
                 id(saved.holder) not in without
                 and _has_changed_numbers(saved)
                 and not _raised_in(saved.holder, raising)
             ):
                 saved.restore()
+
+    def _all_slots(self) -> list[SavedSlots]:
+        filled = [SavedSlots(container) for container in filter(len, self._empty)]
+        for saved in filled:
+            saved.before = {}
+        return self._slots + filled
 
 
 # %% ../../nbs/state/05_in_place.ipynb #change-detector

@@ -19,13 +19,15 @@ from .undo import SavedArray, SavedSlots, restore_all, saved_generator
 
 
 # %% ../../nbs/state/03_owned.ipynb #owned-function
-def _owned_by(roots: Sequence[object], packages: Collection[str]) -> tuple[list[Any], list[SavedSlots]]:
+def _owned_by(
+    roots: Sequence[object], packages: Collection[str], without: Collection[int] = ()
+) -> tuple[list[Any], list[SavedSlots]]:
     """All that the roots hold, and the saved slots of those that are holders."""
     root_ids = set(map(id, roots))
     saved: list[SavedSlots] = []
 
     def inside(thing: object) -> dict[Any, Any]:
-        if id(thing) not in root_ids and not is_plain_data(thing, packages):
+        if id(thing) in without or (id(thing) not in root_ids and not is_plain_data(thing, packages)):
             return {}
         slots = SavedSlots(thing)
         if not isinstance(thing, tuple):
@@ -53,12 +55,15 @@ def table_of(thing: object) -> object:
 
 # %% ../../nbs/state/03_owned.ipynb #python-state-class
 class PythonState:
-    """The current contents of these objects and of the plain data reachable from them. Of a module, its attributes."""
+    """The current contents of these objects and of the plain data reachable from them. Of a module, its attributes.
 
-    def __init__(self, roots: Sequence[object], packages: Collection[str]) -> None:
+    The containers whose ids are in `without` are not looked into.
+    """
+
+    def __init__(self, roots: Sequence[object], packages: Collection[str], without: Collection[int] = ()) -> None:
         self._roots = list(roots)
         self._packages = packages
-        found, self._slots = _owned_by(roots, packages)
+        found, self._slots = _owned_by(roots, packages, without)
         self.tensors = [thing for thing in found if isinstance(thing, torch.Tensor)]
         others = [thing for thing in found if not isinstance(thing, (torch.Tensor, dict, nn.Module))]
         self._generators = [thing for thing in others if isinstance(thing, Generators)]
@@ -70,10 +75,16 @@ class PythonState:
         self._contents = Contents([*self._tables, *(holder for holder in holders if isinstance(holder, CONTAINERS))])
 
     @classmethod
-    def of(cls, roots: Sequence[object], packages: Collection[str], earlier: "PythonState | None") -> "PythonState":
+    def of(
+        cls,
+        roots: Sequence[object],
+        packages: Collection[str],
+        earlier: "PythonState | None",
+        without: Collection[int] = (),
+    ) -> "PythonState":
         """The current state. If nothing has changed since `earlier`, its walk is reused."""
         if not (earlier and earlier._packages == packages and earlier._is_current(roots)):
-            return cls(roots, packages)
+            return cls(roots, packages, without)
         state = copy.copy(earlier)
         state._save_values()
         return state

@@ -13,12 +13,17 @@ DEVICE = torch.device(os.environ.get("BENCH_DEVICE") or ("cuda" if torch.cuda.is
 MACHINE = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{os.cpu_count()} CPU cores"
 
 
-def seconds(work):
-    start = time.perf_counter()
-    work()
+def clock():
+    """The time, once the device has caught up."""
     if DEVICE.type == "cuda":
         torch.cuda.synchronize(DEVICE)
-    return time.perf_counter() - start
+    return time.perf_counter()
+
+
+def seconds(work):
+    start = clock()
+    work()
+    return clock() - start
 
 
 def bare_step(job, dtype=None):

@@ -1,21 +1,44 @@
-"""What a diagnosis and a fix cost on flan-t5-small, in its fp32 steps."""
+"""What a diagnosis and a fix cost on flan-t5-small, in seconds and in its fp32 steps."""
 
+import argparse
 import statistics
 
 import torch
-from common import DEVICE, bare_step, seconds
+import transformers
+from common import DEVICE, MACHINE, bare_step, seconds
 from real import flan_t5_small
 
 from ampinspect import Inspector
 
-if __name__ == "__main__":
+
+def fp32_step():
     job = flan_t5_small.build()
     job["model"].to(DEVICE)
     job["batches"] = [{name: tensor.to(DEVICE) for name, tensor in job["batches"][0].items()}]
-    base = statistics.mean([seconds(lambda: bare_step(job)) for _ in range(12)][2:])
+    return statistics.median([seconds(lambda: bare_step(job)) for _ in range(7)][2:])
+
+
+def report(name, work, unit):
+    results = []
+    taken = seconds(lambda: results.append(work()))
+    print(f"  {name}: {taken:.1f} s, or {taken / unit:.0f} steps", flush=True)
+    return results[0]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--verify", type=int, nargs="+", default=[8], help="a search for each of these numbers of steps"
+    )
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    unit = fp32_step()
+    print(f"flan-t5-small on {MACHINE}: an fp32 step takes {unit:.2f} s")
     torch.manual_seed(0)
-    inspector = Inspector(**flan_t5_small.build())
-    diagnosing = seconds(lambda: inspector.run(1))
-    print(f"flan-t5-small: fp32 step {base:.2f} s; run to a diagnosis {diagnosing / base:.0f} steps")
-    for count in (8, 20):
-        print(f"  suggest_fix({count}): {seconds(lambda count=count: inspector.suggest_fix(count)) / base:.0f} steps")
+    inspector = Inspector(**flan_t5_small.build(), device=DEVICE)
+    diagnosis = report("run to the diagnosis", lambda: inspector.run(1), unit)
+    assert diagnosis.cause == "overflow"
+    for steps in options.verify:
+        fix = report(f"suggest_fix({steps})", lambda steps=steps: inspector.suggest_fix(steps), unit)
+        assert fix.modules and fix.verified_steps == steps

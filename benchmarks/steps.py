@@ -11,21 +11,25 @@ import itertools
 import multiprocessing
 import statistics
 import warnings
+from collections import deque
 
 import torch
 import transformers
-from common import DEVICE, MACHINE, bare_step, seconds
+from common import DEVICE, MACHINE, bare_step, clock, seconds
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.errors import OutOfBatches
 from ampinspect.health.monitor import SURVEY_EVERY
 from ampinspect.patch.rules import Patch
+from ampinspect.session.detail import FIRST_STEPS
 
-SIZES = {"deep": (24, 64, (2, 32), 300), "wide": (4, 384, (8, 128), 100)}  # layers, width, batch, steps timed
+SIZES = {"deep": (24, 64, (2, 32), 100), "wide": (4, 384, (8, 128), 15)}  # layers, width, batch, steps timed
 if torch.version.cuda and DEVICE.type == "cuda":
     SIZES["large"] = (12, 1024, (4, 1024), 50)  # the other two leave a GPU waiting for Python
-WARM_UP = 3
+WARM_UP = 2
+SLOW_TURNS = 5  # how many steps are timed of a contender that takes several times as long
 
 
 def gpt2(layers, width, shape):
@@ -51,8 +55,12 @@ def traced(job):
     return bare(job)
 
 
-def inspected(job, precision="fp32"):
-    return Inspector(**job, precision=precision, init_scale=256, device=DEVICE).step
+def inspector_of(job, precision="fp32"):
+    return Inspector(**job, precision=precision, init_scale=256, device=DEVICE)
+
+
+def stepped(job, precision="fp32"):
+    return inspector_of(job, precision).step
 
 
 def patched(job):
@@ -89,22 +97,26 @@ def failing(job):
     return diagnose
 
 
+RUN = "Inspector.run"  # it has no step to call, so `long_run` times it
 OURS = {
     "bare": bare,
     "watch": watched,
-    "Inspector.step": inspected,
-    "Inspector.step in fp16": functools.partial(inspected, precision="fp16-mixed"),
+    RUN: None,
+    "Inspector.step": stepped,
+    "Inspector.step in fp16": functools.partial(stepped, precision="fp16-mixed"),
 }
 if DEVICE.type == "cuda":  # a CPU's own fp16 kernels would take all the time
     OURS["bare in fp16"] = functools.partial(bare, dtype=torch.float16)
     OURS["watch in fp16"] = functools.partial(watched, dtype=torch.float16)
 OTHERS = {
-    "watch with trace=True": traced,
+    "watch(trace=True)": traced,
     "one module kept in fp32": patched,
-    "DebugUnderflowOverflow": debugged,
-    "detect_anomaly": anomalous,
     "a failed fp16 step and its diagnosis": failing,
-} | ({"torchlens, one forward pass": lensed} if importlib.util.find_spec("torchlens") else {})
+    "peer: DebugUnderflowOverflow": debugged,
+    "peer: detect_anomaly": anomalous,
+}
+LENS = "peer: torchlens, one forward pass"  # it refuses a child process, so it gets this one
+WITH_MEMORY = ("bare", "watch", "Inspector.step")
 
 
 def peak_bytes(work):
@@ -120,49 +132,88 @@ def peak_bytes(work):
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def share_of_surveys(step):
-    """The seconds that an inspector's periodic survey adds to a step."""
-    return seconds(step.__self__.headroom) / SURVEY_EVERY if hasattr(step, "__self__") else 0
+def turns(pipe):
+    """Yields when it is this process's turn, and reports the seconds until it is asked for the next."""
+    pipe.send("ready")
+    while pipe.recv():
+        start = clock()
+        yield
+        pipe.send(clock() - start)
 
 
-@functools.cache
-def step_of(name, size):
+def long_run(job, pipe):
+    """One call of `run`, which waits for its turn as it loads each batch. Its first steps are not timed."""
+    paced = itertools.chain(range(FIRST_STEPS), turns(pipe))
+    tokens = job["batches"][0]
+    inspector = inspector_of(job | dict(batches=(tokens for _ in paced)))
+    with contextlib.suppress(OutOfBatches):
+        inspector.run(10**6)
+    return inspector
+
+
+def contend(name, size, pipe):
+    """Take turns, and then send the seconds that periodic surveys add to a step, and a step's peak bytes."""
     transformers.logging.set_verbosity_error()
-    return (OURS | OTHERS)[name](gpt2(*size))
+    job = gpt2(*size)
+    if name == RUN:
+        pipe.send((seconds(long_run(job, pipe).headroom) / SURVEY_EVERY, None))
+        return
+    step = (OURS | OTHERS)[name](job)
+    for _ in turns(pipe):
+        step()
+    inspector = getattr(step, "__self__", None)
+    surveys = seconds(inspector.headroom) / SURVEY_EVERY if inspector else 0
+    pipe.send((surveys, peak_bytes(step) if name in WITH_MEMORY else None))
 
 
-def measured(measure, name, size):
-    return measure(step_of(name, size))
+def start(names, size):
+    """A pipe to each contender. On a CPU they are forked from one process that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver" if DEVICE.type == "cpu" else "spawn")
+    context.set_forkserver_preload(["torch", "transformers.models.gpt2.modeling_gpt2"])
+    pipes = {}
+    for name in names:
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=contend, args=(name, size, theirs), daemon=True).start()
+        theirs.close()  # so that a contender's death is an error here
+    for pipe in pipes.values():
+        pipe.recv()
+    return pipes
 
 
-def race(names, size, steps):
-    """Each contender's mean seconds for a step, and its peak bytes."""
-    with contextlib.ExitStack() as stack:
-        pools = {name: stack.enter_context(multiprocessing.get_context("spawn").Pool(1)) for name in names}
+def ask(pipe, goes_on=True):
+    pipe.send(goes_on)
+    return pipe.recv()
 
-        starting = [pools[name].apply_async(measured, (seconds, name, size)) for name in names if name in OURS]
-        for started in starting:  # side by side, since each takes seconds to import
-            started.get()
 
-        def ask(measure, name):
-            if name.startswith("torchlens"):  # it refuses a child process, so it gets this one
-                return measured(measure, name, size)
-            return pools[name].apply(measured, (measure, name, size))
-
-        times = {name: [] for name in names}
-        for turn in range(WARM_UP + steps):
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:  # nobody always follows the same one
-                times[name].append(ask(seconds, name))
-        means = {name: statistics.mean(times[name][WARM_UP:]) + ask(share_of_surveys, name) for name in names}
-        return means, {name: ask(peak_bytes, name) for name in names[:3] if name in OURS}
+def race(timers, steps):
+    """Each contender's seconds, by turn. Those that are not among `OURS` sit most turns out."""
+    for name, timer in timers.items():
+        for _ in range(WARM_UP if name in OURS else 1):
+            timer()
+    times = {name: {} for name in timers}
+    for turn in range(steps):
+        is_for_all = turn % max(steps // SLOW_TURNS, 1) == 0
+        names = deque(name for name in timers if is_for_all or name in OURS)
+        names.rotate(turn)  # nobody always follows the same one
+        for name in names:
+            times[name][turn] = timers[name]()
+    return times
 
 
 def report(names, size, steps):
-    means, peaks = race(names, size, steps)
-    print(f"  a bare fp32 step: {means['bare'] * 1e3:.1f} ms")
+    pipes = start([name for name in names if name != LENS], size)
+    timers = {name: functools.partial(ask, pipe) for name, pipe in pipes.items()}
+    if LENS in names:
+        timers[LENS] = functools.partial(seconds, lensed(gpt2(*size)))
+    times = race(timers, steps)
+    extras = {name: ask(pipe, goes_on=False) for name, pipe in pipes.items()}
+    base = statistics.mean(times["bare"].values())
+    print(f"  a bare fp32 step: {base * 1e3:.1f} ms")
     for name in names[1:]:
-        memory = f", peak memory {peaks[name] / peaks['bare']:.2f}x" if name in peaks else ""
-        print(f"  {name}: {means[name] / means['bare']:.3f}x{memory}", flush=True)
+        surveys, peak = extras.get(name, (0, None))
+        ratio = (statistics.mean(times[name].values()) + surveys) / base
+        memory = f", peak memory {peak / extras['bare'][1]:.2f}x" if peak else ""
+        print(f"  {name}: {ratio:.3f}x over {len(times[name])} steps{memory}", flush=True)
 
 
 if __name__ == "__main__":
@@ -171,11 +222,12 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--tools", nargs="+", choices=["ours", "others"], default=["ours", "others"])
     options = parser.parse_args()
+    names = list(OURS) if "ours" in options.tools else ["bare"]
+    if "others" in options.tools:
+        names += OTHERS
+        names += [LENS] if importlib.util.find_spec("torchlens") else []
     print(f"torch {torch.__version__} on {MACHINE}")
     for label in options.sizes:
         *size, steps = SIZES[label]
         print(label)
-        if "ours" in options.tools:
-            report(list(OURS), tuple(size), options.steps or steps)
-        if "others" in options.tools:
-            report(["bare", *OTHERS], tuple(size), options.steps or 5)
+        report(names, tuple(size), options.steps or steps)

@@ -56,7 +56,7 @@ from .job import Held, Inventory, Job, each_loss
 from .optimizer_state import cast_state
 from .sources import ANY_ERROR
 from .state import TrainingState
-from .update import Probe, Update, Updates, gradient_norm, optimizer_tensors
+from .update import Probe, Update, Updates, are_plain_fp32, gradient_norm, optimizer_tensors
 
 
 # %% ../../nbs/replay/09_step.ipynb #outcome-class
@@ -69,6 +69,7 @@ class Symptom(Enum):
     GRADIENTS = auto()
 
 
+# %% ../../nbs/replay/09_step.ipynb #outcome-dataclass
 @dataclass(frozen=True)
 class Outcome:
     """What happened in one attempt at a step. `loss` and `grad_norm` are unscaled."""
@@ -161,6 +162,7 @@ def _repeatable_kernels(job: Job, modules: Collection[nn.Module], stack: ExitSta
         torch.cuda.set_rng_state(torch.cuda.get_rng_state(job.device), job.device)
 
 
+# %% ../../nbs/replay/09_step.ipynb #precision-function
 def _precision(job: Job, modules: Collection[nn.Module], all_fp32: bool, stack: ExitStack) -> None:
     if all_fp32:
         stack.enter_context(without_tf32())
@@ -170,6 +172,7 @@ def _precision(job: Job, modules: Collection[nn.Module], all_fp32: bool, stack: 
         stack.enter_context(override_autocast(only_to(job.recipe.dtype if job.recipe.autocast else None)))
 
 
+# %% ../../nbs/replay/09_step.ipynb #ambient-function
 @contextlib.contextmanager
 def _ambient_state(job: Job, modules: Collection[nn.Module], all_fp32: bool) -> Iterator[None]:
     kind = job.device.type
@@ -215,15 +218,17 @@ def _used_in(held: Held, recipe: Recipe) -> torch.dtype:
     return recipe.dtype if narrowed and not runs_in_fp32(held.module) else held.tensor.dtype
 
 
-def _spoiled(bad: dict[str, torch.Tensor], before: TrainingState | dict[str, Range]) -> tuple[str, ...]:
+# %% ../../nbs/replay/09_step.ipynb #spoiled-function
+def _spoiled(suspects: dict[str, torch.Tensor], before: TrainingState | dict[str, Range]) -> tuple[str, ...]:
     """With a saved state, the ranges from before the step need not have been measured in advance."""
-    if not bad:
+    if not suspects:
         return ()
+    extents = zip(suspects, ranges_of(suspects.values()), strict=True)
+    bad = {name: extent for name, extent in extents if not extent.finite}
     if isinstance(before, TrainingState):
         saved = before.named_tensors(only=bad)
-        before = dict(zip(saved, ranges_of(saved[name].to(bad[name].dtype) for name in saved), strict=True))
-    now = zip(bad.items(), ranges_of(bad.values()), strict=True)
-    return tuple(name for (name, tensor), extent in now if is_spoiled(tensor, extent, before.get(name)))
+        before = dict(zip(saved, ranges_of(saved[name].to(suspects[name].dtype) for name in saved), strict=True))
+    return tuple(name for name, extent in bad.items() if is_spoiled(suspects[name], extent, before.get(name)))
 
 
 # %% ../../nbs/replay/09_step.ipynb #optimizer-state-function
@@ -285,12 +290,15 @@ class _Measurements:
         return readings
 
     def _add_weights(self, listed: Inventory) -> list[int | None]:
-        """Each weight's position in the meter. With less detail they share one, that of their norm."""
-        if self._detail < Detail.FULL:
-            return [self._job.meter.add(gradient_norm(listed.parameters))] * len(listed.parameters)
-        recipe = self._job.recipe
-        weights = listed.weights.values()
-        return [self.observer.measure("weight", one.owner, one.tensor, _used_in(one, recipe)) for one in weights]
+        """Each weight's position in the meter. Where only finiteness matters, they share that of their norm."""
+        meter = self._job.meter
+        if self._detail is Detail.FULL:
+            recipe = self._job.recipe
+            weights = listed.weights.values()
+            return [self.observer.measure("weight", one.owner, one.tensor, _used_in(one, recipe)) for one in weights]
+        if are_plain_fp32(listed.parameters):
+            return [meter.add(gradient_norm(listed.parameters))] * len(listed.parameters)
+        return list(map(meter.add, listed.parameters))
 
     def outcome(self, readings: Readings, updates: Updates, updates_midway: bool, probe: Probe) -> Outcome:
         job = self._job
@@ -353,6 +361,7 @@ def _backpropagate(
     return None
 
 
+# %% ../../nbs/replay/09_step.ipynb #check-function
 def _check_what_ran(job: Job, forward_only: bool) -> None:
     if job.source.is_trained_on:
         for statement in job.lines.keys() - job.lines_reached:
@@ -372,9 +381,10 @@ def _check_what_ran(job: Job, forward_only: bool) -> None:
 
 
 # %% ../../nbs/replay/09_step.ipynb #update-function
-def _can_undo_update(job: Job, before: TrainingState | None) -> bool:
+def _may_update_unchecked(job: Job, before: TrainingState | None) -> bool:
     has_weights = before is not None and not before.light
-    return has_weights and len(job.optimizers) == 1 and is_stock_optimizer(job.optimizers[0])
+    saves_a_wait = job.device.type != "cpu"
+    return saves_a_wait and has_weights and len(job.optimizers) == 1 and is_stock_optimizer(job.optimizers[0])
 
 
 def _settle(job: Job, updates: list[Update], readings: Readings, before: TrainingState | None) -> None:
@@ -421,7 +431,7 @@ def attempt(
     update = update and bool(job.optimizers)
     inner_ops = inner_ops and not (job.isolation and has_compiled_anything())  # that would make it run eagerly
     options = _Options(forward_only, inner_ops, catches or job.source.expected_error)
-    may_undo = update and probe is None and _can_undo_update(job, before)
+    may_undo = update and probe is None and _may_update_unchecked(job, before)
     probe = probe or Probe()
 
     for parameter in job.parameters():

@@ -39,7 +39,8 @@ _WORTH_JOINING = 16  # tensors
 _PLAIN_FP32 = [(kind, torch.float32, torch.strided, False, False) for kind in (torch.Tensor, nn.Parameter)]
 
 
-def _are_plain_fp32(tensors: list[torch.Tensor]) -> bool:
+def are_plain_fp32(tensors: list[torch.Tensor]) -> bool:
+    """Whether they are ordinary fp32 tensors on one device, which a few calls can measure together."""
     kinds = set(map(_KIND, tensors))
     return len(kinds) == 1 and kinds.pop()[:-1] in _PLAIN_FP32
 
@@ -56,7 +57,7 @@ def _with_short_ones_joined(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def gradient_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The norm of all the gradients together, or of any other tensors. It stays on their device."""
-    if _are_plain_fp32(tensors):  # the usual case
+    if are_plain_fp32(tensors):  # the usual case
         with torch.no_grad():
             plain_norms = norm_each(_with_short_ones_joined(tensors))
             return torch.linalg.vector_norm(torch.stack(plain_norms))  # type: ignore[no-any-return]

@@ -111,17 +111,21 @@ class Stored:
 _STORED: weakref.WeakValueDictionary[tuple[int, int], Stored] = weakref.WeakValueDictionary()
 
 
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
 def _pieces(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
     parts = list[torch.Tensor]()
     size = 0
     for part in (part for tensor in tensors for part in torch.split(bytes_of(tensor), _PIECE)):
         if parts and (size + len(part) > _PIECE or part.device != parts[0].device):
-            yield torch.cat(parts)
+            yield _joined(parts)
             parts = []
             size = 0
         parts.append(part)
         size += len(part)
-    yield torch.cat(parts)
+    yield _joined(parts)
 
 
 def _written(tensors: list[torch.Tensor]) -> _File:

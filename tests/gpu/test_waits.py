@@ -7,13 +7,15 @@ import pytest
 import torch
 import transformers
 from gpu_loops import train
-from helpers import healthy_job
+from helpers import assert_same, healthy_job, state_of
 from pretend_gpu import counting
 from torch import nn
 
 import ampinspect
 from ampinspect import Inspector
 from ampinspect.nested import map_tensors
+from ampinspect.session.detail import FIRST_STEPS
+from ampinspect.session.training import train_step
 
 pytestmark = pytest.mark.pretend_gpu
 
@@ -49,6 +51,31 @@ def test_a_healthy_step_waits_once_and_moves_no_weights(precision):
     with counting() as counted:
         assert not inspector.step().skipped
     assert counted.syncs == 1 and counted.to_host < 1000 and counted.to_device == 0
+
+
+@pytest.mark.parametrize("precision", ["fp16-mixed", "fp32"])
+def test_so_does_a_step_that_nobody_sees(precision):
+    inspector = Inspector(**job_on_the_gpu(precision=precision))
+    inspector.run(FIRST_STEPS + 1)
+    with counting() as counted:
+        train_step(inspector._session.run, hold_failure=True, is_shown=False)
+    assert counted.syncs == 1 and not inspector._session.run.outcome.stats.peaks["weight"]
+
+
+@pytest.mark.parametrize("precision", ["fp16-mixed", "fp16-master"])
+def test_an_update_that_did_not_wait_is_undone_if_the_gradients_overflowed(precision):
+    def trained(checks_first):
+        job = job_on_the_gpu(precision=precision, clip_norm=0.1)
+        job["lr_scheduler"] = torch.optim.lr_scheduler.StepLR(job["optimizer"], 2, 0.5)
+        if checks_first:
+            job["optimizer"].register_step_post_hook(lambda *_: None)
+        del job["init_scale"]
+        inspector = Inspector(**job, scaler=torch.amp.GradScaler(init_scale=2.0**18, growth_interval=2))
+        assert inspector.run(FIRST_STEPS + 8) is None
+        assert {record.skipped for record in inspector.history[FIRST_STEPS:]} == {True, False}
+        return list(map(str, inspector.history)), state_of(job)
+
+    assert_same(trained(checks_first=False), trained(checks_first=True))
 
 
 def test_the_state_is_copied_with_one_kernel_for_each_device_and_dtype():

@@ -2,13 +2,16 @@
 
 import argparse
 import statistics
+from pathlib import Path
 
+import plain_loop
 import torch
 import transformers
 from common import DEVICE, MACHINE, bare_step, seconds
-from real import flan_t5_small
 
 from ampinspect import Inspector
+
+flan_t5_small = plain_loop.load(Path(__file__).parent.parent / "tests/real/flan_t5_small.py")
 
 
 def fp32_step():

@@ -14,8 +14,8 @@ from pretend_gpu import counting
 
 import ampinspect
 from ampinspect import Inspector
+from ampinspect.session.detail import FIRST_STEPS
 
-WARM_UP = 20
 STEPS = 50  # enough for the work that `watch` does now and then
 
 
@@ -35,7 +35,7 @@ def waits(work):
 
 
 def for_each_step(train, steps=STEPS):
-    train(WARM_UP)
+    train(min(steps, FIRST_STEPS))
     return waits(lambda: train(steps)) / steps
 
 
@@ -57,6 +57,11 @@ def in_a_loop(watched=True, steps=STEPS, **options):
         return for_each_step(functools.partial(plain_loop, job, scaler), steps)
 
 
+def by_the_model():
+    job = gpt2()
+    return waits(lambda: job["loss_fn"](job["model"], job["batches"][0]).backward())
+
+
 def by_run(**options):
     with Inspector(**gpt2(), init_scale=256, **options) as inspector:
         return for_each_step(inspector.run)
@@ -68,10 +73,11 @@ def by_step():
 
 
 MODES = {
+    "the model's own code, which every row includes": by_the_model,
     "a plain loop with a GradScaler": functools.partial(in_a_loop, watched=False),
     "that loop under watch": in_a_loop,
-    "under watch(trace=True)": functools.partial(in_a_loop, steps=10, trace=True),
-    "under watch(audit=True)": functools.partial(in_a_loop, steps=10, audit=True),
+    "under watch(trace=True)": functools.partial(in_a_loop, steps=5, trace=True),
+    "under watch(audit=True)": functools.partial(in_a_loop, steps=1, audit=True),
     "Inspector.step": by_step,
     "Inspector.run": by_run,
     "Inspector.run in bf16": functools.partial(by_run, precision="bf16-mixed"),

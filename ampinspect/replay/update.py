@@ -47,8 +47,8 @@ def are_plain_fp32(tensors: list[torch.Tensor]) -> bool:
 
 def _with_short_ones_joined(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Most of a model's tensors are biases and gains. Joining one to the others costs less than its own norm."""
-    short = []
-    others = []
+    short: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []
     for tensor in tensors:
         is_short = tensor.ndim == 1 and tensor.numel() <= _SHORT
         (short if is_short else others).append(tensor)

@@ -41,7 +41,7 @@ from ampinspect.torch_internals import (
 
 from ..backends import is_prepared
 from ..interrupts import Restoring, keeping_interrupts
-from ..measure.hooks import Observer, StepRecord, StepStats
+from ..measure.hooks import Detail, Observer, StepRecord, StepStats
 from ..measure.inner_ops import measuring_ops
 from ..measure.ranges import Range, Readings, is_spoiled, ranges_of
 from ..numerics.autocast import cuda_numerics, only_to, override_autocast, without_tf32
@@ -56,7 +56,7 @@ from .job import Held, Inventory, Job, each_loss
 from .optimizer_state import cast_state
 from .sources import ANY_ERROR
 from .state import TrainingState
-from .update import Probe, Update, Updates, optimizer_tensors
+from .update import Probe, Update, Updates, are_plain_fp32, gradient_norm, optimizer_tensors
 
 
 # %% ../../nbs/replay/09_step.ipynb #outcome-class
@@ -69,6 +69,7 @@ class Symptom(Enum):
     GRADIENTS = auto()
 
 
+# %% ../../nbs/replay/09_step.ipynb #outcome-dataclass
 @dataclass(frozen=True)
 class Outcome:
     """What happened in one attempt at a step. `loss` and `grad_norm` are unscaled."""
@@ -161,6 +162,7 @@ def _repeatable_kernels(job: Job, modules: Collection[nn.Module], stack: ExitSta
         torch.cuda.set_rng_state(torch.cuda.get_rng_state(job.device), job.device)
 
 
+# %% ../../nbs/replay/09_step.ipynb #precision-function
 def _precision(job: Job, modules: Collection[nn.Module], all_fp32: bool, stack: ExitStack) -> None:
     if all_fp32:
         stack.enter_context(without_tf32())
@@ -170,6 +172,7 @@ def _precision(job: Job, modules: Collection[nn.Module], all_fp32: bool, stack: 
         stack.enter_context(override_autocast(only_to(job.recipe.dtype if job.recipe.autocast else None)))
 
 
+# %% ../../nbs/replay/09_step.ipynb #ambient-function
 @contextlib.contextmanager
 def _ambient_state(job: Job, modules: Collection[nn.Module], all_fp32: bool) -> Iterator[None]:
     kind = job.device.type
@@ -215,28 +218,17 @@ def _used_in(held: Held, recipe: Recipe) -> torch.dtype:
     return recipe.dtype if narrowed and not runs_in_fp32(held.module) else held.tensor.dtype
 
 
-def _read(observer: Observer, listed: Inventory, recipe: Recipe) -> tuple[Readings, dict[str, torch.Tensor]]:
-    """Measure the state too, and wait for the device. Returns every range, and the state that is not finite."""
-    positions = [
-        observer.measure("weight", one.owner, one.tensor, _used_in(one, recipe)) for one in listed.weights.values()
-    ]
-    positions += [observer.meter.add(held.tensor) for held in listed.buffers.values()]
-    ranges = observer.meter.read()
-    bad = ranges.not_finite()
-    return ranges, {
-        name: listed.state[name].tensor for name, at in zip(listed.state, positions, strict=True) if at in bad
-    }
-
-
-def _spoiled(bad: dict[str, torch.Tensor], before: TrainingState | dict[str, Range]) -> tuple[str, ...]:
+# %% ../../nbs/replay/09_step.ipynb #spoiled-function
+def _spoiled(suspects: dict[str, torch.Tensor], before: TrainingState | dict[str, Range]) -> tuple[str, ...]:
     """With a saved state, the ranges from before the step need not have been measured in advance."""
-    if not bad:
+    if not suspects:
         return ()
+    extents = zip(suspects, ranges_of(suspects.values()), strict=True)
+    bad = {name: extent for name, extent in extents if not extent.finite}
     if isinstance(before, TrainingState):
         saved = before.named_tensors(only=bad)
-        before = dict(zip(saved, ranges_of(saved[name].to(bad[name].dtype) for name in saved), strict=True))
-    now = zip(bad.items(), ranges_of(bad.values()), strict=True)
-    return tuple(name for (name, tensor), extent in now if is_spoiled(tensor, extent, before.get(name)))
+        before = dict(zip(saved, ranges_of(saved[name].to(suspects[name].dtype) for name in saved), strict=True))
+    return tuple(name for name, extent in bad.items() if is_spoiled(suspects[name], extent, before.get(name)))
 
 
 # %% ../../nbs/replay/09_step.ipynb #optimizer-state-function
@@ -253,16 +245,18 @@ def _optimizer_state(chosen: Sequence[Optimizer], weights: dict[str, Held]) -> d
 class _Measurements:
     """All that an attempt reads. Its figures wait in the job's meter, and come off the device in one transfer."""
 
-    def __init__(self, job: Job, before: TrainingState | None, histograms: bool) -> None:
-        listed = job.inventory()
-        self.observer = Observer(listed.modules, job.meter, histograms)
+    def __init__(
+        self, job: Job, listed: Inventory, before: TrainingState | None, detail: Detail, histograms: bool
+    ) -> None:
+        self.observer = Observer(listed.modules, job.meter, histograms, detail)
+        self._detail = detail
         self._job = job
         self._weights = listed.weights
         self._histograms = histograms
         self._losses: list[int] = []  # positions in the meter
         self._moments: dict[str, torch.Tensor] = {}
         self._moment_positions: dict[str, int | None] = {}
-        self._bad: dict[str, torch.Tensor] = {}
+        self._suspects: dict[str, torch.Tensor] = {}
         self._before = before or dict(zip(listed.state, ranges_of(listed.tensors), strict=True))
 
     def add_loss(self, loss: torch.Tensor) -> None:
@@ -284,10 +278,27 @@ class _Measurements:
         self._moments = _optimizer_state(doubted, self._weights)
         self._moment_positions = {name: job.meter.add(values) for name, values in self._moments.items()}
 
-    def read(self) -> Readings:
+    def read(self, listed: Inventory) -> Readings:
         """Measure the weights and buffers too, and wait for the device."""
-        readings, self._bad = _read(self.observer, self._job.inventory(), self._job.recipe)
+        meter = self._job.meter
+        positions = self._add_weights(listed)
+        positions += [meter.add(held.tensor) for held in listed.buffers.values()]
+        readings = meter.read()
+        bad = readings.not_finite()
+        state = zip(listed.state.items(), positions, strict=True) if bad else ()
+        self._suspects = {name: held.tensor for (name, held), at in state if at in bad}
         return readings
+
+    def _add_weights(self, listed: Inventory) -> list[int | None]:
+        """Each weight's position in the meter. Where only finiteness matters, they share that of their norm."""
+        meter = self._job.meter
+        if self._detail is Detail.FULL:
+            recipe = self._job.recipe
+            weights = listed.weights.values()
+            return [self.observer.measure("weight", one.owner, one.tensor, _used_in(one, recipe)) for one in weights]
+        if are_plain_fp32(listed.parameters):
+            return [meter.add(gradient_norm(listed.parameters))] * len(listed.parameters)
+        return list(map(meter.add, listed.parameters))
 
     def outcome(self, readings: Readings, updates: Updates, updates_midway: bool, probe: Probe) -> Outcome:
         job = self._job
@@ -295,7 +306,7 @@ class _Measurements:
         gradients = [(one.norm, one.finite) for one in updates.done]
         moments = self._bad_moments(readings, updates) if updates.any_applied else {}
         probe.saw_optimizer_state(moments)
-        spoiled = [name for name in _spoiled(self._bad, self._before) if name not in job.unread]
+        spoiled = [name for name in _spoiled(self._suspects, self._before) if name not in job.unread]
         return Outcome.of_pass(
             loss,
             updates.scale,
@@ -350,6 +361,7 @@ def _backpropagate(
     return None
 
 
+# %% ../../nbs/replay/09_step.ipynb #check-function
 def _check_what_ran(job: Job, forward_only: bool) -> None:
     if job.source.is_trained_on:
         for statement in job.lines.keys() - job.lines_reached:
@@ -357,6 +369,8 @@ def _check_what_ran(job: Job, forward_only: bool) -> None:
                 f"{statement} is kept in fp32, but no step has run it. Has the file changed since it was loaded?"
             )
     if forward_only or job.source.has_fixed_code:
+        return
+    if any(one.grad is not None for one in job.trained()):  # the usual case, known from the first
         return
     parameters = job.parameters()
     if all(one.grad is None for one in parameters) and any(one.requires_grad for one in parameters):
@@ -367,9 +381,10 @@ def _check_what_ran(job: Job, forward_only: bool) -> None:
 
 
 # %% ../../nbs/replay/09_step.ipynb #update-function
-def _can_undo_update(job: Job, before: TrainingState | None) -> bool:
+def _may_update_unchecked(job: Job, before: TrainingState | None) -> bool:
     has_weights = before is not None and not before.light
-    return has_weights and len(job.optimizers) == 1 and is_stock_optimizer(job.optimizers[0])
+    saves_a_wait = job.device.type != "cpu"
+    return saves_a_wait and has_weights and len(job.optimizers) == 1 and is_stock_optimizer(job.optimizers[0])
 
 
 def _settle(job: Job, updates: list[Update], readings: Readings, before: TrainingState | None) -> None:
@@ -394,6 +409,7 @@ def attempt(
     scale: float | None = None,
     update: bool = True,
     probe: Probe | None = None,
+    detail: Detail = Detail.FULL,
     histograms: bool = False,
     inner_ops: bool = False,
     forward_only: bool = False,
@@ -404,6 +420,7 @@ def attempt(
 
     `before` is the job as it is now. Without `update`, only optimizers that the loss function names are stepped.
     `forward_only` saves a replay the backward pass, unless the loss function may go on to read the gradients.
+    `detail` says how much of each module is measured. It changes nothing else in the outcome.
     `inner_ops` also measures the fp16 results of ops inside the modules.
     `all_fp32` overrides the user's own `autocast` blocks and half models, so that an fp32 run is entirely in fp32.
     `catches` is the name of an exception's class, or `ANY_ERROR`. Such an exception is returned as the outcome.
@@ -414,19 +431,20 @@ def attempt(
     update = update and bool(job.optimizers)
     inner_ops = inner_ops and not (job.isolation and has_compiled_anything())  # that would make it run eagerly
     options = _Options(forward_only, inner_ops, catches or job.source.expected_error)
-    may_undo = update and probe is None and _can_undo_update(job, before)
+    may_undo = update and probe is None and _may_update_unchecked(job, before)
     probe = probe or Probe()
 
     for parameter in job.parameters():
         parameter.grad = None
     cast_job(job)
     cast_state(one for one in job.outside.values() if isinstance(one, Optimizer))  # these step while the model is cast
-    measured = _Measurements(job, before, histograms)
+    listed = job.inventory()
+    measured = _Measurements(job, listed, before, detail, histograms)
     updates = Updates(job, job.scale if scale is None else scale, probe, measured.add_gradients)
     trained = job.trained()
     versions = versions_of(trained)
 
-    with _ambient_state(job, job.inventory().modules.values(), all_fp32):
+    with _ambient_state(job, listed.modules.values(), all_fp32):
         error = _backpropagate(job, batches, updates, measured, probe, options)
         if error:
             stats = measured.observer.stats(job.meter.read())
@@ -440,7 +458,7 @@ def attempt(
         last = updates.update(waiting, apply=update, wait=checks_first)
         if update or updates_midway:
             measured.add_optimizer_state()
-        readings = measured.read()
+        readings = measured.read(job.inventory())
         if not checks_first:
             _settle(job, last, readings, before if may_undo else None)
 

@@ -118,6 +118,11 @@ def is_freed(tensor: torch.Tensor) -> bool:
     return not tensor.untyped_storage().nbytes() or tensor._is_zerotensor()  # forward-mode AD's zeros never had any
 
 
+def has_values_on_cpu(tensor: torch.Tensor) -> bool:
+    """Whether this is a dense tensor that can be read without a wait for any device."""
+    return is_dense(tensor) and tensor.is_cpu and not tensor._is_zerotensor()
+
+
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     """The stored values of a sparse tensor, coalesced or not."""
     return tensor._values() if tensor.is_sparse else tensor.values()
@@ -251,6 +256,8 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 def is_faking() -> bool:
     """Whether a mode of torch's own is turning ops into symbols, as in `torch.export`, so that they have no values."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
 
@@ -296,7 +303,7 @@ def dispatch_mode_active() -> bool:
 
 def is_mode_active(mode: TorchDispatchMode) -> bool:
     """Whether this dispatch mode sees the ops of this thread."""
-    return any(one is mode for one in _python_dispatch._get_current_dispatch_mode_stack())
+    return mode in _python_dispatch._get_current_dispatch_mode_stack()
 
 
 def leave_mode(mode: TorchDispatchMode) -> None:
@@ -608,6 +615,22 @@ def never_compiled(function: Function) -> Function:
     """Tell the compiler to skip this function's own frame."""
     importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
     return function
+
+
+def lighten_compiler_guard(kind: type[TorchDispatchMode]) -> None:
+    """Keep the compiler out of this mode's handler, with two calls into C. torch's own guard costs as much as an op."""
+    handler = inspect.unwrap(kind.__torch_dispatch__)
+    switch = torch._C._dynamo.eval_frame.set_eval_frame
+
+    @functools.wraps(handler)
+    def guarded(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        compiler = switch(None)
+        try:
+            return handler(mode, op, types, args, kwargs)
+        finally:
+            switch(compiler)
+
+    kind.__torch_dispatch__ = never_compiled(guarded)  # type: ignore[assignment, method-assign]
 
 
 def notice_compiled_code(notice: Callable[[Any, FrameType], Any]) -> Callable[[], None]:

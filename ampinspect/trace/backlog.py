@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ..measure.ranges import Meter, Range, float_values, ranges_of
+from ..measure.ranges import Meter, Range, float_values
 from ..torch_internals import is_dense, is_freed
 
 # %% ../../nbs/trace/02_backlog.ipynb #backlog-class
@@ -32,6 +32,7 @@ class Backlog:
         self._ranges: dict[torch.Tensor, Range] = {}
         self._peaks: dict[torch.Tensor, tuple[float, float]] = {}
         self._share = 0.0
+        self.is_all_on_cpu = True  # so that reading it makes no device wait
 
     @property
     def is_full(self) -> bool:
@@ -48,6 +49,7 @@ class Backlog:
         """An alias that keeps the tensor's present values."""
         alias = tensor.data if is_dense(tensor) else tensor.detach()
         storage = self.storage_of(tensor)
+        self.is_all_on_cpu &= tensor.is_cpu
         self._storages[alias] = storage
         self._aliases[storage].append(alias)
         return alias
@@ -74,6 +76,8 @@ class Backlog:
                 self._count(tensor.numel() * tensor.element_size(), tensor)
 
     def read(self) -> None:
+        if not self._unread:
+            return
         readings = self._meter.read()
         self._ranges |= {tensor: Range() if at is None else readings[at] for tensor, at in self._unread.items()}
         self._unread = {}
@@ -89,7 +93,14 @@ class Backlog:
         """Measure the peaks of the tensors whose range does not give it: those that are masked or not finite."""
         extents = {tensor: self.range_of(tensor) for tensor in tensors if tensor not in self._peaks}
         odd = [tensor for tensor, extent in extents.items() if not extent.finite or extent.low <= MASK_LEVEL / 2]
-        highs = [extent.high for extent in ranges_of(sizes for tensor in odd for sizes in _finite_sizes(tensor))]
+        if not odd:
+            return
+        self.read()
+        for tensor in odd:
+            for sizes in _finite_sizes(tensor):
+                self._meter.add(sizes)
+        highs = self._meter.read().highs
+        self._meter.clear()
         self._peaks |= zip(odd, zip(highs[::2], highs[1::2], strict=True), strict=True)
 
     def peak_of(self, tensor: torch.Tensor, masked: bool) -> float:

@@ -90,12 +90,17 @@ def _writes_mask(call: Call) -> bool:
     return call.name not in Ops.CLAMPS and any(-math.inf < scalar <= MASK_LEVEL for scalar in call.scalars)
 
 
+def follows_half(parent: Node) -> bool:
+    """Whether what is computed from this node has a format narrower than fp32 behind it."""
+    return parent.from_half or (parent.dtype.is_floating_point and parent.dtype.itemsize < 4)
+
+
 def _describe(node: Node, tensor: torch.Tensor, backlog: Backlog, writes_mask: bool = False) -> None:
     extent = backlog.range_of(tensor)
     parents = node.parents
     node.scaled = node.place.phase != "optimizer" and any(p.scaled for p in parents)  # an update's are unscaled
     node.from_batch = any(p.from_batch for p in parents)
-    node.from_half = any(p.from_half or (p.dtype.is_floating_point and p.dtype.itemsize < 4) for p in parents)
+    node.from_half = any(map(follows_half, parents))
     node.broken = not (extent.finite or extent.could_be_mask)
     node.masked = extent.low <= MASK_LEVEL / 2 and (writes_mask or any(p.masked for p in parents))
     node.peak = backlog.peak_of(tensor, node.masked)
@@ -272,6 +277,10 @@ class Graph:
     def next_index(self) -> int:
         """The index that the next op's node gets."""
         return len(self.nodes)
+
+    @property
+    def is_up_to_date(self) -> bool:
+        return not self._waiting
 
     def add(self, event: Event) -> None:
         """Note an event, whose tensors the backlog holds."""

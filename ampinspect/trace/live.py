@@ -7,6 +7,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,14 +18,18 @@ from ampinspect.torch_internals import (
     backward_pass_id,
     dispatches_itself,
     inside_transform,
+    is_accumulating_gradient,
     is_capturing_graph,
     is_dense,
     is_faking,
     is_freed,
     is_tracing,
+    lighten_compiler_guard,
     local_shard,
+    newest_node_number,
     no_autocast,
     no_function_modes,
+    running_node,
     untraced,
 )
 
@@ -32,11 +37,13 @@ from ..backends import plain_names
 from ..distributed_internals import in_dry_run
 from ..interrupts import WeakTable
 from ..measure.ranges import range_of
+from ..nested import op_tensors
 from ..replay.step import stepping
 from .blame import Node, Origin
-from .calls import Call, op_name
+from .calls import Call, calls_of, op_name
 from .exceptions import damaged_behind
 from .graph import CUSTOM_KERNEL, RECEIVED, Graph, is_part
+from .healthy import Plan, healthy_nodes, healthy_parents, plan_of
 from .opaque import flow_of
 from .ops import Locator, Place, Running
 from .tracer import OpRecorder
@@ -72,6 +79,15 @@ class LiveGraph(Graph):
         self._forgotten += len(self.nodes)
         self.nodes.clear()
         self.storages.of_custom_kernels.clear()
+
+    def add_healthy(self, parents: list[Node], outputs: list[torch.Tensor], nodes: list[Node]) -> None:
+        """Enter a healthy op. Its parents lose theirs, so that no chain of nodes grows."""
+        for parent in parents:
+            parent.parents = ()
+        for output, node in zip(outputs, nodes, strict=True):
+            self.storages.written[output.untyped_storage()] = node
+        self._forgotten += len(nodes)
+        self.last = None
 
     def damaged(self, tensor: torch.Tensor) -> Node | None:
         """The tensor's node, if it has an origin and still holds NaN or inf."""
@@ -114,6 +130,7 @@ class LiveGraph(Graph):
 
 # %% ../../nbs/trace/11_live.ipynb #live-locator
 _MOST_PLACES = 200_000
+_without_line = functools.lru_cache(2**16)(Place)
 
 
 class LiveLocator(Locator):
@@ -124,6 +141,7 @@ class LiveLocator(Locator):
         self.phase = "forward"
         self._known_name = known_name
         self._learned = WeakTable[str]()
+        self._derivative = -1, Place("backward")  # the latest autograd node's number, and the place of its ops
 
     @property
     def is_outside(self) -> bool:
@@ -148,6 +166,25 @@ class LiveLocator(Locator):
 
     def leave(self, module: nn.Module) -> None:
         self._modules.leave(module)
+
+    def roughly_here(self, op: str, writes: bool = False) -> Place:
+        """As `here`, but with no line unless a derivative may need it. Finding one takes a walk up the stack."""
+        if newest_node_number() not in self._made_by:
+            return self.here(op, writes)
+        differentiated = running_node()
+        if differentiated is None:
+            module = self._modules.innermost
+            return _without_line(self.phase, module.name if module else None, op)
+        number, place = self._derivative
+        if number != differentiated[0] or not place.derivative or is_accumulating_gradient():
+            place = self.here(op, writes)
+            self._derivative = differentiated[0], place
+        return place
+
+    def saw_view(self, op: str) -> None:
+        """A view has no node, so it needs a place only for its derivative."""
+        if newest_node_number() not in self._made_by:
+            self.here(op)
 
     def _label_of(self, module: nn.Module) -> Running | None:
         return super()._label_of(module) if id(module) in self.names else None  # no model is another's here
@@ -189,14 +226,24 @@ class _Once:
         return self._result
 
 
+_COPY = torch.ops.aten.copy_.default
+
+
+def _call_of(op: OpOverload, args: Any, kwargs: Any, overwritten: dict[torch.Tensor, torch.Tensor]) -> Call:
+    (call,) = calls_of(op, args, kwargs)
+    return replace(call, stand_ins=overwritten)
+
+
 class LiveRecorder(OpRecorder):
     """Records the ops of the real program, until it `is_stopped`. `on_fault` gets any other exception than an op's."""
 
     supports_higher_order_operators = True
     _graph: LiveGraph
+    _locator: LiveLocator
 
     def __init__(self, locator: LiveLocator, graph: LiveGraph, on_fault: Callable[[Exception], None]) -> None:
         super().__init__(locator, graph, None)
+        lighten_compiler_guard(LiveRecorder)
         self._on_fault = on_fault
         self._process = os.getpid()
         self.is_stopped = False
@@ -230,9 +277,48 @@ class LiveRecorder(OpRecorder):
         finally:
             run.error = None  # a cycle through its traceback would keep the program's tensors alive
 
+    def record(self, op: OpOverload, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        graph = self._graph
+        plan = plan_of(op)
+        with self._lock:
+            if plan and plan.is_view:
+                self._locator.saw_view(plan.name)
+                return run()
+            parents = None
+            if plan and graph.is_up_to_date:
+                parents = healthy_parents(plan, args, kwargs, graph.storages.written)
+            if plan and parents is not None:
+                result = self._record_hopefully(plan, parents, op, args, kwargs, run)
+            else:
+                result = super().record(op, args, kwargs, run)
+            if not graph.is_up_to_date and graph.backlog.is_all_on_cpu:  # so that the next op can be healthy
+                graph.catch_up()
+            return result
+
+    def _record_hopefully(
+        self, plan: Plan, parents: list[Node], op: OpOverload, args: Any, kwargs: Any, run: Callable[[], Any]
+    ) -> Any:
+        """An op with ordinary inputs. Unless its results are ordinary too, it is reported like any other."""
+        locator = self._locator
+        place = locator.roughly_here(plan.name, plan.writes)
+        overwritten = {args[0]: args[0].clone()} if plan.writes else {}
+        try:
+            result = run()
+        except Exception:
+            self._report(_call_of(op, args, kwargs, overwritten), locator.here(plan.name), None)
+            raise
+        outputs = [result] if isinstance(result, torch.Tensor) else op_tensors([result, *overwritten])
+        nodes = healthy_nodes(plan.name, place, self._graph.next_index, parents, outputs)
+        if nodes is None:
+            call = _call_of(op, args, kwargs, overwritten)
+            self._report(call, locator.here(plan.name), call.outputs(result))
+        else:
+            self._graph.add_healthy(parents, outputs, nodes)
+        return result
+
     def _try_to_record(self, op: OpOverload, args: Any, kwargs: Any, run: _Once) -> None:
         try:
-            if op is torch.ops.aten.copy_.default and self._ends_a_collective(*args[:2]):
+            if op is _COPY and self._ends_a_collective(*args[:2]):
                 return
             if op.namespace == "aten":
                 self.record(op, args, kwargs, run)

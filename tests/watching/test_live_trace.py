@@ -373,7 +373,7 @@ def test_the_exception_of_a_signal_handler_reaches_the_program(monkeypatch):
     try:
         monkeypatch.setattr(Graph, "add", lambda *_: signal.raise_signal(signal.SIGTERM))
         with pytest.raises(TimeoutError), ampinspect.watch(trace=True):
-            torch.ones(2)
+            torch.zeros(2).log()
     finally:
         signal.signal(signal.SIGTERM, earlier)
 

@@ -34,7 +34,7 @@ _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wra
 
 def is_engine(module: object) -> bool:
     """Whether this is what `deepspeed.initialize` returns."""
-    return any(kind.__name__ == "DeepSpeedEngine" for kind in type(module).__mro__)
+    return "DeepSpeedEngine" in [kind.__name__ for kind in type(module).__mro__]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -325,6 +325,8 @@ def function_mode_active(kind: type) -> bool:
 
 def place_function_mode(mode: torch.overrides.TorchFunctionMode, present: bool) -> bool:
     """Remove a mode from this thread's stack or, if `present`, put it at the bottom. Returns whether it was there."""
+    if not (present or torch._C._len_torch_function_stack()):
+        return False
     modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
     others = [other for other in modes if other is not mode]
     was_there = len(others) < len(modes)
@@ -751,6 +753,23 @@ def has_lost_workers(iterator: Any) -> bool:
     """Whether this is a `DataLoader` iterator with a worker process that has died unexpectedly."""
     workers = zip(getattr(iterator, "_workers", ()), getattr(iterator, "_workers_status", ()), strict=False)
     return any(expected and not worker.is_alive() for worker, expected in workers)
+
+
+def around_loading(around: Callable[[Callable[[], Any]], Any]) -> Callable[[], None]:
+    """A `DataLoader` without workers makes each batch as `around(make)`. Returns what ends that."""
+    kind: Any = torch.utils.data.dataloader._SingleProcessDataLoaderIter
+    make = kind._next_data
+
+    @functools.wraps(make)
+    def next_data(iterator: Any) -> Any:
+        return around(functools.partial(make, iterator))
+
+    def undo() -> None:
+        if kind._next_data is next_data:
+            kind._next_data = make
+
+    kind._next_data = next_data
+    return undo
 
 
 def drop_workers(loader: "torch.utils.data.DataLoader[Any]") -> None:

@@ -28,7 +28,7 @@ from .tape import Constant, Provenance, TapedCall, Value
 
 # %% ../../nbs/watching/02_calls.ipynb #call-class
 _MOST_COPIED_INPUTS = 8
-_MOST_OUTPUTS_WITHOUT_GRAPH = 8
+MOST_OUTPUTS_WITHOUT_GRAPH = 8
 _MOST_CACHE_BYTES = 2**28
 _BYTES_OF_A_CALL = 2**16  # mostly random state
 
@@ -53,6 +53,7 @@ class ModuleCall(TapedCall):
     hooks: list["weakref.ref[Any]"] = field(default_factory=list)
     silent_hooks: dict[int, bool] = field(default_factory=dict)  # for each hook that fired, whether it only looked
     recorder: object = None  # a token that identifies the recorder of that module
+    why_not_replayed: str | None = None  # if this record may differ from the real call
     looked_at: bool = False  # whether its results have been read
     answered: bool = False  # whether it has been used or reported
 
@@ -142,7 +143,7 @@ def finish_call(call: ModuleCall, given: Any, output: object, provenance: Proven
     dense = {name: t for name, t in outputs.items() if t.layout == torch.strided and not t.is_nested}
     with_graph = {name: tensor for name, tensor in dense.items() if tensor.grad_fn is not None}
     cached = set(map(id, added.values()))
-    results = [item for item in dense.items() if id(item[1]) not in cached][:_MOST_OUTPUTS_WITHOUT_GRAPH]
+    results = [item for item in dense.items() if id(item[1]) not in cached][:MOST_OUTPUTS_WITHOUT_GRAPH]
     call.ends = {name: ends for name, t in with_graph.items() or results if (ends := ends_of(t)) is not None}
     for name, tensor in with_graph.items():
         whole = hook_target(tensor)  # its gradient must have the output's own order

@@ -147,8 +147,9 @@ class Following:
         scout = Scout(self._found)
 
         def look(module: nn.Module) -> None:
-            with self._safely():
-                scout(module)
+            if scout.is_curious_about(module):
+                with self._safely():
+                    scout(module)
 
         def saw_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             if not torch.compiler.is_compiling():

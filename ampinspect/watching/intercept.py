@@ -20,6 +20,7 @@ from ampinspect.torch_internals import (
     CALL_SLOT,
     COMPILER,
     FAST_PATH,
+    around_loading,
     backward_pass_id,
     drop_modes_at_thread_end,
     inside_transform,
@@ -56,6 +57,10 @@ class Follower(Protocol):
     backend: Backend
     listener: TapeListener
 
+    @property
+    def is_light(self) -> bool:
+        """Whether it does without the tape for now."""
+
     def call(self, name: str, module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any: ...
     def backward(self, work: Callable[[], Any], loss: torch.Tensor | None) -> Any: ...
     def saw_wrapper(self, wrapper: nn.Module) -> None: ...
@@ -63,7 +68,8 @@ class Follower(Protocol):
 
 class _Thread(threading.local):
     inside = False  # whether a model, a backward pass, compiled code or our own work is running
-    suspended = False  # whether an optimizer's step has taken the tape off
+    suspended = False  # whether the tape is off only for now, as during an optimizer's step
+    loading = False  # whether a data loader is making a batch
     autocast: torch.dtype | None = None  # as seen by the calls inside a model
     looking = False  # whether `autocast` has yet to be found
     compiled_frame: FrameType | None = None
@@ -115,10 +121,32 @@ def suspend_tape() -> None:
     THREAD.suspended |= place_function_mode(TAPE, False)
 
 
+def _is_tape_wanted(followers: list[Follower]) -> bool:
+    if THREAD.loading:
+        return False
+    for follower in followers:
+        if not follower.is_light:
+            return True
+    return not followers
+
+
 def resume_tape() -> None:
-    if THREAD.suspended and not THREAD.inside:
+    if THREAD.suspended and not THREAD.inside and _is_tape_wanted(_followers()):
         THREAD.suspended = False
         place_function_mode(TAPE, True)
+
+
+def _load(make: Callable[[], Any]) -> Any:
+    """A dataset has no loss code, and may make thousands of calls for a batch."""
+    if THREAD.loading or torch.compiler.is_compiling():
+        return make()
+    try:
+        THREAD.loading = True
+        suspend_tape()
+        return make()
+    finally:
+        THREAD.loading = False
+        resume_tape()
 
 
 # %% ../../nbs/watching/07_intercept.ipynb #module-call
@@ -158,30 +186,41 @@ def is_loop_code() -> bool:
 
 def _announce(module: nn.Module) -> None:
     """Tell the scouts of a call, and the followers of a wrapper that shards their model."""
-    is_wrapper = is_fsdp1(module) or is_fairscale_fsdp(module) or is_engine(module)
-    scouts = [one.saw_module for one in SCOUTS]
-    for tell in [*scouts, *(one.saw_wrapper for one in _followers() if is_wrapper)]:
-        if is_loop_code() and not is_capturing_graph():
-            tell(module)
+    for scout in list(SCOUTS):
+        scout.saw_module(module)
+    if is_fsdp1(module) or is_fairscale_fsdp(module) or is_engine(module):
+        for follower in _followers():
+            follower.saw_wrapper(module)
 
 
 def outermost_call(module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Make a call of the loop's, and tell whoever watches that module."""
-    _announce(module)
+    is_the_loops = is_loop_code()
+    if is_the_loops and not is_capturing_graph():
+        _announce(module)
     work = functools.partial(proceed, *args, **kwargs)
     followers = _followers()
     if not followers:
         return _call_with_no_job(module, work, args, kwargs)
-    if not is_loop_code():
+    if not is_the_loops:
         return unseen(work)
-    resume_tape()
+    is_taping = _is_tape_wanted(followers)
+    if is_taping:
+        resume_tape()
+    else:
+        suspend_tape()
     is_watched = False
-    for follower in () if redirects_call(module) else followers:
+    for follower in followers:
         name = follower.backend.name_of(module)
-        if name is not None:
+        if name is not None and not redirects_call(module):
             is_watched = True
             work = functools.partial(follower.call, name, module, work, args, kwargs)
-    return unseen(work) if is_watched else _unwatched_call(module, work, args, kwargs)
+    if not is_watched:
+        return _unwatched_call(module, work, args, kwargs, is_taping)
+    try:
+        return unseen(work)
+    finally:
+        resume_tape()  # for a follower that this call has alarmed
 
 
 # %% ../../nbs/watching/07_intercept.ipynb #unwatched-calls
@@ -217,13 +256,13 @@ def _other_model(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: 
     return output
 
 
-def _unwatched_call(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+def _unwatched_call(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any, is_taping: bool) -> Any:
     if not is_taping_thread() or is_capturing_graph():
         return work()
     if module not in _IS_TAPED:
         _IS_TAPED[module] = unseen(lambda: _is_taped(module, _followers()))
     if not _IS_TAPED.get(module):
-        return unseen(lambda: _other_model(module, work, args, kwargs))
+        return unseen(functools.partial(_other_model, module, work, args, kwargs) if is_taping else work)
     was_in_module = TAPE.in_module
     TAPE.in_module = True
     has_fast_path = isinstance(module, FAST_PATH) and place_function_mode(TAPE, False)
@@ -378,7 +417,7 @@ def install() -> None:
     """Intercept module calls and backward passes, until nobody follows or scouts."""
     if not _INSTALLED:
         setattr(nn.Module, CALL_SLOT, _CallSlot())
-        undos = [intercept(torch.autograd, "backward", _backward), _follow_compiler()]
+        undos = [intercept(torch.autograd, "backward", _backward), _follow_compiler(), around_loading(_load)]
         _INSTALLED.append(_Installed(_NOBODY, [*undos, lambda: setattr(nn.Module, CALL_SLOT, None)]))
 
 

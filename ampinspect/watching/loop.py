@@ -25,6 +25,7 @@ from .calls import ModuleCall
 from .hooks import noting_silent_hooks
 from .incidents import written_earlier
 from .intercept import TAPE, THREAD, is_taping_thread, unseen
+from .light import distrust, input_versions, may_give_nan
 from .policy import Run
 from .recorder import Recorder
 from .run import WatchedRun
@@ -109,6 +110,14 @@ def _begun(steps: Steps, name: str, args: Any, kwargs: Any) -> ModuleCall | None
     return steps.recorder.begin(name, args, kwargs)
 
 
+def _saw_result(steps: Steps, call: ModuleCall) -> None:
+    builds_graph = call.has_graph or call.in_function
+    TAPE.in_forward |= builds_graph
+    if not (builds_graph or call.training) and call.layout and call.layout.is_trained:
+        pending = steps.recorder.pending
+        steps.saw_passes(pending.bad_passes(lambda one: one is call))  # before the loop swaps its weights back
+
+
 def _observed(steps: Steps, guard: Guard, module: nn.Module, call: ModuleCall, work: Callable[[], Any]) -> Any:
     gauges = steps.gauges
     if call.grad and call.training and gauges.sampler.is_due(steps.clock.now.number):
@@ -132,6 +141,24 @@ def _observed(steps: Steps, guard: Guard, module: nn.Module, call: ModuleCall, w
     finally:
         call.autocast_inside = THREAD.autocast
         THREAD.looking = False
+
+
+# %% ../../nbs/watching/32_loop.ipynb #late-functions
+def _note_late_error(steps: Steps, name: str, args: Any, kwargs: Any, versions: list[int], error: Exception) -> None:
+    steps.throttle.saw_trouble()
+    call = _begun(steps, name, args, kwargs)
+    if call:
+        distrust(call, args, kwargs, versions)
+        steps.recorder.pending.saw_error(call, error)
+
+
+def _note_late_result(steps: Steps, name: str, args: Any, kwargs: Any, versions: list[int], output: object) -> None:
+    steps.throttle.saw_trouble()
+    call = _begun(steps, name, args, kwargs)
+    if call:
+        steps.recorder.finish(call, (args, kwargs), output)
+        distrust(call, args, kwargs, versions)
+        _saw_result(steps, call)
 
 
 # %% ../../nbs/watching/32_loop.ipynb #rest-functions
@@ -234,24 +261,45 @@ class Loop:
         # A kernel's assert ends the CUDA context, so that is the last chance to look.
         self.recorder.pending.before_assert = lambda error: unseen(partial(self.catch_up, error, True, leaving=True))
 
+    @property
+    def is_light(self) -> bool:
+        return self.steps.throttle.is_light
+
     def call(self, name: str, module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        steps = self.steps
-        pending = self.recorder.pending
-        if self._guard.is_capturing() or any(one.is_meta for one in op_tensors([*args, *kwargs.values()])):
+        if self._guard.is_capturing():
+            return work()
+        if not self.steps.throttle.records():
+            return self._call_lightly(name, work, args, kwargs)
+        if any(one.is_meta for one in op_tensors([*args, *kwargs.values()])):
             return work()
         call = None
         with self._guard():
             self._updates.catch_up_with_compiled()
-            call = _begun(steps, name, args, kwargs)
+            call = _begun(self.steps, name, args, kwargs)
         if call is None:
             return work()
-        output = _observed(steps, self._guard, module, call, work)
+        output = _observed(self.steps, self._guard, module, call, work)
         with self._guard():
             self.recorder.finish(call, (args, kwargs), output)
-            builds_graph = call.has_graph or call.in_function
-            TAPE.in_forward |= builds_graph
-            if not (builds_graph or call.training) and call.layout and call.layout.is_trained:
-                steps.saw_passes(pending.bad_passes(lambda one: one is call))  # before the loop swaps its weights back
+            _saw_result(self.steps, call)
+        return output
+
+    def _call_lightly(self, name: str, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        steps = self.steps
+        versions = input_versions(args, kwargs)
+        if self._updates.compiled.is_expecting:
+            with self._guard():
+                self._updates.catch_up_with_compiled()
+        steps.gauges.writes.in_update(False)
+        try:
+            output = work()
+        except Exception as error:
+            with self._guard(raising=False):
+                _note_late_error(steps, name, args, kwargs, versions, error)
+            raise
+        if may_give_nan(output):
+            with self._guard():
+                _note_late_result(steps, name, args, kwargs, versions, output)
         return output
 
     def backward(self, work: Callable[[], Any], loss: torch.Tensor | None) -> Any:

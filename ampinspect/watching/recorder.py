@@ -410,7 +410,7 @@ class Buffers:
 
 
 # %% ../../nbs/watching/03_recorder.ipynb #reader-class
-def _differentiates_scaled(entries: list[Entry]) -> bool:
+def differentiates_scaled(entries: list[Entry]) -> bool:
     """Whether the loss came through `autograd.grad(scaler.scale(...))`, where ordinary back-off spoils it."""
     inner_passes = [one for one in entries if getattr(one, "function", "") == "autograd.grad"]
     return any(map(is_scalers, leading_to(*inner_passes)))
@@ -456,7 +456,7 @@ class PassReader:
             done.gradients[position] = size / scaled_by, all_finite(own, size)
         of_buffers = {name: at or Range() for name, at in zip(buffers, extents[len(gradients) :], strict=True)}
         total = value.high if value else math.nan
-        done.scale_in_loss = scaled_by > 1 and not math.isfinite(total) and _differentiates_scaled(done.entries)
+        done.scale_in_loss = scaled_by > 1 and not math.isfinite(total) and differentiates_scaled(done.entries)
         is_half_product = loss is not None and loss.dtype == torch.float16 and scaled_by > 1 and math.isinf(total)
         is_back_off = is_half_product or (done.scale_in_loss and not all(ok for _, ok in done.gradients.values()))
         done.outcome = Outcome.of_pass(

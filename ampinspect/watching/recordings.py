@@ -13,6 +13,7 @@ from torch import nn
 from ..backends import Backend, leading_device
 from ..capture.allowed import CASTS, bare, map_arguments
 from ..capture.playback import WEIGHT, RecordedCall, Recording, is_numeric
+from ..errors import Error
 from ..measure.ranges import range_of, ranges_of
 from ..nested import SCALARS, cast_floats, map_tensors, tensors_in
 from ..numerics.formats import BF16_MIXED, BF16_TRUE, FP16_MASTER, FP16_MIXED, FP32, HALF_DTYPES, Recipe
@@ -172,6 +173,8 @@ class RecordingWriter:
         call.file = code and code.co_filename
         call.line = line
         if isinstance(entry, ModuleCall):
+            if entry.why_not_replayed:
+                raise Error(entry.why_not_replayed)
             if entry.args is None:
                 raise MemoryError("the call's inputs were too large to keep")
             values = entry.inputs

@@ -168,6 +168,10 @@ class Scout:
             if not self._ids and is_loop_code():  # the loop may call `forward` itself, so that we see no call
                 self._look(nn.Identity(), is_late=not is_given_closure(args, kwargs))
 
+    def is_curious_about(self, module: nn.Module) -> bool:
+        """Whether a call of this module could change what we know of the job."""
+        return self._is_stale or not (self._has_optimizer and self._known.get(module))
+
     def __call__(self, module: nn.Module) -> None:
         """The loop is about to call this module."""
         is_ours = self._known.get(module)

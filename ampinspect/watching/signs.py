@@ -34,7 +34,8 @@ def _sign_of_training(done: Pass, recorder: Recorder, skipped: Sequence[float], 
     outcome = done.outcome
     if outcome.symptom is Symptom.STATE and unsaved_buffers(recorder.backend.model).issuperset(outcome.spoiled):
         return Sign.SUSPECT
-    if claim_of(done).is_before_backward or not recipe_of(recorder.backend, done).scales_loss:
+    has_only_a_scaler = recorder.backend.scaler and not done.calls  # no call shows the precision
+    if claim_of(done).is_before_backward or not (has_only_a_scaler or recipe_of(recorder.backend, done).scales_loss):
         return Sign.FAILED
     can_replay = can_replay and not done.scale_in_loss  # a replay cannot lower a scale that is on the tape
     arrived = [gradient for gradients in done.arrived.values() for gradient in gradients.values()]
@@ -83,6 +84,8 @@ def _side_of_the_model(done: Pass, outputs: list[Range]) -> str:
         return "The model's output is finite."
     if not any(map(is_broken, outputs)):
         return "The model's output holds -inf, which may be a mask."
+    if any(call.why_not_replayed for call in done.calls):
+        return "The model's output is not finite."
     if claim_of(done) is Claim.INPUT:
         return "The model's input holds NaN or inf already."
     return "The model's output is not finite, and its input has no NaN."

@@ -182,6 +182,9 @@ def _held(recorder: Recorder, done: Pass, step: int, earlier: HeldStep | None = 
 
 def _hold(seen: SeenSpike, recorder: Recorder, done: Pass, previous: Pass | None) -> None:
     backend = recorder.backend
+    if not (done.calls or done.entries[1:]):
+        seen.why = "the step was not recorded"
+        return
     if backend.why_not_copied or backend.sharded():
         seen.why = backend.why_not_copied or "sharded weights are gathered only for a failure"
         return

@@ -22,11 +22,12 @@ from .clock import Step, StepClock
 from .findings import Journal
 from .healing import Healer
 from .intercept import TAPE
+from .light import Throttle
 from .misuse import Misuse
 from .policy import Run
 from .recorder import Pass, PassKind, Recorder
 from .run import WatchedRun
-from .sampler import Sampler
+from .sampler import EVERY, Sampler
 from .spiking import SpikeLookout
 from .triage import Responder, Triage
 from .updates import CompiledUpdates, UpdateCheck, WriteSampler, updates_half_weights
@@ -76,6 +77,7 @@ class Steps:
         self.spikes = SpikeLookout(
             recorder, run.spikes, lambda: run.settings.stage(is_over=False) is not Run.NEVER_REPLAYS
         )
+        self.throttle = Throttle(recorder, run)
         self.last_skip: Pass | None = None  # of the latest step, if that counted as back-off
         self.was_sampled = False  # the latest step
         self._run = run
@@ -87,6 +89,7 @@ class Steps:
     def saw_passes(self, passes: list[Pass], run: Run | None = None) -> None:
         run = run or self._run.settings.stage(is_over=False)
         for done in passes:
+            self.throttle.saw_pass(done)
             if done.kind is PassKind.TRAINING:
                 self._saw_training(done, run)
                 continue
@@ -136,7 +139,8 @@ class Steps:
         if now.suspect and not now.is_answered:
             self._respond(now, now.suspect)
         self.responder.hear_news()
-        self.was_sampled = self.gauges.sampler.is_due(now.number)
+        is_passed_over = self.throttle.training.is_resting and now.number % EVERY != 0  # its look stays due
+        self.was_sampled = self.gauges.sampler.is_due(now.number) and not is_passed_over
         if self.was_sampled:
             self.recorder.refresh()
         self.recorder.end_step()

@@ -317,6 +317,7 @@ class Tape(ObservingMode):
 
     def __init__(self, listeners: Callable[[], Iterable[TapeListener]], on_fault: Callable[[], object]) -> None:
         self.provenance = Provenance()
+        self.calls_seen = 0
         self.in_forward = False  # whether a graph has been begun since the last backward pass
         self.in_module = False  # whether the calls come from a small module that is not watched
         self.meter: Callable[[], WriteMeter | None] = lambda: None  # a weak reference to one that wants the calls too
@@ -325,6 +326,7 @@ class Tape(ObservingMode):
         self._on_fault = on_fault
 
     def observe(self, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
+        self.calls_seen += 1
         is_hashable = type(func).__hash__ is not None
         name = NAME_OF.get(func) if is_hashable else None
         call = self._safely(self._begin, name, args, kwargs, sys._getframe(1).f_back) if name else None

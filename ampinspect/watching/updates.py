@@ -191,6 +191,10 @@ class CompiledUpdates:
                 self._weights[optimizer] = weight
                 self._versions[optimizer] = versions_of([weight])
 
+    @property
+    def is_expecting(self) -> bool:
+        return bool(self._versions)
+
     def saw_hook(self, optimizer: Optimizer) -> None:
         self._versions.pop(optimizer, None)
 

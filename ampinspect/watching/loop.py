@@ -287,6 +287,7 @@ class Loop:
     def _call_lightly(self, name: str, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         steps = self.steps
         versions = input_versions(args, kwargs)
+        self.recorder.has_missed_calls = True
         if self._updates.compiled.is_expecting:
             with self._guard():
                 self._updates.catch_up_with_compiled()

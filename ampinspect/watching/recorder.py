@@ -510,6 +510,7 @@ class Recorder:
     def __init__(self, backend: Backend, provenance: Provenance) -> None:
         self.backend = backend
         self.pending = Pending()
+        self.has_missed_calls = False  # in this step; only the gradients can then show whose a pass is
         self.first_values = {  # each module's numbers and flags, as a freshly built model may have them
             name: {key: value for key, value in vars(module).items() if isinstance(value, SCALARS)}
             for name, module in backend.modules.items()
@@ -556,7 +557,7 @@ class Recorder:
         self.reader.gradients.start_pass()
         self._deepest = _deepest_gradients(loss) if self._probes_backward and loss is not None else []
         has_graph = any(call.has_graph for call in self._candidates())
-        self._gradients_before = None if has_graph else self.reader.gradients.marks()
+        self._gradients_before = None if has_graph and not self.has_missed_calls else self.reader.gradients.marks()
         if loss is not None and is_scalers(self.value_of(loss).entry):
             return factor_of(loss)
         return self.backend.loss_scale(loss)
@@ -596,6 +597,7 @@ class Recorder:
     def end_step(self) -> None:
         self._drop_spent_calls()
         self.pending.forget_step()
+        self.has_missed_calls = False
 
     def _reached_the_weights(self, entries: list[Entry], weights: Set[torch.Tensor]) -> bool:
         """With no call that we saw. The loss code may use them, and gradient caching calls the model inside a hook."""

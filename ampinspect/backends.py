@@ -234,6 +234,8 @@ class Backend:
         self.modules = plain_modules(self.model)
         self._names = {id(module): name for name, module in self.modules.items()}
         wrappers = [one for one in self.model.modules() if id(one) not in self._names]  # some own flat parameters
+        self._fsdp1_wrappers = [one for one in wrappers if is_fsdp1(one)]
+        self._positions = {id(module): at for at, module in enumerate(self.modules.values())}
         self._owners = [*self.modules.items(), *((self._names.get(id(unwrapped(one)), ""), one) for one in wrappers)]
         self.optimizers = list(dict.fromkeys(map(torch_optimizer, given)))
         scaler = scaler or next((one.scaler for one in given if hasattr(one, "scaler")), None)  # Accelerate's
@@ -245,6 +247,11 @@ class Backend:
         if id(module) in self._names or isinstance(module, nn.parallel.DistributedDataParallel) or is_engine(module):
             return self._names.get(id(module))
         return self._names.get(id(unwrapped(module))) if own_children(module) else None
+
+    def modules_in(self, module: nn.Module) -> dict[str, nn.Module]:
+        """Those of `modules` that are this one or inside it, in their order."""
+        parts = [part for part in plain_modules(module).values() if id(part) in self._names]
+        return {self._names[id(part)]: part for part in sorted(parts, key=lambda part: self._positions[id(part)])}
 
     def around(self, wrapper: nn.Module) -> "Backend | None":
         """A backend with `wrapper` in place of the model that it shards, or `None` if that does not apply."""
@@ -296,7 +303,7 @@ class Backend:
 
     def call_dtype(self, module: nn.Module) -> torch.dtype | None:
         """The dtype that a wrapper casts the inputs and the weights of this module's calls to, if one does."""
-        wrappers = [one for one in self.model.modules() if is_fsdp1(one) and unwrapped(one) is module]
+        wrappers = [one for one in self._fsdp1_wrappers if unwrapped(one) is module]
         casting = any(unwrapped(one) is module and one.fp16_enabled() and one.fp16_auto_cast() for one in self._engines)
         return torch.float16 if casting else sharded_dtype(wrappers[0] if wrappers else module)
 

@@ -119,6 +119,7 @@ class Storages:
         self._backlog = backlog
         self.written: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
         self._allocated: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
+        self._ever_damaged: weakref.WeakSet[Any] = weakref.WeakSet()
         self.of_custom_kernels: list[Node] = []  # an uninitialised tensor looks the same
 
     def get(self, tensor: torch.Tensor) -> Node | None:
@@ -147,9 +148,19 @@ class Storages:
 
     def may_hold_damage(self) -> bool:
         """Whether `get` could give a damaged node for any tensor."""
-        if any(node.is_damaged for node in self.written.values()):
+        if any(node and node.is_damaged for node in map(self.written.get, self._ever_damaged)):
             return True
-        return any(storage not in self.written for storage in self._allocated)
+        for storage, blank in list(self._allocated.items()):
+            if storage not in self.written:
+                return True
+            if not blank.kernel:  # an op has filled it since, so we need not ask again
+                del self._allocated[storage]
+        return False
+
+    def put(self, storage: object, node: Node) -> None:
+        self.written[storage] = node
+        if node.is_damaged:
+            self._ever_damaged.add(storage)
 
     def allocate(self, event: Allocated, index: int) -> None:
         parents = tuple(self.written[storage] for storage in event.at_hand if storage in self.written)
@@ -164,7 +175,7 @@ class Storages:
         node.peak = self._backlog.peak_of(tensor, node.masked)
         if not extent.finite:
             node.origin = given_origin(tensor, extent, node, source)
-        self.written[self._backlog.storage_of(tensor)] = node
+        self.put(self._backlog.storage_of(tensor), node)
         return node
 
     def add_custom_kernel(
@@ -177,7 +188,7 @@ class Storages:
         _describe(node, tensor, self._backlog)
         if not self._backlog.range_of(tensor).finite:
             blame_custom_kernel(node, tensor)
-        self.written[self._backlog.storage_of(tensor)] = node
+        self.put(self._backlog.storage_of(tensor), node)
         self.of_custom_kernels.append(node)
         return node
 
@@ -356,7 +367,7 @@ class Graph:
             node.carrier = old
         elif not fails and output.numel():
             _note_swallowed(node, call, operands, output)
-        self.storages.written[storage] = node
+        self.storages.put(storage, node)
         self.nodes.append(node)
 
     def _enter_returned(self, module: str, tensor: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..backends import Backend, leading_device, plain_modules, unwrapped
+from ..backends import Backend, leading_device, unwrapped
 from ..capture.playback import kept_by
 from ..distributed_internals import computing_device
 from ..nested import SCALARS, Contents, parts_of, walk
@@ -53,8 +53,7 @@ class Layout:
     """Where one module and those inside it keep their state. It is worked out once, and used for many calls."""
 
     def __init__(self, module: nn.Module, backend: Backend) -> None:
-        parts = set(plain_modules(module).values())
-        self.modules = {name: part for name, part in backend.modules.items() if part in parts}
+        self.modules = backend.modules_in(module)
         self._lent = {name: backend.flattened[part] for name, part in self.modules.items() if part in backend.flattened}
         self.call_dtype = backend.call_dtype(unwrapped(module))
         self.packages = packages_of(self.modules.values())

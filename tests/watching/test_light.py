@@ -1,4 +1,4 @@
-"""A watcher that finds itself costly records less. It must say so, change nothing, and miss no failure that it can see."""
+"""A watcher that finds itself costly records less. It says so, changes nothing, and still notices a failure."""
 
 import contextlib
 import math

@@ -24,7 +24,6 @@ from ampinspect.torch_internals import (
     is_faking,
     is_freed,
     is_tracing,
-    lighten_compiler_guard,
     local_shard,
     newest_node_number,
     no_autocast,
@@ -204,7 +203,7 @@ class LiveLocator(Locator):
             self._writes = [number for number in self._writes if number in self._made_by]
 
 
-# %% ../../nbs/trace/11_live.ipynb #live-recorder
+# %% ../../nbs/trace/11_live.ipynb #once
 class _Once:
     """Calls a function the first time, and from then on gives the same result or exception."""
 
@@ -226,6 +225,7 @@ class _Once:
         return self._result
 
 
+# %% ../../nbs/trace/11_live.ipynb #live-recorder
 _COPY = torch.ops.aten.copy_.default
 
 
@@ -243,7 +243,6 @@ class LiveRecorder(OpRecorder):
 
     def __init__(self, locator: LiveLocator, graph: LiveGraph, on_fault: Callable[[Exception], None]) -> None:
         super().__init__(locator, graph, None)
-        lighten_compiler_guard(LiveRecorder)
         self._on_fault = on_fault
         self._process = os.getpid()
         self.is_stopped = False

@@ -23,6 +23,7 @@ from ampinspect.torch_internals import (
     has_compiled_anything,
     is_mode_active,
     leave_mode,
+    lighten_compiler_guard,
     no_autocast,
     no_function_modes,
     untraced,
@@ -111,6 +112,7 @@ class _Switch:
         if is_due and not self.is_on and (self.steps is None or not dispatch_mode_active()):
             self._undo.enter_context(eager_when_needed(self._saw_compiled_code))
             self._undo.enter_context(before_resizing(self._recorder.catch_up))
+            lighten_compiler_guard(LiveRecorder)
             drop_modes_at_thread_end()
             self._recorder.__enter__()  # type: ignore[no-untyped-call]
             self._undo.callback(leave_mode, self._recorder)

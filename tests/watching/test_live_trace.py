@@ -18,6 +18,7 @@ import ampinspect
 from ampinspect.cli import main
 from ampinspect.errors import UsageError
 from ampinspect.torch_internals import dispatch_mode_active
+from ampinspect.trace.backlog import Backlog
 from ampinspect.trace.blame import Node
 from ampinspect.trace.graph import Graph
 from ampinspect.watching.tracing import LiveTrace
@@ -150,6 +151,11 @@ def traced(program, **options):
     return watcher
 
 
+def read_in_batches(monkeypatch):
+    monkeypatch.setattr("ampinspect.trace.live.plan_of", lambda _: None)
+    monkeypatch.setattr(Backlog, "is_all_on_cpu", property(lambda _: False, lambda *_: None), raising=False)
+
+
 def source_of(diagnosis):
     return Path(diagnosis.file).read_text().splitlines()[diagnosis.line - 1]
 
@@ -171,10 +177,25 @@ def source_of(diagnosis):
         (in_compiled_code, "invalid_op", "log", "the loss"),
     ],
 )
-def test_the_line_is_named_wherever_it_is(program, cause, op, reached):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_the_line_is_named_wherever_it_is(program, cause, op, reached, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        read_in_batches(monkeypatch)
     (found,) = traced(program).failures
     assert (found.cause, found.op, found.fp32_fixes) == (cause, op, None)
     assert source_of(found).endswith("# origin") and f"It reaches {reached}" in str(found)
+
+
+def test_healthy_ops_on_a_cpu_skip_the_backlog(monkeypatch):
+    events = []
+    add = Graph.add
+    with ampinspect.watch(trace=True):
+        model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 1))
+        job = model, torch.optim.AdamW(model.parameters())
+        train(2, job=job)
+        monkeypatch.setattr(Graph, "add", lambda graph, event: events.append(event) or add(graph, event))
+        train(2, job=job)
+    assert not events
 
 
 def test_an_overflow_has_its_module_and_true_value():

@@ -632,7 +632,7 @@ def lighten_compiler_guard(kind: type[TorchDispatchMode]) -> None:
         finally:
             switch(compiler)
 
-    kind.__torch_dispatch__ = never_compiled(guarded)  # type: ignore[assignment, method-assign]
+    kind.__torch_dispatch__ = never_compiled(guarded)  # type: ignore[method-assign]
 
 
 def notice_compiled_code(notice: Callable[[Any, FrameType], Any]) -> Callable[[], None]:

@@ -203,78 +203,17 @@ class LiveLocator(Locator):
             self._writes = [number for number in self._writes if number in self._made_by]
 
 
-# %% ../../nbs/trace/11_live.ipynb #once
-class _Once:
-    """Calls a function the first time, and from then on gives the same result or exception."""
-
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self._work = work
-        self._has_run = False
-        self._result: Any = None
-        self.error: Exception | None = None
-
-    def __call__(self) -> Any:
-        if not self._has_run:
-            self._has_run = True
-            try:
-                self._result = self._work()
-            except Exception as error:
-                self.error = error
-        if self.error:
-            raise self.error
-        return self._result
-
-
-# %% ../../nbs/trace/11_live.ipynb #live-recorder
-_COPY = torch.ops.aten.copy_.default
-
-
+# %% ../../nbs/trace/11_live.ipynb #quick-recorder
 def _call_of(op: OpOverload, args: Any, kwargs: Any, overwritten: dict[torch.Tensor, torch.Tensor]) -> Call:
     (call,) = calls_of(op, args, kwargs)
     return replace(call, stand_ins=overwritten)
 
 
-class LiveRecorder(OpRecorder):
-    """Records the ops of the real program, until it `is_stopped`. `on_fault` gets any other exception than an op's."""
+class _QuickRecorder(OpRecorder):
+    """Enters healthy ops at once, and reports the others."""
 
-    supports_higher_order_operators = True
     _graph: LiveGraph
     _locator: LiveLocator
-
-    def __init__(self, locator: LiveLocator, graph: LiveGraph, on_fault: Callable[[Exception], None]) -> None:
-        super().__init__(locator, graph, None)
-        self._on_fault = on_fault
-        self._process = os.getpid()
-        self.is_stopped = False
-
-    @property
-    def is_recording(self) -> bool:
-        if self.is_stopped or os.getpid() != self._process:
-            return False
-        return not (stepping() or is_capturing_graph() or is_tracing() or is_faking() or torch.compiler.is_compiling())
-
-    def catch_up(self) -> None:
-        """Read what has been recorded, because its memory is about to go."""
-        if self.is_recording:
-            try:
-                with self._lock, untraced(), no_function_modes(), no_autocast():
-                    self._graph.catch_up()
-            except Exception as error:
-                self._on_fault(error)
-
-    def ignores(self, op: OpOverload) -> bool:
-        return not (self.is_recording and isinstance(op, OpOverload))
-
-    def defers_to(self, kind: type) -> bool:
-        return dispatches_itself(kind)  # also a `DTensor`, whose op could not be run again without the other ranks
-
-    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        run = _Once(functools.partial(op, *args, **kwargs))
-        try:
-            self._try_to_record(op, args, kwargs, run)
-            return run()
-        finally:
-            run.error = None  # a cycle through its traceback would keep the program's tensors alive
 
     def record(self, op: OpOverload, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         graph = self._graph
@@ -314,6 +253,73 @@ class LiveRecorder(OpRecorder):
         else:
             self._graph.add_healthy(parents, outputs, nodes)
         return result
+
+
+# %% ../../nbs/trace/11_live.ipynb #once
+class _Once:
+    """Calls a function the first time, and from then on gives the same result or exception."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._work = work
+        self._has_run = False
+        self._result: Any = None
+        self.error: Exception | None = None
+
+    def __call__(self) -> Any:
+        if not self._has_run:
+            self._has_run = True
+            try:
+                self._result = self._work()
+            except Exception as error:
+                self.error = error
+        if self.error:
+            raise self.error
+        return self._result
+
+
+# %% ../../nbs/trace/11_live.ipynb #live-recorder
+_COPY = torch.ops.aten.copy_.default
+
+
+class LiveRecorder(_QuickRecorder):
+    """Records the ops of the real program, until it `is_stopped`. `on_fault` gets any other exception than an op's."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, locator: LiveLocator, graph: LiveGraph, on_fault: Callable[[Exception], None]) -> None:
+        super().__init__(locator, graph, None)
+        self._on_fault = on_fault
+        self._process = os.getpid()
+        self.is_stopped = False
+
+    @property
+    def is_recording(self) -> bool:
+        if self.is_stopped or os.getpid() != self._process:
+            return False
+        return not (stepping() or is_capturing_graph() or is_tracing() or is_faking() or torch.compiler.is_compiling())
+
+    def catch_up(self) -> None:
+        """Read what has been recorded, because its memory is about to go."""
+        if self.is_recording:
+            try:
+                with self._lock, untraced(), no_function_modes(), no_autocast():
+                    self._graph.catch_up()
+            except Exception as error:
+                self._on_fault(error)
+
+    def ignores(self, op: OpOverload) -> bool:
+        return not (self.is_recording and isinstance(op, OpOverload))
+
+    def defers_to(self, kind: type) -> bool:
+        return dispatches_itself(kind)  # also a `DTensor`, whose op could not be run again without the other ranks
+
+    def handle(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        run = _Once(functools.partial(op, *args, **kwargs))
+        try:
+            self._try_to_record(op, args, kwargs, run)
+            return run()
+        finally:
+            run.error = None  # a cycle through its traceback would keep the program's tensors alive
 
     def _try_to_record(self, op: OpOverload, args: Any, kwargs: Any, run: _Once) -> None:
         try:

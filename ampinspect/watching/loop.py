@@ -143,22 +143,61 @@ def _observed(steps: Steps, guard: Guard, module: nn.Module, call: ModuleCall, w
         THREAD.looking = False
 
 
-# %% ../../nbs/watching/32_loop.ipynb #late-functions
-def _note_late_error(steps: Steps, name: str, args: Any, kwargs: Any, versions: list[int], error: Exception) -> None:
-    steps.throttle.saw_trouble()
-    call = _begun(steps, name, args, kwargs)
-    if call:
-        distrust(call, args, kwargs, versions)
-        steps.recorder.pending.saw_error(call, error)
-
-
-def _note_late_result(steps: Steps, name: str, args: Any, kwargs: Any, versions: list[int], output: object) -> None:
-    steps.throttle.saw_trouble()
-    call = _begun(steps, name, args, kwargs)
-    if call:
+# %% ../../nbs/watching/32_loop.ipynb #full-call
+def _call_in_full(
+    steps: Steps,
+    updates: Updates,
+    guard: Guard,
+    name: str,
+    module: nn.Module,
+    work: Callable[[], Any],
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    if any(one.is_meta for one in op_tensors([*args, *kwargs.values()])):
+        return work()
+    call = None
+    with guard():
+        updates.catch_up_with_compiled()
+        call = _begun(steps, name, args, kwargs)
+    if call is None:
+        return work()
+    output = _observed(steps, guard, module, call, work)
+    with guard():
         steps.recorder.finish(call, (args, kwargs), output)
-        distrust(call, args, kwargs, versions)
         _saw_result(steps, call)
+    return output
+
+
+# %% ../../nbs/watching/32_loop.ipynb #late-functions
+def _call_lightly(
+    steps: Steps, updates: Updates, guard: Guard, name: str, work: Callable[[], Any], args: Any, kwargs: Any
+) -> Any:
+    versions = input_versions(args, kwargs)
+    steps.recorder.has_missed_calls = True
+    if updates.compiled.is_expecting:
+        with guard():
+            updates.catch_up_with_compiled()
+    steps.gauges.writes.in_update(False)
+    try:
+        output = work()
+    except Exception as error:
+        with guard(raising=False):
+            steps.throttle.saw_trouble()
+            call = _begun(steps, name, args, kwargs)
+            if call:
+                distrust(call, args, kwargs, versions)
+                steps.recorder.pending.saw_error(call, error)
+        raise
+    if may_give_nan(output):
+        with guard():
+            steps.throttle.saw_trouble()
+            call = _begun(steps, name, args, kwargs)
+            if call:
+                steps.recorder.finish(call, (args, kwargs), output)
+                distrust(call, args, kwargs, versions)
+                _saw_result(steps, call)
+    return output
 
 
 # %% ../../nbs/watching/32_loop.ipynb #rest-functions
@@ -269,39 +308,8 @@ class Loop:
         if self._guard.is_capturing():
             return work()
         if not self.steps.throttle.records():
-            return self._call_lightly(name, work, args, kwargs)
-        if any(one.is_meta for one in op_tensors([*args, *kwargs.values()])):
-            return work()
-        call = None
-        with self._guard():
-            self._updates.catch_up_with_compiled()
-            call = _begun(self.steps, name, args, kwargs)
-        if call is None:
-            return work()
-        output = _observed(self.steps, self._guard, module, call, work)
-        with self._guard():
-            self.recorder.finish(call, (args, kwargs), output)
-            _saw_result(self.steps, call)
-        return output
-
-    def _call_lightly(self, name: str, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        steps = self.steps
-        versions = input_versions(args, kwargs)
-        self.recorder.has_missed_calls = True
-        if self._updates.compiled.is_expecting:
-            with self._guard():
-                self._updates.catch_up_with_compiled()
-        steps.gauges.writes.in_update(False)
-        try:
-            output = work()
-        except Exception as error:
-            with self._guard(raising=False):
-                _note_late_error(steps, name, args, kwargs, versions, error)
-            raise
-        if may_give_nan(output):
-            with self._guard():
-                _note_late_result(steps, name, args, kwargs, versions, output)
-        return output
+            return _call_lightly(self.steps, self._updates, self._guard, name, work, args, kwargs)
+        return _call_in_full(self.steps, self._updates, self._guard, name, module, work, args, kwargs)
 
     def backward(self, work: Callable[[], Any], loss: torch.Tensor | None) -> Any:
         if self._guard.is_capturing():

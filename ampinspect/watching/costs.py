@@ -26,7 +26,6 @@ def now() -> Moment:
 
 
 # %% ../../nbs/watching/45_costs.ipynb #allowance
-_FREE_SHARE = 0.2
 _MOST_DEBT = 3.0
 _MOST_AT_ONCE = 1.0
 _HEAVY = 0.1  # seconds, and also the credit after a rest
@@ -37,7 +36,8 @@ REST = 20.0
 class Allowance:
     """Decides whether one kind of work is recorded."""
 
-    def __init__(self) -> None:
+    def __init__(self, free_share: float) -> None:
+        self._free_share = free_share
         self.is_resting = False
         self._debt = 0.0
         self._heavy_stretches = 0  # in a row
@@ -55,7 +55,7 @@ class Allowance:
                 self.wake()
             return
         elapsed = moment.seconds_since(self._since)
-        self._debt = max(0.0, self._debt + min(self._cost - _FREE_SHARE * elapsed, _MOST_AT_ONCE))
+        self._debt = max(0.0, self._debt + min(self._cost - self._free_share * elapsed, _MOST_AT_ONCE))
         is_heavy = self._cost >= max(_HEAVY, _HEAVY_SHARE * elapsed)
         self._heavy_stretches = self._heavy_stretches + 1 if is_heavy else 0
         self.is_resting = may_rest and (self._debt >= _MOST_DEBT or self._heavy_stretches >= 2)

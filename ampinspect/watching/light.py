@@ -74,8 +74,8 @@ class Throttle:
 
     def __init__(self, recorder: Recorder, run: WatchedRun) -> None:
         self.is_light = False
-        self.training = Allowance()
-        self._inference = Allowance()
+        self.training = Allowance(free_share=0.2)
+        self._inference = Allowance(free_share=0.1)  # less is lost there, with no loss code and no backward
         self._backend = recorder.backend
         self._run = run
         self._torch_calls = TAPE.calls_seen

@@ -90,12 +90,17 @@ def _writes_mask(call: Call) -> bool:
     return call.name not in Ops.CLAMPS and any(-math.inf < scalar <= MASK_LEVEL for scalar in call.scalars)
 
 
+def follows_half(parent: Node) -> bool:
+    """Whether what is computed from this node has a format narrower than fp32 behind it."""
+    return parent.from_half or (parent.dtype.is_floating_point and parent.dtype.itemsize < 4)
+
+
 def _describe(node: Node, tensor: torch.Tensor, backlog: Backlog, writes_mask: bool = False) -> None:
     extent = backlog.range_of(tensor)
     parents = node.parents
     node.scaled = node.place.phase != "optimizer" and any(p.scaled for p in parents)  # an update's are unscaled
     node.from_batch = any(p.from_batch for p in parents)
-    node.from_half = any(p.from_half or (p.dtype.is_floating_point and p.dtype.itemsize < 4) for p in parents)
+    node.from_half = any(map(follows_half, parents))
     node.broken = not (extent.finite or extent.could_be_mask)
     node.masked = extent.low <= MASK_LEVEL / 2 and (writes_mask or any(p.masked for p in parents))
     node.peak = backlog.peak_of(tensor, node.masked)
@@ -114,6 +119,7 @@ class Storages:
         self._backlog = backlog
         self.written: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
         self._allocated: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
+        self._ever_damaged: weakref.WeakSet[Any] = weakref.WeakSet()
         self.of_custom_kernels: list[Node] = []  # an uninitialised tensor looks the same
 
     def get(self, tensor: torch.Tensor) -> Node | None:
@@ -142,9 +148,19 @@ class Storages:
 
     def may_hold_damage(self) -> bool:
         """Whether `get` could give a damaged node for any tensor."""
-        if any(node.is_damaged for node in self.written.values()):
+        if any(node and node.is_damaged for node in map(self.written.get, self._ever_damaged)):
             return True
-        return any(storage not in self.written for storage in self._allocated)
+        for storage, blank in list(self._allocated.items()):
+            if storage not in self.written:
+                return True
+            if not blank.kernel:  # an op has filled it since, so we need not ask again
+                del self._allocated[storage]
+        return False
+
+    def put(self, storage: object, node: Node) -> None:
+        self.written[storage] = node
+        if node.is_damaged:
+            self._ever_damaged.add(storage)
 
     def allocate(self, event: Allocated, index: int) -> None:
         parents = tuple(self.written[storage] for storage in event.at_hand if storage in self.written)
@@ -159,7 +175,7 @@ class Storages:
         node.peak = self._backlog.peak_of(tensor, node.masked)
         if not extent.finite:
             node.origin = given_origin(tensor, extent, node, source)
-        self.written[self._backlog.storage_of(tensor)] = node
+        self.put(self._backlog.storage_of(tensor), node)
         return node
 
     def add_custom_kernel(
@@ -172,7 +188,7 @@ class Storages:
         _describe(node, tensor, self._backlog)
         if not self._backlog.range_of(tensor).finite:
             blame_custom_kernel(node, tensor)
-        self.written[self._backlog.storage_of(tensor)] = node
+        self.put(self._backlog.storage_of(tensor), node)
         self.of_custom_kernels.append(node)
         return node
 
@@ -273,6 +289,10 @@ class Graph:
         """The index that the next op's node gets."""
         return len(self.nodes)
 
+    @property
+    def is_up_to_date(self) -> bool:
+        return not self._waiting
+
     def add(self, event: Event) -> None:
         """Note an event, whose tensors the backlog holds."""
         self.backlog.measure(_results_of(event))
@@ -347,7 +367,7 @@ class Graph:
             node.carrier = old
         elif not fails and output.numel():
             _note_swallowed(node, call, operands, output)
-        self.storages.written[storage] = node
+        self.storages.put(storage, node)
         self.nodes.append(node)
 
     def _enter_returned(self, module: str, tensor: torch.Tensor) -> None:

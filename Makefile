@@ -62,7 +62,7 @@ screenshot: .venv/.dev
 	PYTHONPATH=tests/support $(BIN)/python scripts/screenshots.py
 
 # Choose some with `make bench PARTS="steps search"`.
-PARTS ?= steps patch launcher memory growth search audit dashboard logs
+PARTS ?= steps patch launcher waits memory growth search audit dashboard logs
 bench: .venv/.dev
 	$(INSTALL) torchlens
 	for part in $(PARTS); do PYTHONPATH=tests/support $(BIN)/python benchmarks/$$part.py || exit; done

@@ -6014,8 +6014,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'ampinspect/watching/scouting.py'),
                                               'ampinspect.watching.scouting._trainable': ( 'watching/scouting.html#_trainable',
                                                                                            'ampinspect/watching/scouting.py'),
-                                              'ampinspect.watching.scouting._variables': ( 'watching/scouting.html#_variables',
-                                                                                           'ampinspect/watching/scouting.py'),
                                               'ampinspect.watching.scouting.is_built': ( 'watching/scouting.html#is_built',
                                                                                          'ampinspect/watching/scouting.py'),
                                               'ampinspect.watching.scouting.is_given_closure': ( 'watching/scouting.html#is_given_closure',

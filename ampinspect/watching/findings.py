@@ -107,6 +107,10 @@ class Findings:
 
 
 # %% ../../nbs/watching/24_findings.ipynb #journal-class
+_LIGHT = (
+    "From step {step:,} on, small calls were watched lightly. That misses a NaN in a loss that the loop skips, in a "
+    "metric or in a model that is not watched, and most warnings about headroom and misuse."
+)
 _GRAVE = {"spike": "the loss spiked", "misuse": "mixed precision is used wrongly, as seen"}
 
 
@@ -124,6 +128,7 @@ class Journal:
     unchecked_results: int = 0  # other passes that only a replay could have cleared
     doubt: str | None = None  # a sentence on the first NaN that is no failure of a step
     blind_spot: str | None = None  # a sentence on the part of the run that was not watched
+    light_since: int | None = None  # the first step of which less was recorded, because of the cost
     on_warning: Callable[[], None] = lambda: None
 
     def warn(self, warning: NumericWarning) -> None:
@@ -166,11 +171,15 @@ class Journal:
         grave = [f"{_GRAVE[one.kind]} at step {one.step:,}" for one in self.warnings.values() if one.kind in _GRAVE]
         if grave:
             return f"None of the {steps} failed, but {grave[0]}."
+        if self.light_since is not None:
+            return f"Watched {steps}, some of them lightly, and saw no failure."
         return f"Watched {steps} without a failure."
 
     def notes(self) -> list[str]:
         """The lines that go under the verdict."""
         notes = list(map(str, self.warnings.values()))
+        if self.light_since is not None:
+            notes.insert(0, _LIGHT.format(step=self.light_since))
         if self.unchecked_skips > 0:
             skips = count(self.unchecked_skips, "skipped step")
             notes.insert(0, f"{skips} counted as ordinary back-off of the loss scale. No replay checked that.")

@@ -81,7 +81,6 @@ class Throttle:
         self._torch_calls = TAPE.calls_seen
         self._healthy_passes = _CALM_PASSES  # in a row
         self._needs_tape = bool(recorder.backend.guards)
-        self._has_said_so = False
 
     def records(self) -> bool:
         """The model is about to be called."""
@@ -127,6 +126,7 @@ class Throttle:
 
     def _set_light(self, is_light: bool) -> None:
         self.is_light = is_light
-        if is_light and not self._has_said_so:
-            self._has_said_so = True
-            log.warning(_RECORDS_LESS, f"{self._run.journal.step:,}")
+        journal = self._run.journal
+        if is_light and journal.light_since is None:
+            journal.light_since = journal.step
+            log.warning(_RECORDS_LESS, f"{journal.step:,}")

@@ -100,6 +100,14 @@ def test_many_small_calls_are_watched_lightly_and_compute_the_same(caplog):
     assert said_so(caplog) == 1 and [record.step for record in watcher.history] == [0, 1, 2, 3]
 
 
+def test_the_verdict_claims_no_more_than_was_looked_at(dear):
+    model, optimizer = job()
+    with ampinspect.watch(model, optimizer) as watcher:
+        train(model, optimizer)
+    assert str(watcher).startswith("Watched 8 steps, some of them lightly, and saw no failure.")
+    assert "From step 1 on" in str(watcher) and "a loss that the loop skips" in str(watcher)
+
+
 def test_a_short_job_is_recorded_in_full_on_any_machine(caplog):
     model, optimizer = job()
     with ampinspect.watch(model, optimizer):

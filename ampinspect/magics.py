@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from ampinspect.inspector import Inspector
     from ampinspect.log_report import Log
     from ampinspect.watcher import Watcher
+from .errors import some_of
+from .text import count
 
 # %% ../nbs/11_magics.ipynb #parse-arguments
 _TEXT = {"precision", "checkpoint", "scaler", "device", "out", "on_failure"}  # where a bare word may be a string
@@ -105,6 +107,14 @@ def _failed_step(watcher: "Watcher") -> "Inspector":
     return watcher.inspect()
 
 
+def _other_failed_steps(watcher: "Watcher", inspector: "Inspector") -> list[str]:
+    shown = inspector._session.run.first_step
+    others = [f"{record.step:,}" for record in watcher.history if record.failed and record.step != shown]
+    if not others:
+        return []
+    return [f"The dashboard is on step {shown:,}. {count(len(others), 'other step')} failed too: {some_of(others)}."]
+
+
 # %% ../nbs/11_magics.ipynb #magics-class
 @contextlib.contextmanager
 def _one_line_errors() -> Iterator[None]:
@@ -155,7 +165,7 @@ class _Target:
         if not (inspector and kernel_shell()):
             display(watcher)
             return None
-        notes = watcher._notes(besides=inspector.diagnosis)
+        notes = [*_other_failed_steps(watcher, inspector), *watcher._notes(besides=inspector.diagnosis)]
         if notes:
             print(*notes, sep="\n")
         return inspector
@@ -315,7 +325,7 @@ class AmpMagics(Magics):
     def amp_watch(self, line: str, cell: str) -> "Inspector | None":
         """Watch the training loop in this cell. The watcher is left in `amp_watcher`.
 
-        If a step fails, the result is a dashboard on a copy of that step, and the other magics act on it.
+        If a step fails, the result is a dashboard on a copy of the first that did, and the other magics act on it.
 
         Usage: %%amp_watch [MODEL] [OPTIMIZER] [SCALER] [NAME=VALUE ...]
 
@@ -327,6 +337,7 @@ class AmpMagics(Magics):
         shell: Any = self.shell
         with _one_line_errors():
             watcher = shell.user_ns["amp_watcher"] = watch(**arguments_of(watch, "%%amp_watch", line, shell.user_ns))
+        watcher._run.reporter.stays_at_first = True
         try:
             with _brief_failures(), watcher:
                 code = shell.transform_cell(cell)

@@ -36,7 +36,7 @@ class Forecast(Readable):
             until = f"between {self.earliest:,} and {self.latest:,}"
         return (
             f"{module_label(self.module)} lost {self.bits_lost:.2g} bits of headroom from step {self.first_step:,} to "
-            f"{self.last_step:,}, and has about {self.bits:.2g} left. "
+            f"{self.last_step:,}, and by that trend has about {self.bits:.2g} left. "
             f"If that goes on, it overflows near step {self.step:,} ({until})."
         )
 

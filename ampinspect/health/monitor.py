@@ -18,6 +18,7 @@ from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..text import Readable, module_label, number, percent, scale_text
 from ..trace.blame import Node
 from ..trace.ops import Place
+from .drift import Drift
 from .finding import fields_of
 from .forecast import Forecast, soonest_forecast
 from .headroom import Survey, bits_text, computed
@@ -186,6 +187,7 @@ class Monitor:
 
     def __init__(self, modules: Iterable[str]) -> None:
         self.history = History(modules)
+        self.drift = Drift(self.history.modules)
         self._best_scale = 0.0
         self._forecast: list[NumericWarning] | None = []
         self._found: dict[tuple[str, str | None], NumericWarning] = {}
@@ -193,9 +195,18 @@ class Monitor:
         self._norm_limit = FP16.max**0.5  # above it, a norm's square overflows
         self.updates = UpdateTally()
 
+    def resume(self, earlier: History) -> None:
+        """Go on from another history of the same modules."""
+        self.history.records = list(earlier.records)
+        self.history.headroom = list(earlier.headroom)
+        self.drift = Drift.of(self.history)
+
     def add(self, record: StepRecord, stats: StepStats | None = None) -> None:
         """Note a step, with what the hooks saw if they were on."""
         self.history.add(record, stats)
+        headroom = self.history.headroom
+        if headroom and headroom[-1][0] == record.step:
+            self.drift.add(*headroom[-1], failed=record.failed)
         self._forecast = None if stats else self._forecast
         scale = record.scale
         best = self._best_scale

@@ -92,6 +92,23 @@ def _model_input(call: RecordedCall) -> Any:
 
 
 # %% ../../nbs/session/03_reopening.ipynb #reopen-function
+def _why_it_passes(job: Job, stored: Diagnosis) -> str:
+    if job.source_changed and place_of(stored).excerpt():
+        return "The replay here did not fail, and the source at that line has changed. If that was the fix, it holds"
+    if stored.cause:
+        return "The replay here did not fail, perhaps because this device draws other random numbers"
+    return "The replay here did not fail"
+
+
+def _try_own_patch(session: Session, patch: Patch, has_failed_here: bool) -> None:
+    """Put back the patch that the model came with, and see whether it cures the step."""
+    use_patch(session.job, patch)
+    session.run.note_setting()
+    if has_failed_here:
+        with contextlib.suppress(Exception):  # the failure then stays on show, as from before the change
+            session.replay()
+
+
 def _replayed(session: Session, capture: Capture) -> Diagnosis:
     """The replay's diagnosis or, where it cannot give one, the watcher's with the reason."""
     stored = capture.diagnosis
@@ -104,9 +121,7 @@ def _replayed(session: Session, capture: Capture) -> Diagnosis:
         found = None
         why = f"The replay here raised {error_text(error)}."
     else:
-        why = "The replay here did not fail" + ", perhaps because this device draws other random numbers" * bool(
-            stored.cause
-        )
+        why = _why_it_passes(session.job, stored)
     if recorded and capture.recording.partial:
         found = None
         why = "The capture does not hold the code in which the value was born"
@@ -153,13 +168,16 @@ def reopen(
             _move(job, modules, capture)
         use_recipe(job, job.recipe)
         _load(job, modules, capture)
-        use_patch(job, Patch.on(model) | capture.patch.renamed({plain: n for n, plain in plain_names(model).items()}))
+        captured = capture.patch.renamed({plain: name for name, plain in plain_names(model).items()})
+        own = Patch.on(model) | captured
+        use_patch(job, captured)
         rng.restore()
         run = Run(job, Batches([batch], job), stored.step)
         if len(capture.history.modules) == len(run.history.modules):
-            run.history.records = list(capture.history.records)
-            run.history.headroom = list(capture.history.headroom)
+            run.monitor.resume(capture.history)
         session = Session(run, one_step_only=True, loan=loan)
         session.no_fix = stored.advice if loss_fn is None and recording.partial else None
         run.diagnosis = _replayed(session, capture)
+        if len(own) > len(captured):
+            _try_own_patch(session, own, has_failed_here=bool(run.last_failure) and not session.no_fix)
     return session

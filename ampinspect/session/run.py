@@ -31,7 +31,7 @@ from ..state.rng import RngState
 from ..state.saved_tensors import SavedTensors
 from .spikes import SpikeLog
 from .store import StateStore
-from .timeline import EVALUATION, Setting, Timeline
+from .timeline import EVALUATION, Setting, Timeline, still_open
 
 
 # %% ../../nbs/session/00_run.ipynb #run-class
@@ -50,6 +50,7 @@ class Run:
         self.timeline = Timeline(state_size=copy_sizes(job)[0])
         self.states = StateStore(job, self.timeline, first_step, rewind)
         self.setting = Setting.of(job.recipe.name, patch_of(job))
+        self.first_precision = job.recipe.name
         self._go_to_start()
 
     def _go_to_start(self) -> None:
@@ -65,7 +66,7 @@ class Run:
         self.outcome: Outcome | None = None
         self.record: StepRecord | None = None
         self.diagnosis: Diagnosis | None = None
-        self.last_failure: Diagnosis | None = None  # it outlives its cure, for the static views
+        self.last_failure: Diagnosis | None = None  # of training or an evaluation; it outlives its cure
         self.latest_survey: Survey | None = None
 
     @property
@@ -109,21 +110,34 @@ class Run:
     def show(
         self, record: StepRecord, outcome: Outcome, diagnosis: Diagnosis | None, evaluation: Evaluation | None = None
     ) -> None:
+        if evaluation and evaluation is not self.evaluation:
+            self.last_failure = diagnosis or self.last_failure
         self.record = record
         self.outcome = outcome
         self.diagnosis = diagnosis
         self.evaluation = evaluation
-        self.last_failure = diagnosis or self.last_failure
         self.latest_survey = None
         self._shown_with = self.setting
         if evaluation and diagnosis:
             self.timeline.failed_with.setdefault(self.setting, EVALUATION)
 
     def add_result(self, replay: Replay, diagnosis: Diagnosis | None) -> None:
-        """Tell the timeline how a step went, and keep the batches of the failures that it can replay."""
+        """Tell the timeline how a step went in training, and keep the batches of the failures that it can replay."""
         self.timeline.add_result(replay.step, self.setting, diagnosis, replay if self.job.room_on_device else None)
         if diagnosis:
+            self.last_failure = diagnosis
+            self.monitor.drift.add_failure(diagnosis)
             self._pin_batches()
+
+    def earlier_failures(self) -> list[Replay]:
+        """Training's failures that a search must cure besides its first step. Run them inside `trials`.
+
+        They are in the current precision. Those without a state, or known to pass as the job is now, are left out.
+        """
+        start = self.diagnosis.step if self.diagnosis else self.next_step
+        failures = still_open(list(self.timeline.failures.values()), self.setting)
+        replays = [one.replay for one in failures if one.replay and (self.evaluation or one.step != start)]
+        return [replace(replay, under=self.job.recipe) for replay in sorted(replays, key=lambda one: one.step)]
 
     def keep_spike(self, replay: Replay) -> None:
         if self.job.room_on_device:

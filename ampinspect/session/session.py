@@ -41,6 +41,7 @@ from .borrowing import Loan, leaving_the_rest
 from .exporting import Export, export_patch, to_export
 from .looking import evaluate, replay_step, survey_of
 from .run import Run
+from .timeline import Setting, still_open
 from .training import train_step
 
 # %% ../../nbs/session/02_session.ipynb #action-decorator
@@ -130,11 +131,14 @@ def _with_what_is_left(fix: Fix, run: Run, one_step_only: bool) -> Fix:
         advice = f"The failure does not repeat in a replay, so no patch can be verified. {run.diagnosis.advice}"
         return replace(fix, verified_steps=0, advice=advice)
     steps = count(fix.verified_steps, "step")
-    left = [at for at, one in run.timeline.failures.items() if run.setting not in one.passes_with]
-    passed = [at for at in left if at < run.next_step]
+    left = still_open(list(run.timeline.failures.values()), run.setting)
+    passed = next((failure for failure in left if failure.step < run.next_step), None)
     if passed and not (run.evaluation or one_step_only):
         ran = f"{steps} ran without a failure, from step {run.next_step:,} on."
-        return replace(fix, advice=f"{ran} But step {passed[0]:,} has failed. Replay that step, and search again.")
+        move = (
+            "Replay that step, and search again." if passed.replay else "Its state was not kept, so it was not tried."
+        )
+        return replace(fix, advice=f"{ran} But step {passed.step:,} has failed. {move}")
     survey_of(run)
     hidden = next((warning for warning in run.monitor.warnings if warning.kind == "swallowed_overflow"), None)
     if hidden is None:
@@ -167,7 +171,7 @@ class Session:
         self.job = run.job
         self.closed = False
         self.fix: Fix | None = None
-        self.audit: Audit | None = None  # the latest, until the precision or the patch changes
+        self.audits: dict[Setting, Audit] = {}  # the latest with each setting, in the order that they were made
         self.no_fix: str | None = None  # what to do instead, where the job does not hold the guilty code
         self.progress: Progress = lambda *_: contextlib.nullcontext(lambda _: None)
         self.listeners: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
@@ -196,6 +200,11 @@ class Session:
     @property
     def diagnosis(self) -> Diagnosis | None:
         return self.run.diagnosis
+
+    @property
+    def audit(self) -> Audit | None:
+        """The latest with the current precision and patch."""
+        return self.audits.get(self.run.setting)
 
     @property
     def replayed(self) -> bool:
@@ -305,7 +314,7 @@ class Session:
         if recipe != self.job.recipe:
             use_recipe(self.job, recipe)
             self.fix = None
-            self._outdate()
+            self.run.note_setting()
 
     @_action
     def suggest_fix(self, steps: int) -> Fix:
@@ -329,8 +338,10 @@ class Session:
     def run_audit(self, steps: int) -> Audit:
         with self.progress("Auditing", None) as tick, self.run.trials(from_last=False) as trials:
             found = audit(trials, 1 if self.one_step_only else steps, self.patch, tick)
-        self.audit = found
-        if not self.diagnosis:
+        self.audits.pop(self.run.setting, None)
+        self.audits[self.run.setting] = found
+        is_in_use = self.fix and self.fix._patch and not self.fix._patch.without(self.run.setting.kept)
+        if not (self.diagnosis or is_in_use):
             self.fix = None
         return found
 
@@ -380,17 +391,15 @@ class Session:
     def _use_patch(self, patch: Patch) -> None:
         if dict(patch.rules) != dict(self.patch.rules):
             use_patch(self.job, patch)
-            self._outdate()
-
-    def _outdate(self) -> None:
-        self.run.note_setting()
-        self.audit = None
+            self.run.note_setting()
 
     def _rest(self) -> None:
         cast_job(self.job)
         if self._grad_scaler is not None:
             self._grad_scaler.load_state_dict(torch_state(self.job.scaler))
-        moment = self.run.setting, self.run.next_step, self.diagnosis and self.diagnosis.step
+        answers_audit = self.audit and self.audit.findings and not self.diagnosis  # which further steps do not change
+        step = None if answers_audit else self.run.next_step
+        moment = self.run.setting, step, self.diagnosis and self.diagnosis.step
         if moment != self._moment and self.fix and not self.fix._patch:
             self.fix = None  # "nothing to fix" was said of other steps, or of another patch
         self._moment = moment

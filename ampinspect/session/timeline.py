@@ -4,7 +4,7 @@
 
 # %% ../../nbs/session/06_timeline.ipynb #imports
 import bisect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -34,17 +34,34 @@ def setting_at(settings: Sequence[tuple[int, Setting]], step: int) -> Setting | 
 
 @dataclass(frozen=True)
 class PastFailure:
-    """A step that has failed, and how it has done since. Without a `replay`, its state is gone."""
+    """A step as it first failed in training, and how it has done since. Without a `replay`, its state is gone."""
 
     diagnosis: Diagnosis
-    setting: Setting  # that it failed with
+    setting: Setting
     replay: Replay | None
-    latest_try: Setting
-    passes_with: frozenset[Setting] = frozenset()
+    tries: Mapping[Setting, Diagnosis | None]  # the result with each setting, the latest last
 
     @property
     def step(self) -> int:
         return self.diagnosis.step
+
+    @property
+    def latest_try(self) -> Setting:
+        return list(self.tries)[-1]
+
+    def passes_with(self, setting: Setting) -> bool:
+        return setting in self.tries and self.tries[setting] is None
+
+    def after(self, setting: Setting, diagnosis: Diagnosis | None) -> "PastFailure":
+        """With the result of one more try."""
+        others = {other: result for other, result in self.tries.items() if other != setting}
+        return replace(self, tries=others | {setting: diagnosis})
+
+
+def still_open(failures: Sequence[PastFailure], setting: Setting) -> list[PastFailure]:
+    """Those that have not been seen to pass with this setting. The ones that can be replayed come first."""
+    left = [failure for failure in failures if not failure.passes_with(setting)]
+    return sorted(left, key=lambda failure: (failure.replay is None, setting not in failure.tries))
 
 
 # %% ../../nbs/session/06_timeline.ipynb #timeline-class
@@ -65,6 +82,7 @@ class Timeline:
         self._most_states = min(max(_ROOM_FOR_STATES // max(state_size, 1), 2), MOST_STATES)
         self.failed_with: dict[Setting, int] = {}  # the first step that failed with each. A restart keeps these.
         self.failures: dict[int, PastFailure] = {}
+        self.failed_trials: dict[Setting, int] = {}  # a step that training passed, and that fails with each
         self.spikes: dict[int, Replay] = {}  # the first and the latest
         self.ahead: dict[int, PastFailure] = {}  # from before a restart, at steps that the run has not reached again
         self.settings: list[tuple[int, Setting]] = []
@@ -73,6 +91,7 @@ class Timeline:
         self.drop_states()
         self.ahead = self.ahead | self.failures
         self.failures = {}
+        self.failed_trials = {}
         self.settings = []
 
     def add_trained(self, step: int, setting: Setting) -> None:
@@ -82,18 +101,27 @@ class Timeline:
             self.settings = earlier if setting_at(earlier, step) == setting else [*earlier, (step, setting)]
 
     def add_result(self, step: int, setting: Setting, diagnosis: Diagnosis | None, replay: Replay | None) -> None:
-        """Note how a step went, in training or in a replay."""
-        known = self.failures.get(step)
+        """Note how a step went in training."""
         self.ahead.pop(step, None)
         if diagnosis:
-            passes_with = known.passes_with - {setting} if known else frozenset()
-            failures = self.failures | {step: PastFailure(diagnosis, setting, replay, setting, passes_with)}
+            first = self.failures.get(step) or PastFailure(diagnosis, setting, replay, {})
+            failures = self.failures | {step: replace(first, replay=replay)}
             self.failures = self._bounded([failures[at] for at in sorted(failures)])
+        if step in self.failures:
+            self.add_trial(step, setting, diagnosis)
+
+    def add_trial(self, step: int, setting: Setting, diagnosis: Diagnosis | None) -> None:
+        """Note how a step went in a replay."""
+        if step in self.failures:
+            self.failures[step] = self.failures[step].after(setting, diagnosis)
+        elif diagnosis:
+            self.failed_trials.setdefault(setting, step)
+        if diagnosis:
             self.failed_with.setdefault(setting, step)
-        elif known:
-            self.failures[step] = replace(known, latest_try=setting, passes_with=known.passes_with | {setting})
-            if self.failed_with.get(setting) == step:
-                del self.failed_with[setting]
+            return
+        for first_failed in (self.failed_with, self.failed_trials):
+            if first_failed.get(setting) == step:
+                del first_failed[setting]
 
     def add_spike(self, replay: Replay) -> None:
         self.spikes = dict([*self.spikes.items()][:1]) | {replay.step: replay}

@@ -13,6 +13,7 @@ from ..backends import as_given
 from ..diagnose.diagnosis import Diagnosis, headline
 from ..fix.suggest import Fix
 from ..health.audit import Audit, ModuleRounding
+from ..health.drift import Drift
 from ..health.headroom import Survey, glance
 from ..health.monitor import NumericWarning
 from ..measure.hooks import History, StepRecord
@@ -20,7 +21,7 @@ from ..numerics.formats import Recipe
 from ..patch.rules import Patch
 from ..text import count, module_label, scale_text
 from .session import Session
-from .timeline import PastFailure, Setting
+from .timeline import PastFailure, Setting, still_open
 
 
 # %% ../../nbs/session/07_view.ipynb #view-class
@@ -32,7 +33,9 @@ class View:
     recipe: Recipe
     patch: Patch
     notes: tuple[str, ...]  # the job in a line, and what a checkpoint restored
+    first_precision: str  # that the job came with
     lowest_scale: float
+    can_reset: bool
     one_step_only: bool
     closed: bool
     # The step, replay or evaluation that is shown.
@@ -46,12 +49,15 @@ class View:
     warnings: tuple[NumericWarning, ...]
     fix: Fix | None
     audit: Audit | None
+    earlier_audit: Audit | None  # the latest that had findings, if that was with another precision or patch
     # The run so far.
     history: History
+    drift: Drift
     settings: tuple[tuple[int, Setting], ...]
     failures: tuple[PastFailure, ...]
     failures_ahead: tuple[PastFailure, ...]  # from before a reset, at steps that have not been reached again
     failed_with: Mapping[Setting, int]
+    failed_trial: int | None  # a step that training passed, and whose replay fails with the current setting
     last_failure: Diagnosis | None
     latest_step: int | None  # which can be replayed, as can the failures that have a state
     kept_spikes: frozenset[int] = frozenset()  # and the spikes at these steps
@@ -72,15 +78,29 @@ class View:
 
     @property
     def open_failures(self) -> list[PastFailure]:
-        """The failed steps that have not been seen to pass with this precision and patch."""
-        setting = self.setting
-        return [failure for failure in self.failures if setting not in failure.passes_with]
+        """The failed steps that have not been seen to pass with this precision and patch. The first is the one to name."""
+        return still_open(self.failures, self.setting)
+
+    @property
+    def verified_steps(self) -> int:
+        """On how many steps a search has verified exactly the current fp32 set."""
+        is_same = self.fix and self.patch and Setting.of(self.recipe.name, self.fix._patch) == self.setting
+        return self.fix.verified_steps if self.fix and is_same else 0
+
+    @property
+    def passed_audit(self) -> bool:
+        return self.audit is not None and self.audit.complete and not self.audit.findings
+
+    def can_replay(self, step: int) -> bool:
+        if step == self.latest_step or step in self.kept_spikes:
+            return True
+        return any(one.step == step and one.replay for one in self.failures)
 
     @property
     def untried_step(self) -> int | None:
         """The first of those, or else such a failure from before a reset."""
         failures = [*self.failures, *self.failures_ahead]
-        return next((one.step for one in failures if self.setting not in one.passes_with), None)
+        return next((one.step for one in failures if not one.passes_with(self.setting)), None)
 
     def failed_step_with(self, patch: Patch) -> int | None:
         """A step that has failed with exactly this fp32 set, in the current precision."""
@@ -95,6 +115,11 @@ def _survey_of(session: Session) -> Survey | None:
     if run.latest_survey and run.latest_survey.step == run.record.step:
         return run.latest_survey
     return glance(run.record.step, run.outcome).with_origin(run.diagnosis if run.record.failed else None)
+
+
+def _earlier_audit(session: Session) -> Audit | None:
+    latest = next((one for one in reversed(session.audits.values()) if one.findings), None)
+    return None if latest is session.audit else latest
 
 
 def _status_line(session: Session) -> str:
@@ -122,6 +147,8 @@ def view_of(session: Session) -> View:
         recipe=session.job.recipe,
         patch=session.patch,
         notes=tuple(notes),
+        first_precision=run.first_precision,
+        can_reset=run.states.start is not None,
         lowest_scale=session.job.scaler.lowest_usable,
         one_step_only=session.one_step_only,
         closed=session.closed,
@@ -135,11 +162,14 @@ def view_of(session: Session) -> View:
         warnings=tuple(session.warnings),
         fix=session.fix,
         audit=session.audit,
+        earlier_audit=_earlier_audit(session),
         history=run.history.copy(),
+        drift=run.monitor.drift.copy(),
         settings=tuple(run.timeline.settings),
         failures=() if repeats else tuple(run.timeline.failures.values()),
         failures_ahead=() if repeats else tuple(run.timeline.ahead.values()),
         failed_with=dict(run.timeline.failed_with),
+        failed_trial=None if repeats else run.timeline.failed_trials.get(run.setting),
         last_failure=run.last_failure,
         kept_spikes=frozenset(run.timeline.spikes),
         latest_step=run.latest.step if run.latest else None,
@@ -161,7 +191,7 @@ def health(view: View) -> Literal["new", "failed", "stale", "warning", "healthy"
         return "failed"
     if view.stale:
         return "stale"
-    return "warning" if view.open_failures or view.warnings or _rounding_harm(view) else "healthy"
+    return "warning" if _open_failure(view) or view.warnings or _rounding_harm(view) else "healthy"
 
 
 def _rounding_harm(view: View) -> str:
@@ -179,12 +209,16 @@ def current_setting(view: View, failure: PastFailure) -> str:
 
 
 def _open_failure(view: View) -> str:
-    failures = view.open_failures
-    if not failures:
-        return ""
-    if failing := [one for one in failures if one.latest_try == view.setting]:
-        return f"step {failing[-1].step:,} failed"
-    return f"step {failures[0].step:,} failed, and has not been tried again {current_setting(view, failures[0])}"
+    failure = next(iter(view.open_failures), None)
+    if failure is None:
+        if view.failed_trial is None:
+            return ""
+        return f"a replay of step {view.failed_trial:,} failed with this precision and fp32 set"
+    if view.setting in failure.tries:
+        return f"step {failure.step:,} failed"
+    if failure.replay is None:
+        return f"step {failure.step:,} failed, and was not kept for a replay {current_setting(view, failure)}"
+    return f"step {failure.step:,} failed, and has not been tried again {current_setting(view, failure)}"
 
 
 def _finding(view: View, record: StepRecord) -> str:
@@ -214,18 +248,40 @@ def _finding(view: View, record: StepRecord) -> str:
     return f"Healthy through step {step}: {loss}{warnings}"
 
 
+def _before_any_step(view: View) -> str:
+    harm = _rounding_harm(view)
+    if harm:
+        return f"No step has been trained yet, and {harm}."
+    if view.audit and view.passed_audit:
+        return f"No step has been trained yet, and the audit of {count(view.audit.steps, 'step')} has no finding."
+    return "No step has run yet."
+
+
+def _afterword(view: View) -> str:
+    """What a healthy step has settled, or has left open."""
+    now = view.setting
+    fails_with_less = any(other.precision == now.precision and other.kept < now.kept for other in view.failed_with)
+    if view.one_step_only and view.source == "replay" and fails_with_less:
+        return " The fix holds: the captured step fails without it."
+    if view.recipe.dtype == torch.bfloat16 and view.source == "step" and not (view.audit or _rounding_harm(view)):
+        return (
+            " Rounding has not been audited since the change."
+            if view.earlier_audit
+            else " Rounding has not been audited."
+        )
+    return ""
+
+
 def verdict(view: View) -> str:
     """One plain sentence."""
-    harm = _rounding_harm(view)
     if view.record is None:
-        return f"No step has been trained yet, and {harm}." if harm else "No step has run yet."
+        return _before_any_step(view)
     finding = headline(view.diagnosis) if view.diagnosis else _finding(view, view.record)
     if view.diagnosis and view.source == "evaluation":
         finding = f"The evaluation fails: {finding.partition(': ')[2]}"
     if view.stale:
         return f"{finding}, before the latest change."
-    is_unchecked = view.recipe.dtype == torch.bfloat16 and not (view.audit or view.diagnosis or harm)
-    return f"{finding}." + " Rounding has not been audited." * (is_unchecked and view.source == "step")
+    return f"{finding}." if view.diagnosis else f"{finding}.{_afterword(view)}"
 
 
 def summary(view: View) -> str:

@@ -4,8 +4,10 @@
 
 # %% ../../nbs/ui/07_controls.ipynb #imports
 import contextlib
+import logging
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from html import escape
 from typing import Any, NamedTuple
@@ -14,10 +16,14 @@ import ipywidgets as widgets
 import torch
 
 from ..diagnose.advice import SEARCHED_FOR
+from ..diagnose.diagnosis import Diagnosis, headline, place_of
 from ..diagnose.judging import Tick
-from ..errors import Error
+from ..errors import Error, log
 from ..fix.suggest import Fix
-from ..numerics.formats import RECIPES
+from ..health.audit import Audit
+from ..measure.hooks import StepRecord
+from ..numerics.formats import RECIPES, Recipe
+from ..session.exporting import to_export
 from ..session.session import Session
 from ..session.timeline import PastFailure, what_failed
 from ..session.view import View, current_setting, view_of
@@ -39,29 +45,77 @@ def replay_label(step: int) -> str:
     return f"Replay step {step:,}"
 
 
+def switch_label(precision: str) -> str:
+    return f"Switch to {precision}"
+
+
 def failure_to_retry(view: View) -> PastFailure | None:
-    """An earlier failure to offer, while the step that is shown is healthy."""
+    """The earlier failure that the verdict names, if it can be replayed and the step that is shown is healthy."""
     if view.diagnosis or view.stale or view.source == "evaluation":
         return None
     return next((failure for failure in view.open_failures if failure.replay), None)
 
 
-def _after_a_healthy_step(view: View) -> Move:
+def precision_to_try(view: View) -> str | None:
+    """The one that a search has found to cure what no patch cures."""
+    return getattr(view.open_fix, "_precision", None)
+
+
+def in_a_script(recipe: Recipe) -> str:
+    """What to change in a training script to get this precision."""
+    if recipe.dtype == torch.float32:
+        return "In your script, leave the model in fp32, and take out autocast and any loss scaling."
+    scaling = ", with a GradScaler" if recipe.scales_loss else ""
+    autocast = f"leave the model in fp32, and run it under torch.autocast(device, {recipe.dtype}){scaling}"
+    if recipe.autocast:
+        return f"In your script, {autocast}."
+    if recipe.master_weights:
+        return f"In your script, let the optimizer update fp32 copies of the weights, as DeepSpeed does. Or {autocast}."
+    return f"In your script, cast the model and its batches to {recipe.dtype}, and take out autocast."
+
+
+# %% ../../nbs/ui/07_controls.ipynb #next-move-function
+def _about_earlier_failures(view: View) -> Move | None:
     retry = failure_to_retry(view)
     if retry:
-        why = "to go back to it" if retry.latest_try == view.setting else f"to try it {current_setting(view, retry)}"
+        why = "to go back to it" if view.setting in retry.tries else f"to try it {current_setting(view, retry)}"
         return Move(replay_label(retry.step), f"Step {retry.step:,} failed. Replay it {why}.")
     failed = view.failed_step_with(view.patch)
     if view.patch and failed is not None:
         return Move("Run", f"{what_failed(failed).capitalize()} has failed with this fp32 set.")
+    gone = [one for one in view.open_failures if not one.replay and view.setting not in one.tries]
+    if gone:
+        said = f"{count(len(gone), 'failed step')} cannot be replayed, since the state was not kept."
+        return Move("Reset", f"{said} Reset and Run train from the start.") if view.can_reset else Move("Run", said)
     if view.patch and view.untried_step is not None:
         return Move("Run", f"Step {view.untried_step:,}, which failed, has not been tried with this fp32 set.")
+    return None
+
+
+def _about_rounding(view: View) -> Move | None:
+    fix = view.open_fix
+    if view.audit is None:
+        is_unanswered = view.earlier_audit and not view.verified_steps
+        return Move("Audit", "Press Audit to see whether the change cures the findings.") if is_unanswered else None
+    if not view.audit.findings or (fix and fix.verified_steps and not fix._patch):
+        return None
+    if fix is None:
+        return Move("Find fix", "Press Find fix to search for what cures the findings.")
+    precision = precision_to_try(view)
+    if precision:
+        return Move(switch_label(precision), "No patch cures the findings, but this precision does.")
+    return Move(None, "No patch cures the findings. The suggested fix says what to change.")
+
+
+def _after_a_healthy_step(view: View) -> Move:
     if view.one_step_only:
         return Move("Export" if view.patch else None, "A capture holds one step. Step and Run only repeat it.")
     if view.recipe.dtype == torch.bfloat16 and not view.audit:
         return Move("Audit", "bf16 seldom overflows. Press Audit to look for rounding that does harm.")
     if view.patch:
         return Move("Export", "Press Run to try the fp32 set on more steps, or Export to use it in training.")
+    if view.passed_audit and view.recipe.name != view.first_precision:
+        return Move(None, in_a_script(view.recipe))
     return Move("Run")
 
 
@@ -73,16 +127,17 @@ def next_move(view: View) -> Move:
         return Move(None)
     if fix and fix._patch and view.failed_step_with(view.patch | fix._patch) is None:
         return Move(KEEP_FIX)
-    if view.audit and view.audit.findings and not (diagnosis or view.fix):
-        return Move("Find fix", "Press Find fix to search for what cures the findings.")
-    if view.record is None:
+    move = None if diagnosis else _about_rounding(view)
+    if move:
+        return move
+    if view.record is None and not view.passed_audit:
         return Move("Run", "Press Run to train until the first failure.")
     if view.stale:
         return Move("Replay", "Press Replay to try this step with the latest change.")
     if diagnosis:
         is_open = not fix or bool(fix._patch)
         return Move("Find fix" if diagnosis.fp32_fixes and diagnosis._remedy in SEARCHED_FOR and is_open else None)
-    return _after_a_healthy_step(view)
+    return _about_earlier_failures(view) or _after_a_healthy_step(view)
 
 
 # %% ../../nbs/ui/07_controls.ipynb #small-widgets
@@ -139,50 +194,97 @@ class ProgressBar:
 
 
 # %% ../../nbs/ui/07_controls.ipynb #changes
+class _Result(NamedTuple):
+    record: StepRecord
+    diagnosis: Diagnosis | None
+
+
+def _before_and_after(what: str, before: str, after: str) -> str:
+    return f"<b>{escape(what)}</b><div>Before: {escape(before)}</div><div>After: {escape(after)}</div>"
+
+
+def _compared(what: str, before: _Result, after: _Result, is_evaluation: bool) -> str:
+    def told(result: _Result) -> str:
+        if is_evaluation:
+            return f"the evaluation {'fails' if result.record.failed else 'is finite'}"
+        if result.diagnosis and before.diagnosis and after.diagnosis:  # two losses of NaN would say nothing
+            return headline(result.diagnosis)
+        return str(result.record)
+
+    if before.diagnosis and after.diagnosis:
+        has_moved = place_of(before.diagnosis) != place_of(after.diagnosis)
+        where = module_label(after.diagnosis.module)
+        what += f" The origin moved to {where}." if has_moved else " It still fails in the same place."
+    return _before_and_after(what, told(before), told(after))
+
+
 def _changed(session: Session, what: str, change: Callable[[], None]) -> str:
-    before = session.record
     run = session.run
-    if before and run.can_replay and (run.stale or not run.replays_record):
-        before = session.replay()  # so that both results are of one step, and differ by this change alone
+    if session.record and run.can_replay and (run.stale or not run.replays_record):
+        session.replay()  # so that both results are of one step, and differ by this change alone
+    before = session.record and _Result(session.record, session.diagnosis)
     change()
-    if before is None or not session.run.can_replay:
-        return f"<b>{escape(what)}.</b>"
-    after = session.replay()
-    was, now = (
-        f"the evaluation {'fails' if one.failed else 'is finite'}" if run.evaluation else one for one in (before, after)
-    )
-    return f"<b>{escape(what)}.</b><div>Before: {escape(str(was))}</div><div>After: {escape(str(now))}</div>"
+    if before is None or not run.can_replay:
+        return f"<b>{escape(what)}</b>"
+    record = session.replay()
+    return _compared(what, before, _Result(record, session.diagnosis), bool(run.evaluation))
+
+
+def _audit_text(audit: Audit) -> str:
+    return str(audit).partition("\n")[0]
+
+
+def _changed_and_audited(session: Session, what: str, change: Callable[[], None]) -> str:
+    """Where the trouble is an audit's findings, only another audit can show what the change did."""
+    before = None if session.diagnosis else session.audit
+    said = _changed(session, what, change)
+    if not (before and before.findings) or session.diagnosis:
+        return said
+    after = session.audit or session.run_audit(before.steps)
+    return _before_and_after(what, _audit_text(before), _audit_text(after))
 
 
 def toggle(session: Session, module: str, keep: bool) -> str:
     """Tick or untick a module."""
-    what = f"Kept {module_label(module)} in fp32" if keep else f"Released {module_label(module)}"
+    label = module_label(module)
+    holder = session.patch.without([module]).covering(module)
+    if holder is None:
+        what = f"Kept {label} in fp32." if keep else f"Released {label}."
+    else:
+        what = (
+            f"{'Ticked' if keep else 'Unticked'} {label}. It runs in fp32 either way, as {module_label(holder)} does."
+        )
     return _changed(session, what, lambda: (session.keep if keep else session.release)([module]))
 
 
 def keep_fix(session: Session) -> str:
     """Keep every module and line of the suggested fix."""
     fix = session.fix or Fix((), 0, "")
-    return _changed(session, f"Kept {fix._patch} in fp32", lambda: session.keep([*fix.modules, *fix.lines]))
+    what = f"Kept {fix._patch} in fp32."
+    return _changed_and_audited(session, what, lambda: session.keep([*fix.modules, *fix.lines]))
 
 
 def release_lines(session: Session) -> str:
     """Let the kept lines run in half precision again."""
     lines = list(map(str, session.patch.lines))
-    return _changed(session, f"Released {count(len(lines), 'line')}", lambda: session.release(lines))
+    return _changed(session, f"Released {count(len(lines), 'line')}.", lambda: session.release(lines))
 
 
 def switch(session: Session, precision: str) -> str:
     """Change the precision."""
-    return _changed(session, f"Switched to {precision}", lambda: session.use(RECIPES[precision]))
+    return _changed_and_audited(session, f"Switched to {precision}.", lambda: session.use(RECIPES[precision]))
 
 
 # %% ../../nbs/ui/07_controls.ipynb #other-actions
 def export(session: Session, path: str) -> str:
     """Write the fp32 set, and say whether it has been seen to work."""
+    view = view_of(session)
+    is_switched = view.recipe.name != view.first_precision
+    script = f"A change of precision is not exported. {in_a_script(view.recipe)}" if is_switched else ""
+    if script and not to_export(view.patch, view.fix):
+        return escape(f"Nothing is ticked, so no file was written. {script}")
     written = session.export(path.strip(), strict=True)
     verdict = written.use
-    view = view_of(session)
     failed = view.failed_step_with(view.patch)
     if not view.patch:
         verdict = f"Nothing is ticked, so that is the suggested fix. {verdict}"
@@ -190,12 +292,14 @@ def export(session: Session, path: str) -> str:
         verdict = f"But {what_failed(failed)} still fails with this set."
     elif view.diagnosis and not view.stale:  # a watcher's, which does not repeat here
         verdict = f"But this set has not been seen to cure step {view.diagnosis.step:,}."
-    elif view.stale or view.record is None:
+    elif (view.stale or view.record is None) and not (view.verified_steps or view.audit):
         verdict = f"This set has not been tried yet. {verdict}"
     elif view.untried_step is not None:
         verdict = f"Step {view.untried_step:,}, which failed, has not been tried with this set. {verdict}"
+    elif view.audit and view.audit.findings:
+        verdict = f"The audit still has {count(len(view.audit.findings), 'finding')} with this set. {verdict}"
     cells = "".join(f"<pre>{escape(cell)}</pre>" for cell in written.cells)
-    return escape(" ".join(filter(None, [written.wrote, written.left_out, verdict]))) + cells
+    return escape(" ".join(filter(None, [written.wrote, written.left_out, verdict, script]))) + cells
 
 
 def reset(session: Session) -> str:
@@ -219,3 +323,31 @@ def error_html(error: BaseException, measuring: bool = False) -> str:
     trace = escape("".join(traceback.format_exception(error)))
     details = f"<details><summary>Traceback</summary><pre>{trace}</pre></details>"
     return f"<b>{escape(type(error).__name__)}:</b> {escape(str(error))}{details}"
+
+
+# %% ../../nbs/ui/07_controls.ipynb #notices-function
+class _Listener(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.heard: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.hear(record.getMessage())
+
+    def hear(self, message: object, *_: object, **__: object) -> None:
+        if str(message) not in self.heard:
+            self.heard.append(str(message))
+
+
+@contextlib.contextmanager
+def notices() -> Iterator[list[str]]:
+    """Collects what we log, and Python's warnings, inside the block."""
+    listener = _Listener()
+    usual = warnings.showwarning
+    try:
+        log.addHandler(listener)
+        warnings.showwarning = listener.hear
+        yield listener.heard
+    finally:
+        warnings.showwarning = usual
+        log.removeHandler(listener)

@@ -45,7 +45,7 @@ def _repeating_containers(rows: dict[str, HeadroomRow]) -> set[str]:
 
 
 def module_lines(view: View, tightest_first: bool = True, query: str = "") -> list[ModuleLine]:
-    """The modules whose name contains `query` or matches it as a glob.
+    """The modules whose name contains `query`, as it stands or as a glob.
 
     With `tightest_first` and no query, containers that repeat a module are left out.
     """
@@ -62,7 +62,7 @@ def module_lines(view: View, tightest_first: bool = True, query: str = "") -> li
     lines = [
         ModuleLine(name, name in kept, name == origin, rows.get(name), outputs.get(name), gradients.get(name))
         for name in dict.fromkeys([*rows, *view.history.modules])
-        if name not in folded and (query in name.lower() or fnmatchcase(name.lower(), query))
+        if name not in folded and (query in name.lower() or fnmatchcase(name.lower(), f"*{query}*"))
     ]
     return sorted(lines, key=lambda line: not (line.kept or line.is_origin)) if tightest_first else lines
 

@@ -26,34 +26,35 @@ _TIGHTEST = 4
 
 
 def _tightest(view: View, step: int) -> str:
-    headroom = view.history.headroom
-    modules = view.history.modules
-    position = bisect.bisect_right(headroom, step, key=lambda entry: entry[0])
+    columns = view.drift.columns
+    position = bisect.bisect_right(columns, step, key=lambda column: column.first)
     if not position:
         return ""
-    measured, bits = headroom[position - 1]
+    column = columns[position - 1]
+    bits = column.bits
     tightest = [int(i) for i in np.argsort(bits, kind="stable")[:_TIGHTEST] if bits[i] < math.inf]
-    listed = ", ".join(f"{module_label(modules[i])} ({bits_text(float(bits[i]))})" for i in tightest)
-    return f"Fewest bits left at step {measured:,}: {listed}." * bool(tightest)
+    listed = ", ".join(f"{module_label(view.drift.modules[i])} ({bits_text(float(bits[i]))})" for i in tightest)
+    return f"Fewest bits left at {column}: {listed}." if tightest else ""
+
+
+def _since(view: View, failure: PastFailure) -> str:
+    if view.setting not in failure.tries:
+        return f"It has not been tried again {current_setting(view, failure)}."
+    result = failure.tries[view.setting]
+    if result is None:
+        return "It passes with the present precision and fp32 set."
+    if view.setting == failure.setting:
+        return ""
+    return f"With the present precision and fp32 set, it fails in {module_label(result.module)}."
 
 
 def _failure_html(view: View, failure: PastFailure) -> str:
-    since = f"It has not been tried again {current_setting(view, failure)}."
-    if view.setting in failure.passes_with:
-        since = "It passes with the present precision and fp32 set."
-    elif failure.latest_try == view.setting:
-        since = ""
-    gone = " Its state was not kept, so it cannot be replayed." * (not can_replay(view, failure.step))
-    how = setting_text(failure.setting) + " with no patch" * (not failure.setting.kept)
-    said = f"<div><b>✖ {escape(headline(failure.diagnosis))}.</b> That was in {how}. {since}{gone}</div>"
-    is_above = view.diagnosis is not None and view.diagnosis.step == failure.step
-    return said + ("" if is_above else origin_html(replace(failure.diagnosis, advice=""), portable=False))
-
-
-def can_replay(view: View, step: int) -> bool:
-    if step == view.latest_step or step in view.kept_spikes:
-        return True
-    return any(one.step == step and one.replay for one in view.failures)
+    gone = "" if view.can_replay(failure.step) else " Its state was not kept, so it cannot be replayed."
+    how = setting_text(failure.setting) + ("" if failure.setting.kept else " with no patch")
+    about = escape(f"That was in {how}. {_since(view, failure)}{gone}")
+    said = f"<div><b>✖ {escape(headline(failure.diagnosis))}.</b> {about}</div>"
+    is_on_show = view.diagnosis is not None and headline(view.diagnosis) == headline(failure.diagnosis)
+    return said if is_on_show else said + origin_html(replace(failure.diagnosis, advice=""), portable=False)
 
 
 def _places(view: View) -> list[tuple[str, int | None]]:
@@ -127,7 +128,7 @@ class TimelinePanel:
             self._drawing = False
         self.failures.layout.display = None if view.failures or view.spikes else "none"
         self._replay.description = replay_label(step)
-        self._replay.disabled = view.closed or not can_replay(view, step)
+        self._replay.disabled = view.closed or not view.can_replay(step)
         self._panel.value = step_panel(view, step) if self._is_open else ""
 
     def _pick(self, step: int | None) -> None:

@@ -53,6 +53,7 @@ class Reporter:
         self.files = files
         self.publish = publish
         self.latest: FailedStep | None = None
+        self.stays_at_first = False  # whether a later failure leaves `latest` as it is; only one step is ever kept
         self.newest_failure: TrainingFailure | None = None  # until somebody takes it
         self.news = News(Peers())
         self.ranks: Ranks | None = None  # for replays
@@ -94,7 +95,9 @@ class Reporter:
         is_new = self.findings.is_new(diagnosis)
         if held is None or (diagnosis.cause == "bad_weights" and not is_new):
             return Report(diagnosis)
-        self.latest = FailedStep(held, replace(staged.capture if staged else held.captures[0], diagnosis=diagnosis))
+        if not (self.stays_at_first and self.latest and self.latest.capture.diagnosis.step < diagnosis.step):
+            capture = staged.capture if staged else held.captures[0]
+            self.latest = FailedStep(held, replace(capture, diagnosis=diagnosis))
         if not (is_new or self._lacks_capture(diagnosis)):
             return Report(diagnosis)
         replaced = self.findings.replaced_by(diagnosis)

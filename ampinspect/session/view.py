@@ -78,7 +78,7 @@ class View:
 
     @property
     def open_failures(self) -> list[PastFailure]:
-        """The failed steps that have not been seen to pass with this precision and patch. The first is the one to name."""
+        """The failed steps that have not been seen to pass with this precision and patch. We name the first."""
         return still_open(self.failures, self.setting)
 
     @property
@@ -214,7 +214,7 @@ def _open_failure(view: View) -> str:
         if view.failed_trial is None:
             return ""
         return f"a replay of step {view.failed_trial:,} failed with this precision and fp32 set"
-    if view.setting in failure.tries:
+    if failure.latest_try == view.setting or (failure.replay is None and view.setting in failure.tries):
         return f"step {failure.step:,} failed"
     if failure.replay is None:
         return f"step {failure.step:,} failed, and was not kept for a replay {current_setting(view, failure)}"

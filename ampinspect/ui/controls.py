@@ -78,7 +78,7 @@ def in_a_script(recipe: Recipe) -> str:
 def _about_earlier_failures(view: View) -> Move | None:
     retry = failure_to_retry(view)
     if retry:
-        why = "to go back to it" if view.setting in retry.tries else f"to try it {current_setting(view, retry)}"
+        why = "to go back to it" if retry.latest_try == view.setting else f"to try it {current_setting(view, retry)}"
         return Move(replay_label(retry.step), f"Step {retry.step:,} failed. Replay it {why}.")
     failed = view.failed_step_with(view.patch)
     if view.patch and failed is not None:
@@ -222,7 +222,7 @@ def _changed(session: Session, what: str, change: Callable[[], None]) -> str:
     run = session.run
     if session.record and run.can_replay and (run.stale or not run.replays_record):
         session.replay()  # so that both results are of one step, and differ by this change alone
-    before = session.record and _Result(session.record, session.diagnosis)
+    before = _Result(session.record, session.diagnosis) if session.record else None
     change()
     if before is None or not run.can_replay:
         return f"<b>{escape(what)}</b>"

@@ -5,198 +5,70 @@
 # %% ../../nbs/ui/09_dashboard.ipynb #imports
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from html import escape
+from typing import Any
 
-import ipywidgets as widgets
-
+from ..diagnose.judging import Tick
 from ..interrupts import deferring_sigint
-from ..numerics.formats import RECIPES
-from ..patch.config import CONFIG_NAME
-from ..patch.edits import DIFF_NAME
-from ..session.exporting import export_names
 from ..session.session import MOST_SURVEYED_UNASKED, Session
 from ..session.view import View, measured_view, summary, view_of
 from . import controls, panels
-from .controls import KEEP_FIX, ProgressBar, button, failure_to_retry, html_widget, next_move, replay_label
 from .kernel import after_this_cell
-from .module_list import ModuleList
+from .page import Page, Tab
 from .report import SavedView
-from .timeline import TimelinePanel
+
+# %% ../../nbs/ui/09_dashboard.ipynb #answer
+_MOST_NOTICES = 5
 
 
-# %% ../../nbs/ui/09_dashboard.ipynb #toolbar-class
-class Act(Protocol):
-    """Runs an action, and shows the HTML that it returns or the error that it raises, in `note` if that is given."""
-
-    def __call__(self, label: str, action: Callable[[], object], note: Any = None) -> None: ...
-
-
-class Toolbar:
-    """The row of controls that is always there. Its widget is `box`."""
-
-    def __init__(self, session: Session, act: Act) -> None:
-        self._session = session
-        self._act = act
-        self._steps = widgets.BoundedIntText(100, min=1, max=10**9, layout=dict(width="70px", margin="2px 0"))
-        self._path = widgets.Text(CONFIG_NAME, layout=dict(width="130px", margin="2px 16px 2px 0"))
-        self._precision = widgets.Dropdown(
-            options=list(RECIPES), value=session.job.recipe.name, layout=dict(width="120px", margin="2px 0 2px 16px")
-        )
-        self._precision.observe(lambda change: self._use(change.new), "value")
-        row = [
-            self.button("Step", "Train on one batch. If it fails, go past it as a trainer would", session.step),
-            self.button(
-                "Run",
-                "Train this many steps, or stop just before the first failure",
-                lambda: session.run_until_failure(self._steps.value),
-            ),
-            self._steps,
-            html_widget("steps", margin="0 16px 0 5px"),
-            self.button("Replay", "Run the last step again, without training", session.replay),
-            self.button("Audit", "Look for rounding that harms the next 20 steps", lambda: session.run_audit(20)),
-            self.button(
-                "Find fix", "Search for a few modules or lines to keep in fp32", lambda: session.suggest_fix(20)
-            ),
-            self.button(
-                "Export",
-                "Write the kept modules to this .json or .py file, or the kept lines to this .diff",
-                lambda: controls.export(session, self._path.value),
-            ),
-            self._path,
-            self.button(
-                "Reset", "Go back to the starting weights and the first batch", lambda: controls.reset(session)
-            ),
-            self._precision,
-        ]
-        self.box = widgets.HBox(row, layout=dict(flex_flow="row wrap", align_items="center", margin="6px 0"))
-
-    def button(self, label: str, tooltip: str, action: Callable[[], object]) -> Any:
-        """A button whose action runs under the progress bar."""
-        return button(label, tooltip, lambda: self._act(label, action))
-
-    def show(self, view: View, others: Iterable[Any]) -> None:
-        """Follow the view. The `others` are buttons elsewhere on the page, which may be the next move too."""
-        self._precision.value = view.recipe.name
-        names = export_names(view.patch)
-        if self._path.value in (CONFIG_NAME, DIFF_NAME) and self._path.value not in names:
-            self._path.value = names[0] if names else CONFIG_NAME
-        move = next_move(view)
-        for control in (*self.box.children, *others):
-            control.disabled = view.closed
-            if isinstance(control, widgets.Button):
-                control.button_style = "primary" if control.description == move.button else ""
-
-    def _use(self, precision: str) -> None:
-        if precision != self._session.job.recipe.name:
-            self._act("Replay", lambda: controls.switch(self._session, precision))
+def _answer(action: Callable[[], object]) -> str:
+    """Run the action, and say in HTML what came of it."""
+    state = "note"
+    with controls.notices() as heard:
+        try:
+            result = action()
+            said = result if isinstance(result, str) else ""
+        except (Exception, KeyboardInterrupt) as error:
+            state = "failed"
+            said = controls.error_html(error)
+    said += "".join(f"<div>▲ {panels.with_buttons(escape(notice))}</div>" for notice in heard[:_MOST_NOTICES])
+    if len(heard) > _MOST_NOTICES:
+        said += f"<div>And {len(heard) - _MOST_NOTICES:,} more.</div>"
+    return panels.banner(state, said) if said else ""
 
 
-# %% ../../nbs/ui/09_dashboard.ipynb #page-class
-def _show_if(condition: object, widget: Any) -> None:
-    widget.layout.display = None if condition else "none"
+# %% ../../nbs/ui/09_dashboard.ipynb #moving-plots
+_REST_PER_REDRAW = 10
+_FIRST_REST = 1.0  # seconds; a shorter run is drawn when it ends
 
 
-class Page:
-    """All the widgets, showing one view. The widget is `box`."""
+@contextlib.contextmanager
+def _with_moving_plots(session: Session, page: Page, label: str, total: int | None) -> Iterator[Tick]:
+    drawn_at = session.run.next_step
+    due = time.monotonic() + _FIRST_REST
+    has_turned = False
 
-    def __init__(self, session: Session, act: Act, style: str) -> None:
-        self.view = view_of(session)
-        self.progress = ProgressBar()
-        self.message = html_widget()  # what the last action said
-        self.change_note = html_widget()  # the same for a checkbox, beside the list, where the user is looking
-        self.modules = ModuleList(self.view, self._toggle, self._select)
-        self.timeline = TimelinePanel(self.view, self._replay_step)
-        self._session = session
-        self._act = act
-        self._toolbar = toolbar = Toolbar(session, act)
-        self._verdict, self._hint, self._fix, self._lines = (html_widget() for _ in range(4))
-        self._findings, self._glance_note, self._detail, self._history = (html_widget() for _ in range(4))
-        self._retry = button("", "Run the failed step again as the job is now", self._replay_failure)
-        self._keep_fix = toolbar.button(KEEP_FIX, "Apply the suggested fix and replay the step", self._apply_fix)
-        self._keep_fix.layout.margin = "8px 0 0"
-        self._release_lines = toolbar.button(
-            "Release these lines", "Run them in half precision again", lambda: controls.release_lines(session)
-        )
-        self._look = toolbar.button("Look inside", "Replay the step op by op", partial(session.measure, any_size=True))
-        column = [
-            html_widget(style, display="none"),
-            self._verdict,
-            toolbar.box,
-            self.progress.box,
-            self.message,
-            widgets.HBox([self._retry, self._hint], layout=dict(align_items="center")),
-            self._fix,
-            widgets.HBox([self._keep_fix]),
-            self._lines,
-            widgets.HBox([self._release_lines]),
-            self._findings,
-            self.change_note,
-            self.modules.box,
-            widgets.HBox([self._glance_note, self._look]),
-            self._detail,
-            self._history,
-            self.timeline.box,
-        ]
-        self.box = widgets.VBox(column).add_class("amp")
+    def tick_and_draw(note: str) -> None:
+        nonlocal drawn_at, due, has_turned
+        tick(note)
+        start = time.monotonic()
+        if start < due or session.run.next_step == drawn_at:  # a search trains nothing
+            return
+        with contextlib.suppress(Exception):  # a fault in a plot must not stop training
+            page.show_plots(view_of(session))
+        if not has_turned:
+            page.tabs.selected_index = Tab.HISTORY.value
+            has_turned = True
+        drawn_at = session.run.next_step
+        due = time.monotonic() + _REST_PER_REDRAW * (time.monotonic() - start)
 
-    def render(self, view: View, with_history: bool) -> dict[Any, str]:
-        """The HTML for each panel. Nothing is sent yet."""
-        findings = panels.first_nan_panel(view, live=True) + panels.audit_panel(view) + panels.warnings_panel(view)
-        hint = next_move(view).hint
-        return {
-            self._hint: f'<div class="amp-quiet amp-hint">{hint}</div>' if hint else "",
-            self._verdict: panels.verdict_panel(view),
-            self._fix: panels.with_buttons(panels.fix_panel(view, live=True)) if view.open_fix else "",
-            self._findings: panels.with_buttons(findings) + panels.rounding_panel(view),
-            self._lines: panels.lines_panel(view),
-            self._glance_note: panels.glance_note(view),
-            self._detail: panels.module_panel(view, self.modules.selected),
-            self._history: panels.history_panel(view) if with_history else "",
-        }
-
-    def show(self, view: View, html: dict[Any, str]) -> None:
-        """Send a view that has been rendered."""
-        self.view = view
-        retry = failure_to_retry(view)
-        self._retry.description = replay_label(retry.step) if retry else ""
-        _show_if(retry, self._retry)
-        _show_if(panels.glance_note(view) and view.can_measure, self._look)
-        _show_if(view.patch.lines, self._release_lines)
-        self._toolbar.show(view, others=[self._keep_fix, self._release_lines, self._retry])
-        _show_if(view.open_fix and view.open_fix._patch and not view.closed, self._keep_fix)
-        self.modules.show(view)
-        self.timeline.show(view)
-        for widget, value in html.items():
-            widget.value = value
-
-    def _toggle(self, module: str, keep: bool) -> None:
-        self._act("Replay", lambda: controls.toggle(self._session, module, keep), self.change_note)
-
-    def _apply_fix(self) -> str:
-        self.modules.thaw()
-        return controls.keep_fix(self._session)
-
-    def _replay_step(self, step: int) -> None:
-        self._act("Replay", lambda: self._session.replay(step))
-
-    def _replay_failure(self) -> None:
-        failure = failure_to_retry(self.view)
-        if failure:
-            self._replay_step(failure.step)
-
-    def _select(self) -> None:
-        if self._glance_note.value and self.view.can_measure:
-            self._look.click()
-        else:
-            self._detail.value = panels.module_panel(self.view, self.modules.selected)
+    with page.status.progress(label, total) as tick:
+        yield tick_and_draw
 
 
 # %% ../../nbs/ui/09_dashboard.ipynb #dashboard-class
-_REST_PER_REDRAW = 10
-
-
 def _trains_on(session: Session) -> bool:
     return bool(session.record) and not (session.replayed or session.diagnosis or session.run.stale or session.closed)
 
@@ -221,7 +93,7 @@ class Dashboard:
         """The session has changed."""
         if self._busy:
             return
-        self.page.message.value = self.page.change_note.value = ""
+        self.page.clear_notes()
         start = time.monotonic()
         self._saved.follow(click=False)
         self.page.modules.thaw()
@@ -248,41 +120,43 @@ class Dashboard:
             self._plots_follow = False
         self._current()
 
-    def _redraw(self) -> None:
+    def _redraw(self, may_turn: bool = True) -> None:
         """Measure and draw. If measuring is interrupted or fails, draw what is known without it, and say so."""
         try:
-            self._draw(measured_view(self._session))
+            self._draw(measured_view(self._session), may_turn)
         except (Exception, KeyboardInterrupt) as error:
             said = panels.banner("failed", controls.error_html(error, measuring=True))
+            if self.page.message.layout.visibility:
+                self.page.message.value = ""
+                self.page.message.layout.visibility = None
             self.page.message.value = self.page.message.value or said
             # A fault in a panel must not stop the training that called us.
             with contextlib.suppress(Exception), deferring_sigint():
-                self._draw(view_of(self._session))
+                self._draw(view_of(self._session), may_turn)
             if isinstance(error, KeyboardInterrupt):
                 raise
 
-    def _draw(self, view: View) -> None:
+    def _draw(self, view: View, may_turn: bool) -> None:
         html = self.page.render(view, with_history=not self._plots_follow)
         self._is_behind = False
-        self.page.show(view, html)
+        self.page.show(view, html, may_turn)
 
     def _act(self, label: str, action: Callable[[], object], note: Any = None) -> None:
         session = self._session
         page = self.page
         usual_progress = session.progress
-        note = note or page.message
+        is_in_a_tab = note is not None
         try:
             self._busy = self._is_behind = True
-            session.progress = page.progress
-            page.message.value = page.change_note.value = ""
-            with page.progress(label, None):
-                try:
-                    said = action()
-                    note.value = panels.banner("note", said) if isinstance(said, str) else ""
-                except (Exception, KeyboardInterrupt) as error:
-                    note.value = panels.banner("failed", controls.error_html(error))
-                with contextlib.suppress(KeyboardInterrupt), page.progress("Measuring", None):  # the page says so
-                    self._redraw()
+            session.progress = partial(_with_moving_plots, session, page)
+            page.clear_notes(keep_room=is_in_a_tab)
+            with page.status.working(label):
+                (note or page.message).value = _answer(action)
+                with (
+                    contextlib.suppress(KeyboardInterrupt),
+                    page.status.progress("Measuring", None),
+                ):  # the page says so
+                    self._redraw(may_turn=not is_in_a_tab)
             self._saved.follow(click=True)
             with contextlib.suppress(KeyboardInterrupt), deferring_sigint():
                 self._saved.write()

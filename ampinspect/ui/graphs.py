@@ -33,9 +33,10 @@ from ..torch_internals import around_modules, newest_node_number, node_number
 from .colours import INK, ORANGE, RED, png_card, themed_svg
 
 # %% ../../nbs/ui/11_graphs.ipynb #op-graph
-_ORIGIN = dict(color=RED, penwidth="2.5")
+_ORIGIN = dict(color=RED, penwidth="2.5", style="filled", fillcolor=f"{RED}33")
 _TIGHT = dict(color=ORANGE, penwidth="1.8")
-_DAMAGED = dict(color=RED, style="dashed")
+_OVERFLOWS = dict(color=RED, style="filled", fillcolor=f"{RED}33")
+_DAMAGED = dict(color="#888888", style="dashed")
 
 
 def _new_graph(background: str) -> Any:
@@ -193,6 +194,9 @@ def _runs_of_layers(lists: dict[str, list[int]]) -> dict[str, str]:
 
 
 # %% ../../nbs/ui/11_graphs.ipynb #model-graph
+_MOST_INCHES = "8,40"  # a wider picture is scaled down to the width of a cell
+
+
 def _own_ops(module: str, survey: Survey) -> list[HeadroomRow]:
     """The row of an opened container, without its output, which may be that of a module inside it."""
     nodes = [node for node in survey.nodes if node.place.module == module and computed(node) and not node.masked]
@@ -214,7 +218,9 @@ def _box(name: str, rows: list[HeadroomRow], view: View, is_origin: bool) -> tup
             else f"up to {number(row.max_abs)}, bits left: {bits_text(row.bits)}"
         )
         lines.append(f"{formats}{' (kept)' * (view.patch.covering(name) is not None)}, {size}")
-        if row.from_fp32 or not row.bits >= 0:
+        if row.bits < 0 and math.isfinite(row.max_abs):  # it is too large even when its inputs are sound
+            look = _OVERFLOWS
+        elif row.from_fp32 or not row.bits >= 0:
             look = _DAMAGED
         elif row.bits < LOW_HEADROOM_BITS:
             look = _TIGHT
@@ -244,8 +250,11 @@ def model_graph(session: Session, view: View) -> Any:
             rows[box_of[row.module]] += _own_ops(row.module, survey) if row.module in opened else [row]
     ids: dict[str | None, str] = {box: f"m{position}" for position, box in enumerate(rows)} | {None: "loss"}
     dot = _new_graph("white")
-    dot.attr(label=f"Step {survey.step:,}. Orange: under one bit left. Dashed: NaN or inf passed through.")
-    dot.attr(fontname="Helvetica", fontsize="8.5", labelloc="t")
+    key = [
+        f"Step {survey.step:,}. Filled: overflows. Orange: under one bit left.",
+        "Dashed: only passes NaN or inf on.",
+    ]
+    dot.attr(label=_label(key), fontname="Helvetica", fontsize="8.5", labelloc="t", size=_MOST_INCHES)
     for box, inside in rows.items():
         lines, look = _box(box, inside, view, bool(found) and box == focus)
         dot.node(ids[box], _label(lines), **look)

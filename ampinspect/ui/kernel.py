@@ -7,6 +7,7 @@ import contextlib
 import io
 import sys
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any
 
 from tqdm import tqdm
@@ -49,6 +50,33 @@ def finish_cell() -> None:
     """Do the work that was put off."""
     while _PUT_OFF:
         _PUT_OFF.pop(0)()
+
+
+# %% ../../nbs/ui/00_kernel.ipynb #clicks
+_DOUBLE_CLICK = 0.35  # seconds
+
+
+def _clicked_at() -> float | None:
+    """When the browser sent the click that is being handled, by its own clock."""
+    shell = kernel_shell()
+    header = shell.kernel.get_parent().get("header") if shell and hasattr(shell.kernel, "get_parent") else None
+    is_click = isinstance(header, dict) and header.get("msg_type") == "comm_msg"
+    date = header.get("date") if header and is_click else None
+    return date.timestamp() if isinstance(date, datetime) else None
+
+
+def ignoring_double_clicks(on_click: Callable[[], object]) -> Callable[[], None]:
+    """The same handler, which a double click calls once."""
+    previous: float | None = None
+
+    def handle() -> None:
+        nonlocal previous
+        now = _clicked_at()
+        if now is None or previous is None or not 0 <= now - previous < _DOUBLE_CLICK:
+            previous = now
+            on_click()
+
+    return handle
 
 
 # %% ../../nbs/ui/00_kernel.ipynb #output-line

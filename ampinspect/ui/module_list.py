@@ -13,7 +13,7 @@ import ipywidgets as widgets
 from ..session.view import View
 from ..text import module_label
 from .controls import button, html_widget
-from .module_rows import ModuleLine, header_cells, legend, module_lines, row_cells
+from .module_rows import ModuleLine, axis_of, header_cells, legend, module_lines, row_cells
 from .panels import headroom_title
 
 # %% ../../nbs/ui/08_module_list.ipynb #row-class
@@ -61,7 +61,7 @@ class _Row:
         self.checkbox.value = line.kept
         self.checkbox.disabled = not enabled
         self._cells.value = row_cells(line)
-        for name, on in (("amp-origin", line.is_origin), ("amp-selected", selected)):
+        for name, on in (("amp-origin", line.is_origin), ("amp-finding", line.has_finding), ("amp-selected", selected)):
             (self.box.add_class if on else self.box.remove_class)(name)
 
     def close(self) -> None:
@@ -87,30 +87,22 @@ class ModuleList:
         self._looks = _shared_looks()
         self._names = list[str]()
         self._frozen_at: object = None
-        self.filter = widgets.Text(placeholder="Filter by name or glob", layout=dict(width="240px", min_width="90px"))
+        self.filter = widgets.Text(placeholder="Filter by name or glob", layout=dict(width="200px", min_width="90px"))
         self.order = widgets.Dropdown(
             options=["Tightest first", "Execution order"], layout=dict(width="140px", flex="none")
         )
         for control in (self.filter, self.order):
             control.observe(lambda _: self._turn(-self._page), "value")
-        self._title = html_widget()
+        self._title = html_widget(flex="1 1 0", min_width="0", margin="0 8px")
+        self._header = html_widget().add_class("amp-titles")
         self._legend = html_widget()
-        self._rows_box = widgets.VBox()
+        self._rows_box = widgets.VBox(layout=dict(flex="none"))
         self._position = html_widget(margin="0 8px 0 auto", flex="none")
         self._back = button("Previous", "Previous page", lambda: self._turn(-1))
         self._on = button("Next", "Next page", lambda: self._turn(1))
-        names = '<div class="amp-name amp-head">module (tick to replay it in fp32)</div>'
-        self.box = widgets.VBox(
-            [
-                self._title,
-                widgets.HBox(
-                    [self.filter, self.order, self._position, self._back, self._on], layout=dict(align_items="center")
-                ),
-                html_widget(f'<div class="amp-row">{names}{header_cells()}<div style="flex:0 0 40px"></div></div>'),
-                self._rows_box,
-                self._legend,
-            ]
-        )
+        controls = widgets.HBox([self.filter, self.order, self._title, self._position, self._back, self._on])
+        scrolling = widgets.VBox([self._rows_box, self._legend]).add_class("amp-scroll")
+        self.box = widgets.VBox([controls.add_class("amp-bar"), self._header, scrolling]).add_class("amp-list")
 
     def show(self, view: View) -> None:
         self._view = view
@@ -118,7 +110,7 @@ class ModuleList:
         if is_frozen:
             by_name = {line.name: line for line in module_lines(view, tightest_first=False)}
             lines = [by_name[name] for name in self._names]
-            lines += [line for line in self._sorted() if (line.kept or line.is_origin) and line.name not in self._names]
+            lines += [line for line in self._sorted() if line.is_pinned and line.name not in self._names]
         else:
             lines = self._sorted()
             self._frozen_at = None
@@ -128,7 +120,10 @@ class ModuleList:
         first = self._page * ROWS_PER_PAGE
         shown = lines[first : first + ROWS_PER_PAGE]
         self._show_rows(shown)
-        self._title.value = f"<h3>Headroom <small>{headroom_title(view)}</small></h3>"
+        self._title.value = f'<div class="amp-caption"><b>Headroom</b>: {headroom_title(view)}</div>'
+        names = '<div class="amp-name amp-head">module (tick to replay it in fp32)</div>'
+        titles = header_cells(axis_of(view.recipe))
+        self._header.value = f'<div class="amp-row">{names}{titles}<div style="flex:0 0 40px"></div></div>'
         folded = 0 if self.filter.value.strip() else len(view.history.modules) - len(lines)
         self._legend.value = legend(shown, self.order.index == 0 and not is_frozen, folded)
         self._position.value = (
@@ -145,7 +140,7 @@ class ModuleList:
 
     def _show_rows(self, lines: list[ModuleLine]) -> None:
         for line in lines:
-            row = self.rows.pop(line.name, None) or _Row(line, self._looks, self._toggle, self._select)
+            row = self.rows.pop(line.name, None) or _Row(line, self._looks, self._toggle, self.select)
             self.rows[line.name] = row
             row.show(line, line.name == self.selected, enabled=not self._view.closed)
         self._rows_box.children = [self.rows[line.name].box for line in lines]
@@ -162,7 +157,8 @@ class ModuleList:
         self._frozen_at = _moment(self._view)
         self._on_toggle(module, keep)
 
-    def _select(self, module: str) -> None:
+    def select(self, module: str | None) -> None:
+        """Show this module's plots or, if they are on show, put them away."""
         self.selected = None if module == self.selected else module
         self.show(self._view)
         self._on_select()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from html import escape
 from importlib.resources import files
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,10 @@ from ..diagnose.diagnosis import Diagnosis, details_html, headline
 from ..diagnose.wording import offering
 from ..fix.suggest import without_next_call
 from ..health.audit import ModuleRounding
+from ..health.drift import Drift
 from ..health.lost_updates import MOST_SURVIVING
+from ..measure.hooks import History
+from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..patch.edits import edit_html
 from ..patch.rules import members_text
 from ..session.timeline import Setting, what_failed
@@ -24,6 +28,7 @@ from ..shadow.verdicts import LEAST_ERROR
 from ..text import module_label, number, percent
 from .colours import BLUE, ORANGE
 from .graphs import graph_html
+from .module_rows import axis_of
 
 # %% ../../nbs/ui/05_panels.ipynb #banners
 _SIGNS = {"new": "○", "stale": "○", "failed": "✖", "warning": "▲", "healthy": "✔"}
@@ -143,7 +148,8 @@ def fix_panel(view: View, live: bool = False) -> str:
     caveat = (
         "" if failed is None else banner("warning", f"This set is not enough: {what_failed(failed)} failed with it.")
     )
-    return f"<h3>Suggested fix</h3>{caveat}{shown._repr_html_()}"
+    in_use = "" if view.open_fix else " <small>all of it is kept in fp32</small>"
+    return f"<h3>Suggested fix{in_use}</h3>{caveat}{shown._repr_html_()}"
 
 
 # %% ../../nbs/ui/05_panels.ipynb #plot-panels
@@ -184,25 +190,44 @@ def _history_notes(view: View, scaled: bool) -> list[str]:
     return notes
 
 
-def history_panel(view: View, portable: bool = False) -> str:
-    """The loss scale beside the drift map."""
+def _side_by_side(title: str, figures: Sequence[Any], notes: str, portable: bool) -> str:
+    from ampinspect.ui.pictures import picture  # matplotlib takes a second to import, which the rest need not wait for
+
+    scale = picture(figures[0], "Loss scale, loss and gradient norm by step", portable)
+    columns = f"<div><h3>{title}</h3>{scale}</div>"
+    if len(figures) > 1:
+        drift = picture(figures[1], "Headroom of the tightest modules by step", portable)
+        heading = "<h3>Drift <small>the tightest modules, each with its fewest bits</small></h3>"
+        columns += f'<div class="amp-wide">{heading}{drift}</div>'
+    return f'<div class="amp-columns amp-plots">{columns}</div><div class="amp-quiet">{escape(notes)}</div>'
+
+
+def history_panel(view: View, portable: bool = False, picked: int | None = None) -> str:
+    """The loss scale beside the drift map, with a line at the `picked` step."""
     if not view.history.records:
         return ""
-    from ampinspect.ui.pictures import picture  # matplotlib takes a second to import, which the rest need not wait for
     from ampinspect.ui.plots import history_figures, was_scaled
 
-    figures = history_figures(view)
     scaled = was_scaled(view)
-    scale = picture(figures[0], "Loss scale, loss and gradient norm by step", portable)
-    drift = picture(figures[1], "Headroom of the tightest modules by step", portable)
     usable = view.survey.window if view.survey and scaled else None
-    notes = escape(" ".join([str(usable or ""), *_history_notes(view, scaled)]))
+    notes = " ".join([str(usable or ""), *_history_notes(view, scaled)])
     title = "Loss scale" if scaled else "Loss <small>these steps had no loss scale</small>"
-    return (
-        f'<div class="amp-columns"><div><h3>{title}</h3>{scale}<div class="amp-quiet">{notes}</div></div>'
-        f'<div class="amp-wide"><h3>Drift <small>the tightest modules, each with its fewest bits</small></h3>'
-        f"{drift}</div></div>"
-    )
+    return _side_by_side(title, history_figures(view, [] if picked is None else [picked]), notes, portable)
+
+
+def watched_history_panel(history: History, failures: Sequence[Diagnosis]) -> str:
+    """The same plots where there is no session. They reach the failures, which the history may stop short of."""
+    records = history.records
+    if not records:
+        return ""
+    from ampinspect.ui.plots import drift_figure, loss_scale_figure
+
+    scaled = any(record.scale != 1 for record in records)
+    failed = [failure.step for failure in failures]
+    figures = [loss_scale_figure(records, LOWEST_USABLE_SCALE if scaled else None, None, failures=failed)]
+    if history.headroom:
+        figures.append(drift_figure(Drift.of(history, failures), history.modules))
+    return _side_by_side("Loss scale" if scaled else "Loss", figures, "", portable=False)
 
 
 def module_panel(view: View, module: str | None, portable: bool = False) -> str:
@@ -215,7 +240,7 @@ def module_panel(view: View, module: str | None, portable: bool = False) -> str:
     from ampinspect.ui.pictures import picture
     from ampinspect.ui.plots import module_figure
 
-    figure = module_figure(view.survey, view.history, module)
+    figure = module_figure(view.survey, view.drift, module, axis_of(view.recipe))
     plot = picture(figure, f"Values and history of {module_label(module)}", portable)
     note = "The histogram is of what the module returns. Its largest value and its history include the ops inside it."
     return f'{title}{plot}<div class="amp-quiet">{note}</div>'
@@ -225,14 +250,20 @@ def module_panel(view: View, module: str | None, portable: bool = False) -> str:
 _ROWS = 6
 
 
+def _bar_row(module: str, figure: float, filled: float, is_bad: bool) -> str:
+    name = escape(module_label(module))
+    share = escape(percent(figure))
+    style = f"width:{100 * filled:.0f}%;background:{ORANGE if is_bad else BLUE}"
+    bar = f'<div class="amp-track"><div style="{style}"></div></div>'
+    if is_bad:
+        return f'<tr class="amp-finding"><td><b>{name}</b></td><td>{bar}</td><td><b>▲ {share}</b></td></tr>'
+    return f"<tr><td>{name}</td><td>{bar}</td><td>{share}</td></tr>"
+
+
 def _bars(rows: Iterable[tuple[str, float, float, bool]]) -> str:
     """For each module: its figure, the share of the bar to fill, and whether the figure is bad."""
-    return "".join(
-        f'<div class="amp-share"><div>{escape(module_label(module))}</div><div class="amp-track">'
-        f'<div style="width:{100 * filled:.0f}%;background:{ORANGE if is_bad else BLUE}"></div></div>'
-        f"<div>{percent(figure)}</div></div>"
-        for module, figure, filled, is_bad in rows
-    )
+    body = "".join(_bar_row(*row) for row in rows)
+    return f'<table class="amp-table amp-shares">{body}</table>' if body else ""
 
 
 def _error_bars(rows: Sequence[ModuleRounding]) -> str:
@@ -240,7 +271,9 @@ def _error_bars(rows: Sequence[ModuleRounding]) -> str:
     growth = dict(zip(errors, np.diff([0, *errors.values()]), strict=True))
     shown = sorted(errors, key=lambda name: -growth[name])[:_ROWS]
     full = max([0.1, *errors.values()])
-    return _bars((name, error, error / full, error > LEAST_ERROR) for name, error in errors.items() if name in shown)
+    return _bars(
+        (name, errors[name], errors[name] / full, growth[name] > LEAST_ERROR) for name in errors if name in shown
+    )
 
 
 def _survival_bars(rows: Sequence[ModuleRounding]) -> str:
@@ -265,5 +298,9 @@ def rounding_panel(view: View) -> str:
 
 
 def audit_panel(view: View) -> str:
-    """The latest audit."""
-    return f"<h3>Audit</h3>{view.audit._repr_html_()}" if view.audit else ""
+    """The audit of the current precision and fp32 set, and the findings from before they were changed."""
+    now = f"<h3>Audit</h3>{view.audit._repr_html_()}" if view.audit else ""
+    if view.earlier_audit is None or (view.audit and view.audit.findings):
+        return now
+    title = "<h3>Earlier audit <small>with another precision or fp32 set</small></h3>"
+    return f"{now}{title}{view.earlier_audit._repr_html_()}"

@@ -7,7 +7,8 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from html import escape
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -45,14 +46,35 @@ def drawing() -> Iterator[None]:
 
 
 # %% ../../nbs/ui/02_pictures.ipynb #picture-html
+class Tip(NamedTuple):
+    """What to show while the pointer is between two values of x, over the `axes`, which share that axis."""
+
+    axes: Sequence[Axes]
+    left: float
+    right: float
+    text: str
+
+
 class Plot(Figure):
     """A figure that shows itself in a notebook, also where `pyplot` was never imported."""
+
+    tips: Sequence[Tip] = ()
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
         with drawing():
             self.savefig(buffer, format="png", dpi=96)
         return buffer.getvalue()
+
+
+def _tip_svg(figure: Plot, tip: Tip) -> str:
+    width, height = 72 * figure.get_size_inches()  # an SVG measures in points, from the top
+    top = tip.axes[0].get_position(original=True)
+    bottom = tip.axes[-1].get_position(original=True)
+    left, right = width * np.interp([tip.left, tip.right], tip.axes[0].get_xlim(), top.intervalx)
+    across = f'x="{left:.1f}" width="{right - left:.1f}"'
+    down = f'y="{height * (1 - top.y1):.1f}" height="{height * (top.y1 - bottom.y0):.1f}"'
+    return f'<rect class="amp-tip" {across} {down} fill="transparent"><title>{escape(tip.text)}</title></rect>'
 
 
 def picture(figure: Plot, description: str, portable: bool) -> str:
@@ -62,7 +84,8 @@ def picture(figure: Plot, description: str, portable: bool) -> str:
     svg = io.StringIO()
     with drawing():
         figure.savefig(svg, format="svg", dpi=96, transparent=True)
-    return themed_svg(svg.getvalue(), description)
+    tips = "".join(_tip_svg(figure, tip) for tip in figure.tips)
+    return themed_svg(svg.getvalue().replace("</svg>", f"{tips}</svg>"), description)
 
 
 # %% ../../nbs/ui/02_pictures.ipynb #axes-helpers
@@ -77,6 +100,12 @@ def step_axis(axes: Axes, steps: Sequence[int]) -> None:
     if steps:
         margin = max(0.5, 0.02 * (steps[-1] - steps[0]))
         axes.set_xlim(steps[0] - margin, steps[-1] + margin)
+
+
+def mark_steps(axes: Axes, steps: Sequence[int], **style: Any) -> None:
+    """Draw a line from top to bottom at each of these steps."""
+    if steps:
+        axes.vlines(steps, 0, 1, transform=axes.get_xaxis_transform(), **style)
 
 
 _LARGEST = 1e100  # matplotlib's own arithmetic overflows near the largest float

@@ -83,37 +83,33 @@ def step_panel(view: View, step: int) -> str:
 
 # %% ../../nbs/ui/12_timeline.ipynb #timeline-class
 class TimelinePanel:
-    """The widget is `box`."""
+    """The widget is `box`. `on_pick` is called when the user has picked a step."""
 
-    def __init__(self, view: View, on_replay: Callable[[int], None]) -> None:
+    def __init__(self, view: View, on_replay: Callable[[int], None], on_pick: Callable[[], None]) -> None:
         self._view = view
+        self._on_pick = on_pick
         self._drawing = False
         self._is_open = False
-        self._picked: int | None = None
-        self.slider = widgets.IntSlider(continuous_update=False, layout=dict(flex="1 1 220px", width="auto"))
+        self.picked: int | None = None  # an earlier step, which the plots mark
+        self.slider = widgets.IntSlider(continuous_update=False, layout=dict(flex="1 1 160px", width="auto"))
         self.failures = widgets.Dropdown(layout=dict(width="280px"))
         for control in (self.slider, self.failures):
             control.observe(lambda change: self._pick(change.new), "value")
         self._replay = button("", "Run it again as the job is now", lambda: on_replay(self.slider.value))
         self._panel = html_widget()
-        controls = [self.slider, self.failures, self._replay]
-        self.box = widgets.VBox(
-            [
-                html_widget("<h3>Timeline <small>pick an earlier step or failure</small></h3>"),
-                widgets.HBox(controls, layout=dict(flex_flow="row wrap", align_items="center")),
-                self._panel,
-            ]
-        )
+        self.note = html_widget()  # what a replay from here had to say
+        controls = [html_widget("<b>Timeline</b>", flex="none"), self.slider, self.failures, self._replay]
+        self.box = widgets.VBox([widgets.HBox(controls).add_class("amp-bar"), self.note, self._panel])
 
     def show(self, view: View) -> None:
         self._view = view
         records = view.history.records
         self.box.layout.display = None if records else "none"
-        if not records or (self._picked is not None and self._picked > records[-1].step):
-            self._picked = None
+        if not records or (self.picked is not None and self.picked > records[-1].step):
+            self.picked = None
         if not records:
             return
-        step = records[-1].step if self._picked is None else self._picked
+        step = records[-1].step if self.picked is None else self.picked
         self._drawing = True  # setting a widget calls its observer, just as a click does
         try:
             with self.slider.hold_sync(), self.slider.hold_trait_notifications():
@@ -133,6 +129,7 @@ class TimelinePanel:
 
     def _pick(self, step: int | None) -> None:
         if not self._drawing and step is not None and (records := self._view.history.records):
-            self._picked = None if step >= records[-1].step else step
+            self.picked = None if step >= records[-1].step else step
             self._is_open = True
             self.show(self._view)
+            self._on_pick()

@@ -17,7 +17,7 @@ class Page:
 
     def all(self, kind, widget=None):
         widget = widget or self.root
-        if widget.layout.display == "none":
+        if widget.layout.display == "none" or widget.layout.visibility == "hidden":
             return []
         return [widget] * isinstance(widget, kind) + [
             w for c in getattr(widget, "children", ()) for w in self.all(kind, c)

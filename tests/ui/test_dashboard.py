@@ -104,7 +104,7 @@ def test_every_module_can_be_reached_and_no_widget_leaks():
         page.press("Next")
     assert sorted(names) == sorted(map(str, range(130))) and page.control("Next").disabled
 
-    page.all(widgets.Text)[1].value = "2?"
+    page.all(widgets.Text)[1].value = "12?"
     assert len(page.all(widgets.Checkbox)) == 10
     page.press("plot")
     assert "min subnormal" in page.html

@@ -27,10 +27,8 @@ if TYPE_CHECKING:
 from .errors import some_of
 from .text import count
 
-# %% ../nbs/11_magics.ipynb #parse-arguments
-_TEXT = {"precision", "checkpoint", "scaler", "device", "out", "on_failure"}  # where a bare word may be a string
 
-
+# %% ../nbs/11_magics.ipynb #words
 def _words(line: str) -> list[str]:
     literal = r"""("[^"]*"|'[^']*')|(?<![^\s=])(\{[^{}]*\}|\[[^][]*\])"""  # a dict or a list keeps its quotes
     lexer = shlex.shlex(re.sub(literal, lambda found: found[1] or shlex.quote(found[2]), line), posix=True)
@@ -42,6 +40,10 @@ def _words(line: str) -> list[str]:
         raise UsageError(f"{error} in {line!r}.") from None
 
 
+# %% ../nbs/11_magics.ipynb #value
+_TEXT = {"precision", "checkpoint", "scaler", "device", "out", "on_failure"}  # where a bare word may be a string
+
+
 def _value(name: str, word: str, variables: dict[str, Any], may_be_text: bool) -> Any:
     if may_be_text and word not in variables:
         return word
@@ -51,6 +53,7 @@ def _value(name: str, word: str, variables: dict[str, Any], may_be_text: bool) -
         raise UsageError(f"Cannot use {word!r} as {name}: {error}.{did_you_mean(word, variables)}") from None
 
 
+# %% ../nbs/11_magics.ipynb #parse-arguments
 def arguments_of(function: Callable[..., Any], magic: str, line: str, variables: dict[str, Any]) -> dict[str, Any]:
     """The function's arguments, from positional words, `name=value` and `--name value`."""
     names = inspect.signature(function).parameters
@@ -74,6 +77,23 @@ def arguments_of(function: Callable[..., Any], magic: str, line: str, variables:
     if any(needed and name not in given for name, needed in required.items()):
         raise UsageError(usage)
     return given
+
+
+# %% ../nbs/11_magics.ipynb #errors
+@contextlib.contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise UsageError(str(error)) from None
+
+
+def _parsed(magic: Any, line: str) -> Any:
+    """The arguments of a magic that declares them. Our own split takes the quotes off, which IPython's does not."""
+    try:
+        return magic.parser.parse_intermixed_args(_words(line))
+    except UsageError as error:
+        raise UsageError(f"{error}. Usage: {' '.join(magic.parser.format_usage().split()[1:])}") from None
 
 
 # %% ../nbs/11_magics.ipynb #watch-helpers
@@ -116,22 +136,6 @@ def _other_failed_steps(watcher: "Watcher", inspector: "Inspector") -> list[str]
 
 
 # %% ../nbs/11_magics.ipynb #magics-class
-@contextlib.contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise UsageError(str(error)) from None
-
-
-def _parsed(magic: Any, line: str) -> Any:
-    """The arguments of a magic that declares them. Our own split takes the quotes off, which IPython's does not."""
-    try:
-        return magic.parser.parse_intermixed_args(_words(line))
-    except UsageError as error:
-        raise UsageError(f"{error}. Usage: {' '.join(magic.parser.format_usage().split()[1:])}") from None
-
-
 class _Target:
     """The inspector that the magics act on."""
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from common import seconds, stepped_stack
-from lab import KERNEL_IDLE, notebook_page, run_next_cell
+from lab import KERNEL_IDLE, notebook_page, open_tab, run_next_cell
 
 from ampinspect.measure.hooks import MAX_HEADROOM_STEPS, MAX_RECORDS
 
@@ -30,6 +30,7 @@ def long_run():
     ]
     steps = range(0, MAX_RECORDS, MAX_RECORDS // MAX_HEADROOM_STEPS + 1)
     history.headroom = [(step, 5 + random.random(len(history.modules), np.float32)) for step in steps]
+    inspector._session.run.monitor.resume(history)
     return inspector
 
 
@@ -38,6 +39,7 @@ def redraw(inspector):
     session = inspector._session
     step, bits = session.run.history.headroom[-1]
     session.run.history.headroom.append((step + 1, bits))
+    session.run.monitor.drift.add(step + 1, bits)
     session.run.latest_survey = session.run.monitor._forecast = None
     session.notify()
 
@@ -60,9 +62,11 @@ def timings(job):
         found = {"appears": until(SHOWS, "1 to 12", start_cell)}
         found["with its plots"] = found["appears"] + seconds(lambda: page.wait_for_function(SHOWS, arg="gradient norm"))
         live = page.locator(".amp.widget-vbox")
+        open_tab(live, "History")
         drawn_last = live.locator("[role=img]").last
         redraws = (until(REPLACED, drawn_last.element_handle(), start_cell) for _ in range(REDRAWS))
         found["redraw"] = statistics.median(redraws)
+        open_tab(live, "Modules")
         turn = live.get_by_role("button", name="Next").element_handle()
         found["next page"] = until(SHOWS, "13 to 24", lambda: turn.dispatch_event("click"))
         found["filter"] = until(SHOWS, "of 4", lambda: live.get_by_placeholder("Filter").fill("499"))

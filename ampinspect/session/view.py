@@ -17,7 +17,7 @@ from ..health.drift import Drift
 from ..health.headroom import Survey, glance
 from ..health.monitor import NumericWarning
 from ..measure.hooks import History, StepRecord
-from ..numerics.formats import Recipe
+from ..numerics.formats import RECIPES, Recipe
 from ..patch.rules import Patch
 from ..text import count, module_label, scale_text
 from .session import Session
@@ -86,6 +86,12 @@ class View:
         """On how many steps a search has verified exactly the current fp32 set."""
         is_same = self.fix and self.patch and Setting.of(self.recipe.name, self.fix._patch) == self.setting
         return self.fix.verified_steps if self.fix and is_same else 0
+
+    @property
+    def was_scaled(self) -> bool:
+        """Whether any step in the history was trained with a loss scale."""
+        precisions = [setting.precision for _, setting in self.settings] or [self.recipe.name]
+        return any(RECIPES[name].scales_loss for name in precisions)
 
     @property
     def passed_audit(self) -> bool:

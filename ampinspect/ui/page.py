@@ -203,9 +203,8 @@ class Page:
         self._is_new = True
         self._toolbar = toolbar = Toolbar(session, act)
         self.status = Status(session, toolbar, self._apply_fix)
-        self._fix, self._lines, self._findings, self._glance_note, self._detail, self._plots = (
-            html_widget() for _ in range(6)
-        )
+        self._fix, self._lines, self._findings = (html_widget() for _ in range(3))
+        self._glance_note, self._detail, self._plots, self._plot_notes = (html_widget() for _ in range(4))
         self._release_lines = toolbar.button(
             "Release these lines", "Run them in half precision again", lambda: controls.release_lines(session)
         )
@@ -214,7 +213,7 @@ class Page:
         self._drawer = widgets.VBox([self._detail, close]).add_class("amp-drawer")
         findings = [self._fix, self._lines, widgets.HBox([self._release_lines]), self._findings]
         modules = [self.modules.box, widgets.HBox([self._glance_note, self._look]), self.change_note, self._drawer]
-        self.tabs = _tabs([findings, modules, [self._plots, self.timeline.box]])
+        self.tabs = _tabs([findings, modules, [self._plots, self.timeline.box, self._plot_notes]])
         self.tabs.selected_index = Tab.MODULES.value
         column = [html_widget(style, display="none"), toolbar.box, self.status.box, self.message, self.tabs]
         self.box = widgets.VBox(column).add_class("amp")
@@ -230,6 +229,7 @@ class Page:
             self._glance_note: panels.glance_note(view),
             self._detail: panels.module_panel(view, self.modules.selected),
             self._plots: self._plots_html(view) if with_history else "",
+            self._plot_notes: panels.history_notes(view),
         }
 
     def show(self, view: View, html: dict[Any, str], may_turn: bool) -> None:
@@ -264,7 +264,7 @@ class Page:
         records = view.history.records
         if not records:
             return '<p class="amp-quiet">The plots appear here once a step has been trained.</p>'
-        return panels.history_panel(view, picked=None if picked is None or picked > records[-1].step else picked)
+        return panels.history_plots(view, picked=None if picked is None or picked > records[-1].step else picked)
 
     def _toggle(self, module: str, keep: bool) -> None:
         self._act("Replay", lambda: controls.toggle(self._session, module, keep), self.change_note)

@@ -11,6 +11,7 @@ from importlib.resources import files
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..diagnose.diagnosis import Diagnosis, details_html, headline
 from ..diagnose.wording import offering
@@ -181,16 +182,24 @@ def setting_text(setting: Setting) -> str:
     return f"{setting.precision} with {members_text(modules, len(setting.kept) - modules)} in fp32"
 
 
-def _history_notes(view: View, scaled: bool) -> list[str]:
-    notes = ["A step fails if it overflows even at the floor."] if scaled else []
+def history_notes(view: View) -> str:
+    """How to read the plots."""
+    if not view.history.records:
+        return ""
+    scaled = view.was_scaled
+    notes = [str(view.survey.window)] if scaled and view.survey and view.survey.window else []
+    if scaled:
+        notes.append("A step fails if it overflows even at the floor.")
+    if view.recipe.dtype != torch.float16:
+        notes.append("Outside fp16, Drift follows each module's outputs, and not the ops inside it.")
     if len(view.settings) > 1 or any(setting != view.setting for _, setting in view.settings):
         notes += [f"From step {at:,} on: {setting_text(setting)}." for at, setting in view.settings[-5:]]
     if view.source == "replay":
         notes.append("The plots show the steps as they were trained, and no replay.")
-    return notes
+    return f'<div class="amp-quiet">{escape(" ".join(notes))}</div>'
 
 
-def _side_by_side(title: str, figures: Sequence[Any], notes: str, portable: bool) -> str:
+def _side_by_side(title: str, figures: Sequence[Any], portable: bool) -> str:
     from ampinspect.ui.pictures import picture  # matplotlib takes a second to import, which the rest need not wait for
 
     scale = picture(figures[0], "Loss scale, loss and gradient norm by step", portable)
@@ -199,20 +208,21 @@ def _side_by_side(title: str, figures: Sequence[Any], notes: str, portable: bool
         drift = picture(figures[1], "Headroom of the tightest modules by step", portable)
         heading = "<h3>Drift <small>the tightest modules, each with its fewest bits</small></h3>"
         columns += f'<div class="amp-wide">{heading}{drift}</div>'
-    return f'<div class="amp-columns amp-plots">{columns}</div><div class="amp-quiet">{escape(notes)}</div>'
+    return f'<div class="amp-columns amp-plots">{columns}</div>'
 
 
-def history_panel(view: View, portable: bool = False, picked: int | None = None) -> str:
+def history_plots(view: View, portable: bool = False, picked: int | None = None) -> str:
     """The loss scale beside the drift map, with a line at the `picked` step."""
     if not view.history.records:
         return ""
-    from ampinspect.ui.plots import history_figures, was_scaled
+    from ampinspect.ui.plots import history_figures
 
-    scaled = was_scaled(view)
-    usable = view.survey.window if view.survey and scaled else None
-    notes = " ".join([str(usable or ""), *_history_notes(view, scaled)])
-    title = "Loss scale" if scaled else "Loss <small>these steps had no loss scale</small>"
-    return _side_by_side(title, history_figures(view, [] if picked is None else [picked]), notes, portable)
+    title = "Loss scale" if view.was_scaled else "Loss <small>these steps had no loss scale</small>"
+    return _side_by_side(title, history_figures(view, [] if picked is None else [picked]), portable)
+
+
+def history_panel(view: View, portable: bool = False) -> str:
+    return history_plots(view, portable) + history_notes(view)
 
 
 def watched_history_panel(history: History, failures: Sequence[Diagnosis]) -> str:
@@ -227,7 +237,7 @@ def watched_history_panel(history: History, failures: Sequence[Diagnosis]) -> st
     figures = [loss_scale_figure(records, LOWEST_USABLE_SCALE if scaled else None, None, failures=failed)]
     if history.headroom:
         figures.append(drift_figure(Drift.of(history, failures), history.modules))
-    return _side_by_side("Loss scale" if scaled else "Loss", figures, "", portable=False)
+    return _side_by_side("Loss scale" if scaled else "Loss", figures, portable=False)
 
 
 def module_panel(view: View, module: str | None, portable: bool = False) -> str:
@@ -242,7 +252,7 @@ def module_panel(view: View, module: str | None, portable: bool = False) -> str:
 
     figure = module_figure(view.survey, view.drift, module, axis_of(view.recipe))
     plot = picture(figure, f"Values and history of {module_label(module)}", portable)
-    note = "The histogram is of what the module returns. Its largest value and its history include the ops inside it."
+    note = "The histogram is of what the module returns. Its largest value includes its ops, as does its fp16 history."
     return f'{title}{plot}<div class="amp-quiet">{note}</div>'
 
 
@@ -270,9 +280,10 @@ def _error_bars(rows: Sequence[ModuleRounding]) -> str:
     errors = {row.module: row.error for row in rows if row.error is not None}
     growth = dict(zip(errors, np.diff([0, *errors.values()]), strict=True))
     shown = sorted(errors, key=lambda name: -growth[name])[:_ROWS]
+    added = dict(zip(errors, np.diff(np.maximum.accumulate([0, *errors.values()])), strict=True))
     full = max([0.1, *errors.values()])
     return _bars(
-        (name, errors[name], errors[name] / full, growth[name] > LEAST_ERROR) for name in errors if name in shown
+        (name, errors[name], errors[name] / full, added[name] > LEAST_ERROR) for name in errors if name in shown
     )
 
 

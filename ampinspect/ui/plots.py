@@ -20,7 +20,6 @@ from ..health.drift import Drift
 from ..health.headroom import ScaleWindow, Survey, bits_text
 from ..measure.histograms import EXPONENTS
 from ..measure.hooks import History, Kind, StepRecord
-from ..numerics.formats import RECIPES
 from ..patch.rules import is_within
 from ..session.view import View
 from ..text import module_label, number
@@ -63,7 +62,7 @@ def _scale_axes(axes: Axes, records: Sequence[StepRecord], floor: float, window:
 
 
 _MOST_TIPS = 100
-_PICKED = dict(color=INK, lw=1.2, alpha=0.7, gid="picked")
+_PICKED = dict(color=INK, lw=1.2, alpha=0.7, zorder=1.5, gid="picked")
 
 
 def _record_text(records: Sequence[StepRecord]) -> str:
@@ -125,7 +124,7 @@ _FAR = 16  # bits; with this many, nothing is about to overflow
 _WIDE = 64  # this many are those of fp32 or bf16
 _HEAT = LinearSegmentedColormap.from_list(  # it fades into a page of any colour
     "headroom",
-    [(0, "#8f0f3c"), (0.2, "#d9301f"), (0.42, "#ee7b22e6"), (0.62, "#e3bb3cb3"), (0.8, "#5fb58a66"), (1, "#3d8bd926")],
+    [(0, "#9c0f5a"), (0.12, "#d9301f"), (0.32, "#ee7b22e6"), (0.56, "#e3bb3cb3"), (0.8, "#5fb58a66"), (1, "#3d8bd926")],
 ).with_extremes(bad="#77777755")
 _CALM = LinearSegmentedColormap.from_list("room", ["#3d8bd9cc", "#3d8bd91a"]).with_extremes(bad="#77777755")
 
@@ -257,17 +256,11 @@ def drift_figure(run: Drift | History, order: Sequence[str], picked: Sequence[in
 
 
 # %% ../../nbs/ui/03_plots.ipynb #history-figures
-def was_scaled(view: View) -> bool:
-    """Whether any step in the history was trained with a loss scale."""
-    precisions = [setting.precision for _, setting in view.settings] or [view.recipe.name]
-    return any(RECIPES[name].scales_loss for name in precisions)
-
-
 def history_figures(view: View, picked: Sequence[int] = ()) -> tuple[Plot, Plot]:
     """The loss scale and the drift."""
     history = view.history
     survey = view.survey
-    floor = view.lowest_scale if was_scaled(view) else None
+    floor = view.lowest_scale if view.was_scaled else None
     window = survey.window if survey else None
     order = [row.module for row in survey.rows] if survey else history.modules
     spikes = [spike.step for spike in view.spikes]
@@ -303,11 +296,11 @@ def _histogram_axes(axes: Axes, survey: Survey, module: str, axis: Axis) -> None
         axes.plot(at, _RAREST + 0.3, "X", color=RED, ms=7, clip_on=False, label=label)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(ncols=4, loc="lower right", bbox_to_anchor=(1.02, 0.95), handlelength=1.6, columnspacing=1)
-    limits = {f"{short}\n{axis.format.name}'s {words}": math.log2(limit) for short, words, limit in axis.limits}
+    limits = {f"{short}\n{words}": math.log2(limit) for short, words, limit in axis.limits}
     for exponent in limits.values():
         axes.axvline(exponent, color=INK, lw=0.8, ls=":")
     axes.set(xlim=(axis.left, axis.right), ylim=(_RAREST, 0.1))
-    axes.set_title(f"step {survey.step:,}")
+    axes.set_title(f"step {survey.step:,}, against {axis.format.name}")
     axes.set_xticks([0, *limits.values()], ["1", *limits])
     axes.set_yticks([-4, -2, 0], ["0.01%", "1%", "100%"])
 

@@ -192,3 +192,11 @@ def test_an_export_after_a_search_writes_its_fix(shell, capsys, tmp_path):
 
     shell.run_cell("%amp_fp32 3\n%amp_export p.json").raise_error()
     assert "leaves out some of the suggested fix" in capsys.readouterr().out
+
+
+def test_a_watched_cell_opens_on_its_first_failure_and_lists_the_rest(shell, capsys, monkeypatch):
+    monkeypatch.setattr("ampinspect.magics.kernel_shell", lambda: shell)
+    shell.run_cell("import torch; batches = batches * 15; STEPS = 60")
+    inspector = shell.run_cell_magic("amp_watch", "", LOOP.replace("backward()", "backward(); model.zero_grad()"))
+    assert inspector.diagnosis.step == 2
+    assert "The dashboard is on step 2. 14 other steps failed too: 6, 10, 14" in capsys.readouterr().out

@@ -16,6 +16,7 @@ import nbformat
 from playwright.sync_api import sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+SUPPORT = Path(__file__).parent
 COLAB_STACK = Path(sys.prefix, "colab")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 TIMEOUT_MS = 180_000
@@ -44,7 +45,7 @@ def _environment(home, overlay):
         "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
         "display_name": "Python",
         "language": "python",
-        "env": {"PYTHONPATH": os.pathsep.join(map(str, [*[overlay] * bool(overlay), Path(__file__).parent]))},
+        "env": {"PYTHONPATH": os.pathsep.join(map(str, filter(None, [overlay, SUPPORT, SUPPORT.parent.parent])))},
     }
     (kernel / "kernel.json").write_text(json.dumps(spec))
     names = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR"]
@@ -119,6 +120,10 @@ def command(page, name):
 def run_next_cell(page):
     page.wait_for_function(KERNEL_IDLE)
     command(page, "notebook:run-cell-and-select-next")
+
+
+def open_tab(dashboard, title):
+    dashboard.locator(".widget-tab li", has_text=title).first.click()
 
 
 def press(page, label):

@@ -34,6 +34,20 @@ class Page:
         return "".join(widget.value for widget in self.all(widgets.HTML))
 
 
+def highlighted(page):
+    return [button.description for button in page.all(widgets.Button) if button.button_style]
+
+
+def tick(page, module, value=True):
+    page.all(widgets.Text)[1].value = module
+    page.control(module).value = value
+
+
+def run(page, steps):
+    page.all(widgets.BoundedIntText)[0].value = steps
+    page.press("Run")
+
+
 def tags_in(html):
     parser, found = HTMLParser(), []
     parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))

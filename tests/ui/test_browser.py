@@ -5,7 +5,7 @@ import re
 import nbformat
 import pytest
 from helpers import need
-from lab import COLAB_STACK, KERNEL_IDLE, command, notebook_page, press, run_next_cell
+from lab import COLAB_STACK, KERNEL_IDLE, command, notebook_page, open_tab, press, run_next_cell
 from playwright.sync_api import expect
 
 START = """%load_ext ampinspect
@@ -34,6 +34,7 @@ RSQRT = 'second = inspect_case("rsqrt_backward_overflow", device="cpu"); second.
 CREEP = 'third = inspect_case("attention_logit_creep", device="cpu"); third.run(40); third'
 WATCHED = '%%amp_watch\nplain_loop.train(CASES["t5_ffn_overflow"])'
 FIXED = "%amp_fix --apply\n%amp_export watched.json"
+SILENT = 'from helpers import inspect_silent; inspect_silent("rope_angles_autocast")'
 TRAIN = """outcome = plain_loop.train(case, patch=lambda model: ampinspect.apply(model, "precision.json"))
 print("trained", len(outcome.losses), "steps, failure:", outcome.failure)"""
 CLIPPED = """box => [box, ...box.querySelectorAll('.widget-box, .widget-html-content, .amp-cells')]
@@ -66,6 +67,8 @@ def test_from_nan_to_an_applied_fix(overlay, tmp_path):
         expect(dashboard.locator("mark")).to_contain_text("return self.down(hidden)")
         assert dashboard.evaluate(CLIPPED) == []
 
+        open_tab(dashboard, "Modules")
+        assert dashboard.evaluate(CLIPPED) == []
         checkbox = dashboard.get_by_role("checkbox", name="blocks.2.ffn.down")
         checkbox.click()
         expect(verdict).to_contain_text("Step 13 is healthy in the replay")
@@ -98,6 +101,7 @@ def test_from_nan_to_an_applied_fix(overlay, tmp_path):
         expect(verdict).to_contain_text("Healthy through")
         step = re.search(r"step ([\d,]+)", verdict.inner_text())[1]
         expect(dashboard).to_contain_text(f"comes to overflowing at step {step}")
+        open_tab(dashboard, "Modules")
         checkbox.click()
         expect(dashboard).to_contain_text(f"Before: Step {step}:")
         expect(dashboard).to_contain_text(f"After: Step {step}:")
@@ -110,13 +114,17 @@ def test_the_panels_stay_true_in_everyday_use(overlay, tmp_path):
         verdict = dashboard.locator(".amp-banner").first
 
         def tick(name):
+            open_tab(dashboard, "Modules")
             dashboard.get_by_role("checkbox", name=f"blocks.2.ffn.{name}").click()
 
         def click(label, expected):
+            page.wait_for_timeout(400)  # or two in a row are a double click
             dashboard.get_by_role("button", name=label, exact=True).first.click()
             expect(dashboard).to_contain_text(expected)
 
         click("Run", "Step 13: fp16 overflow")
+        assert dashboard.evaluate(CLIPPED) == []
+        open_tab(dashboard, "Modules")
         assert dashboard.evaluate(CLIPPED) == []
         expect(dashboard.get_by_role("button", name="plot").first).to_be_in_viewport(ratio=1)
 
@@ -143,6 +151,7 @@ def test_the_panels_stay_true_in_everyday_use(overlay, tmp_path):
         tick("down")
         expect(verdict).to_contain_text("step 13 failed, and has not been tried again without the patch")
         expect(dashboard).not_to_contain_text("Nothing to fix")
+        open_tab(dashboard, "History")
         dashboard.get_by_role("combobox").last.select_option(index=1)
         expect(dashboard).to_contain_text("That was in fp16-mixed")
 
@@ -175,6 +184,64 @@ def test_the_panels_stay_true_in_everyday_use(overlay, tmp_path):
         expect(next_output(4)).to_contain_text("Wrote watched.json, with 1 module in fp32")
 
 
+def test_long_use_on_a_laptops_screen(overlay, tmp_path):
+    with notebook_page(tmp_path, [START, SILENT], overlay=overlay, width=1366, height=768) as page:
+        run_next_cell(page)
+        dashboard = page.locator(".amp.widget-vbox").first
+        verdict = dashboard.locator(".amp-banner").first
+        press(page, "Run")
+        expect(dashboard.get_by_text("First NaN or inf")).to_be_visible()
+        dashboard.evaluate("box => box.scrollIntoView({block: 'start'})")
+        expect(dashboard).to_be_in_viewport(ratio=0.999)
+
+        dashboard.get_by_role("button", name="Step", exact=True).dblclick(delay=30)
+        expect(verdict).to_contain_text("next step 14")
+        open_tab(dashboard, "Modules")
+
+        def tick(name, expected):
+            box = dashboard.get_by_role("checkbox", name=f"blocks.2.ffn.{name}")
+            place = box.bounding_box()
+            box.click()
+            expect(dashboard.get_by_text(expected)).to_be_in_viewport(ratio=1)
+            expect(dashboard.get_by_text("Measuring")).to_have_count(0)
+            expect(verdict).to_be_in_viewport(ratio=1)
+            assert box.bounding_box() == place
+
+        tick("up", "It still fails in the same place")
+        expect(verdict).to_contain_text("next step 14")
+        tick("down", "Kept blocks.2.ffn.down")
+        expect(verdict).to_contain_text("Step 13 is healthy in the replay")
+        press(page, "Export")
+        expect(dashboard).to_contain_text("Wrote precision.json")
+        tick("up", "Released blocks.2.ffn.up")
+        press(page, "Export")
+        expect(dashboard.get_by_text("backed up in precision.json.bak")).to_be_in_viewport()
+
+        dashboard.get_by_role("spinbutton").fill("1000000")
+        press(page, "Run")
+        tips = dashboard.locator(".amp-plots .amp-tip")
+        expect(tips.filter(has_text=re.compile(r"Step \d{3}: loss")).first).to_be_visible()
+        expect(dashboard).to_contain_text("of 1,000,000")
+        command(page, "notebook:interrupt-kernel")
+        expect(verdict).to_contain_text(re.compile(r"Step \d{3,} is healthy"))
+        expect(dashboard).to_contain_text("blocks.2.ffn.down (-0.34)")
+        failed = tips.filter(has_text="Step 13: loss NaN")
+        failed.hover()
+        assert failed.evaluate("tip => tip.matches(':hover')")
+        dashboard.get_by_role("combobox").last.select_option(index=1)
+        expect(dashboard.locator("#picked").first).to_be_attached()
+        expect(dashboard.get_by_text("Trained in fp16-mixed.")).to_be_visible()
+
+        page.locator(".jp-InputArea-editor").nth(1).click()
+        run_next_cell(page)
+        dashboard = page.locator(".amp.widget-vbox").nth(1)
+        dashboard.get_by_role("button", name="Audit").click()
+        for label in ("Find fix", "Keep these in fp32"):
+            dashboard.locator(".mod-primary", has_text=label).click()
+        expect(dashboard.locator(".mod-primary")).to_have_text("Export")
+        expect(dashboard.get_by_text("Verified on 20 steps")).to_be_visible()
+
+
 def test_a_saved_notebook_tells_the_story_without_its_kernel(overlay, tmp_path):
     with notebook_page(tmp_path, [START + "\n%amp_step 20", "display(_amp)"], overlay=overlay) as page:
 
@@ -191,6 +258,7 @@ def test_a_saved_notebook_tells_the_story_without_its_kernel(overlay, tmp_path):
         expect(live.last).to_contain_text("gradient norm")
         expect(saved).to_have_count(2)
         expect(page.locator(".amp-banner:visible", has_text="Step 13: fp16 overflow")).to_have_count(2)
+        open_tab(live.last, "Modules")
         live.last.get_by_role("checkbox", name="blocks.2.ffn.down").click()
         expect(saved).to_contain_text(["healthy in the replay"] * 2)
 

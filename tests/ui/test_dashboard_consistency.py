@@ -8,7 +8,7 @@ import ipywidgets as widgets
 import pytest
 import torch
 from helpers import CASES, JOBS, classify, healthy_job, inspect_case, overflowing_job
-from pages import Page, saved_outputs  # noqa: F401
+from pages import Page, highlighted, run, saved_outputs, tick  # noqa: F401
 from torch import nn
 
 import ampinspect
@@ -45,20 +45,6 @@ def verdict_in(html):
 def listed_step(html):
     found = re.search(r"comes to overflowing at step (\d+)", html)
     return found and int(found[1])
-
-
-def highlighted(page):
-    return [button.description for button in page.all(widgets.Button) if button.button_style]
-
-
-def tick(page, module, value=True):
-    page.all(widgets.Text)[1].value = module
-    page.control(module).value = value
-
-
-def run(page, steps):
-    page.all(widgets.BoundedIntText)[0].value = steps
-    page.press("Run")
 
 
 @pytest.fixture

@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.examine import examine
 from ..diagnose.wording import describe
@@ -67,6 +70,10 @@ def with_true_value(found: Survey, diagnosis: Diagnosis | None) -> Survey:
     return replace(found, rows=rows)
 
 
+def _in_order(bits: dict[str, float], modules: Sequence[str]) -> NDArray[np.float32]:
+    return np.array([bits.get(name, math.nan) for name in modules], np.float32)
+
+
 def survey_of(run: Run) -> Survey | None:
     """The survey of the last step, if there has been one."""
     if run.latest_survey is None and run.can_replay:
@@ -74,6 +81,9 @@ def survey_of(run: Run) -> Survey | None:
             found = survey(trials.first)
         if run.record and run.record.failed and run.replays_record and not run.stale:
             found = with_true_value(found, run.diagnosis)
+            if any(run.record is trained for trained in run.history.records[-1:]):  # its hooks saw mostly NaN
+                bits = {row.module: row.bits for row in found.rows}
+                run.monitor.drift.add(found.step, _in_order(bits, run.history.modules), failed=True)
         run.monitor.add_survey(found, run.outcome.stats if run.outcome and not run.stale else None)
         run.latest_survey = found
     return run.latest_survey

@@ -130,14 +130,8 @@ class Run:
             self._pin_batches()
 
     def earlier_failures(self) -> list[Replay]:
-        """Training's failures that a search must cure besides its first step. Run them inside `trials`.
-
-        They are in the current precision. Those without a state, or known to pass as the job is now, are left out.
-        """
-        start = self.diagnosis.step if self.diagnosis else self.next_step
-        failures = still_open(list(self.timeline.failures.values()), self.setting)
-        replays = [one.replay for one in failures if one.replay and (self.evaluation or one.step != start)]
-        return [replace(replay, under=self.job.recipe) for replay in sorted(replays, key=lambda one: one.step)]
+        """Training's failures that a search must cure besides its first step. Run them inside `trials`."""
+        return _earlier_failures(self)
 
     def keep_spike(self, replay: Replay) -> None:
         if self.job.room_on_device:
@@ -167,6 +161,14 @@ class Run:
 def _reader(run: Run, step: int) -> Callable[[int], Any]:
     """Reads the batches from this step's first on."""
     return lambda ahead: run.batches.read(run.position_of(step) + ahead)
+
+
+def _earlier_failures(run: Run) -> list[Replay]:
+    """In the current precision. Those without a state, or known to pass as the job is now, are left out."""
+    start = run.diagnosis.step if run.diagnosis else run.next_step
+    failures = still_open(list(run.timeline.failures.values()), run.setting)
+    replays = [one.replay for one in failures if one.replay and (run.evaluation or one.step != start)]
+    return [replace(replay, under=run.job.recipe) for replay in sorted(replays, key=lambda one: one.step)]
 
 
 def _repeating(batches: Sequence[Any], position: int) -> Any:

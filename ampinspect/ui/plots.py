@@ -153,7 +153,7 @@ def _course(bits: NDArray[np.float64]) -> NDArray[np.float64]:
     high = np.fmax.reduce(shown, initial=-math.inf)
     if low > high:
         return shown
-    return 0.75 * (shown - float(low + high) / 2) / max(float(high - low), 1)
+    return np.asarray(0.75 * (shown - (low + high) / 2) / max(high - low, 1))
 
 
 # %% ../../nbs/ui/03_plots.ipynb #drift-figure

@@ -42,6 +42,7 @@ class Run:
         self.job = job
         self.batches = batches
         self.first_step = first_step
+        self.first_precision = job.recipe.name
         if not job.isolation:
             find_references(job)
         state = (values for optimizer in job.optimizers for *_, values in optimizer_tensors(optimizer))
@@ -50,7 +51,6 @@ class Run:
         self.timeline = Timeline(state_size=copy_sizes(job)[0])
         self.states = StateStore(job, self.timeline, first_step, rewind)
         self.setting = Setting.of(job.recipe.name, patch_of(job))
-        self.first_precision = job.recipe.name
         self._go_to_start()
 
     def _go_to_start(self) -> None:
@@ -98,8 +98,7 @@ class Run:
         return self.record is not None and self._shown_with != self.setting
 
     def position_of(self, step: int) -> int:
-        """That of the step's first batch."""
-        return (step - self.first_step) * self.job.accumulate
+        return (step - self.first_step) * self.job.accumulate  # of the step's first batch
 
     def note_setting(self) -> None:
         """The precision or the patch has changed."""

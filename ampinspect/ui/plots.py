@@ -151,9 +151,8 @@ def _course(bits: NDArray[np.float64]) -> NDArray[np.float64]:
     shown = _comparable(bits)
     low = np.fmin.reduce(shown, initial=math.inf)
     high = np.fmax.reduce(shown, initial=-math.inf)
-    if low > high:
-        return shown
-    return np.asarray(0.75 * (shown - (low + high) / 2) / max(high - low, 1))
+    offsets: NDArray[np.float64] = 0.75 * (shown - (low + high) / 2) / max(high - low, 1) if low <= high else shown
+    return offsets
 
 
 # %% ../../nbs/ui/03_plots.ipynb #drift-figure

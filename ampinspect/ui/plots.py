@@ -143,7 +143,7 @@ def _colours(bits: NDArray[np.float64]) -> tuple[Colormap, Normalize, list[float
 def _comparable(bits: NDArray[np.float64]) -> NDArray[np.float64]:
     """One module's finite bits. If it ever ran in fp16, steps in a wide format are gaps, or they would flatten it."""
     limit = _WIDE if (bits < _WIDE).any() else math.inf
-    return np.where(np.isfinite(bits) & (bits < limit), bits, np.nan)
+    return np.asarray(np.where(np.isfinite(bits) & (bits < limit), bits, np.nan), np.float64)
 
 
 def _course(bits: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -194,7 +194,7 @@ def _runs_of_layers(lists: dict[str, list[int]]) -> dict[str, str]:
 
 
 # %% ../../nbs/ui/11_graphs.ipynb #model-graph
-_MOST_INCHES = "8,40"  # a wider picture is scaled down to the width of a cell
+_MOST_INCHES = "11,40"  # a wider picture is scaled down to the width of a cell
 
 
 def _own_ops(module: str, survey: Survey) -> list[HeadroomRow]:

@@ -143,7 +143,7 @@ def _colours(bits: NDArray[np.float64]) -> tuple[Colormap, Normalize, list[float
 def _comparable(bits: NDArray[np.float64]) -> NDArray[np.float64]:
     """One module's finite bits. If it ever ran in fp16, steps in a wide format are gaps, or they would flatten it."""
     limit = _WIDE if (bits < _WIDE).any() else math.inf
-    return np.asarray(np.where(np.isfinite(bits) & (bits < limit), bits, np.nan), np.float64)
+    return np.where(np.isfinite(bits) & (bits < limit), bits, np.nan)
 
 
 def _course(bits: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -161,7 +161,9 @@ _DRIFT_ROWS = 16
 
 def _table_of(drift: Drift) -> NDArray[np.float64]:
     """A row for each module."""
-    return np.array([column.bits for column in drift.columns], float).reshape(len(drift.columns), len(drift.modules)).T
+    shape = len(drift.columns), len(drift.modules)
+    table: NDArray[np.float64] = np.array([column.bits for column in drift.columns], float).reshape(shape).T
+    return table
 
 
 def _middles(drift: Drift) -> list[float]:

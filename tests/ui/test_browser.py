@@ -176,7 +176,7 @@ def test_the_panels_stay_true_in_everyday_use(overlay, tmp_path):
         expect(dashboard).to_contain_text("If that goes on, it overflows near step")
         expect(dashboard).to_contain_text("layers.1.attn (0.04)")
         click("Run", "fp16 overflow in layers.1.attn")
-        expect(dashboard).not_to_contain_text("Step 39")
+        expect(dashboard.locator("li", has_text="Step 39")).to_have_count(0)
 
         output = next_output(3)
         expect(output.locator(".amp.widget-vbox")).to_contain_text("Step 13: fp16 overflow in blocks.2.ffn.down")

@@ -181,7 +181,7 @@ def test_the_dashboard_leads_from_the_audit_to_the_export():
     for label in ("Audit", "Find fix", "Keep these in fp32"):
         assert page.control(label).button_style == "primary"
         page.press(label)
-        assert ("Rounding in pool" in page.html) == (label != "Keep these in fp32")
+        assert "Rounding in pool" in page.html and ("Earlier audit" in page.html) == (label == "Keep these in fp32")
     page.press("Export")
     assert "pool" in Path("precision.json").read_text()
 
@@ -196,7 +196,7 @@ def test_in_bf16_the_rounding_panel_comes_first_and_names_stay_text():
     inspector.run(5)
     inspector.audit(4)
     html = Page(inspector).html
-    assert html.index("<h3>Rounding") < html.index("<h3>Headroom") and "surviv" in html
+    assert html.index("<h3>Rounding") < html.index("Headroom") and "surviv" in html
     assert "&lt;script&gt;" in html and "script" not in dict(tags_in(html))
     inspector.precision = "fp16-mixed"
     inspector.step()

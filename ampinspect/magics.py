@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from ampinspect.inspector import Inspector
     from ampinspect.log_report import Log
     from ampinspect.watcher import Watcher
+from .errors import some_of
+from .text import count
 
-# %% ../nbs/11_magics.ipynb #parse-arguments
-_TEXT = {"precision", "checkpoint", "scaler", "device", "out", "on_failure"}  # where a bare word may be a string
 
-
+# %% ../nbs/11_magics.ipynb #words
 def _words(line: str) -> list[str]:
     literal = r"""("[^"]*"|'[^']*')|(?<![^\s=])(\{[^{}]*\}|\[[^][]*\])"""  # a dict or a list keeps its quotes
     lexer = shlex.shlex(re.sub(literal, lambda found: found[1] or shlex.quote(found[2]), line), posix=True)
@@ -40,6 +40,10 @@ def _words(line: str) -> list[str]:
         raise UsageError(f"{error} in {line!r}.") from None
 
 
+# %% ../nbs/11_magics.ipynb #value
+_TEXT = {"precision", "checkpoint", "scaler", "device", "out", "on_failure"}  # where a bare word may be a string
+
+
 def _value(name: str, word: str, variables: dict[str, Any], may_be_text: bool) -> Any:
     if may_be_text and word not in variables:
         return word
@@ -49,6 +53,7 @@ def _value(name: str, word: str, variables: dict[str, Any], may_be_text: bool) -
         raise UsageError(f"Cannot use {word!r} as {name}: {error}.{did_you_mean(word, variables)}") from None
 
 
+# %% ../nbs/11_magics.ipynb #parse-arguments
 def arguments_of(function: Callable[..., Any], magic: str, line: str, variables: dict[str, Any]) -> dict[str, Any]:
     """The function's arguments, from positional words, `name=value` and `--name value`."""
     names = inspect.signature(function).parameters
@@ -72,6 +77,23 @@ def arguments_of(function: Callable[..., Any], magic: str, line: str, variables:
     if any(needed and name not in given for name, needed in required.items()):
         raise UsageError(usage)
     return given
+
+
+# %% ../nbs/11_magics.ipynb #errors
+@contextlib.contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise UsageError(str(error)) from None
+
+
+def _parsed(magic: Any, line: str) -> Any:
+    """The arguments of a magic that declares them. Our own split takes the quotes off, which IPython's does not."""
+    try:
+        return magic.parser.parse_intermixed_args(_words(line))
+    except UsageError as error:
+        raise UsageError(f"{error}. Usage: {' '.join(magic.parser.format_usage().split()[1:])}") from None
 
 
 # %% ../nbs/11_magics.ipynb #watch-helpers
@@ -105,23 +127,15 @@ def _failed_step(watcher: "Watcher") -> "Inspector":
     return watcher.inspect()
 
 
+def _other_failed_steps(watcher: "Watcher", inspector: "Inspector") -> list[str]:
+    shown = inspector._session.run.first_step
+    others = [f"{record.step:,}" for record in watcher.history if record.failed and record.step != shown]
+    if not others:
+        return []
+    return [f"The dashboard is on step {shown:,}. {count(len(others), 'other step')} failed too: {some_of(others)}."]
+
+
 # %% ../nbs/11_magics.ipynb #magics-class
-@contextlib.contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise UsageError(str(error)) from None
-
-
-def _parsed(magic: Any, line: str) -> Any:
-    """The arguments of a magic that declares them. Our own split takes the quotes off, which IPython's does not."""
-    try:
-        return magic.parser.parse_intermixed_args(_words(line))
-    except UsageError as error:
-        raise UsageError(f"{error}. Usage: {' '.join(magic.parser.format_usage().split()[1:])}") from None
-
-
 class _Target:
     """The inspector that the magics act on."""
 
@@ -155,7 +169,7 @@ class _Target:
         if not (inspector and kernel_shell()):
             display(watcher)
             return None
-        notes = watcher._notes(besides=inspector.diagnosis)
+        notes = [*_other_failed_steps(watcher, inspector), *watcher._notes(besides=inspector.diagnosis)]
         if notes:
             print(*notes, sep="\n")
         return inspector
@@ -315,7 +329,7 @@ class AmpMagics(Magics):
     def amp_watch(self, line: str, cell: str) -> "Inspector | None":
         """Watch the training loop in this cell. The watcher is left in `amp_watcher`.
 
-        If a step fails, the result is a dashboard on a copy of that step, and the other magics act on it.
+        If a step fails, the result is a dashboard on a copy of the first that did, and the other magics act on it.
 
         Usage: %%amp_watch [MODEL] [OPTIMIZER] [SCALER] [NAME=VALUE ...]
 
@@ -327,6 +341,7 @@ class AmpMagics(Magics):
         shell: Any = self.shell
         with _one_line_errors():
             watcher = shell.user_ns["amp_watcher"] = watch(**arguments_of(watch, "%%amp_watch", line, shell.user_ns))
+        watcher._run.reporter.stays_at_first = True
         try:
             with _brief_failures(), watcher:
                 code = shell.transform_cell(cell)

@@ -31,7 +31,7 @@ from ..state.rng import RngState
 from ..state.saved_tensors import SavedTensors
 from .spikes import SpikeLog
 from .store import StateStore
-from .timeline import EVALUATION, Setting, Timeline
+from .timeline import EVALUATION, Setting, Timeline, still_open
 
 
 # %% ../../nbs/session/00_run.ipynb #run-class
@@ -42,6 +42,7 @@ class Run:
         self.job = job
         self.batches = batches
         self.first_step = first_step
+        self.first_precision = job.recipe.name
         if not job.isolation:
             find_references(job)
         state = (values for optimizer in job.optimizers for *_, values in optimizer_tensors(optimizer))
@@ -65,7 +66,7 @@ class Run:
         self.outcome: Outcome | None = None
         self.record: StepRecord | None = None
         self.diagnosis: Diagnosis | None = None
-        self.last_failure: Diagnosis | None = None  # it outlives its cure, for the static views
+        self.last_failure: Diagnosis | None = None  # of training or an evaluation; it outlives its cure
         self.latest_survey: Survey | None = None
 
     @property
@@ -97,8 +98,7 @@ class Run:
         return self.record is not None and self._shown_with != self.setting
 
     def position_of(self, step: int) -> int:
-        """That of the step's first batch."""
-        return (step - self.first_step) * self.job.accumulate
+        return (step - self.first_step) * self.job.accumulate  # of the step's first batch
 
     def note_setting(self) -> None:
         """The precision or the patch has changed."""
@@ -109,21 +109,28 @@ class Run:
     def show(
         self, record: StepRecord, outcome: Outcome, diagnosis: Diagnosis | None, evaluation: Evaluation | None = None
     ) -> None:
+        if evaluation and evaluation is not self.evaluation:
+            self.last_failure = diagnosis or self.last_failure
         self.record = record
         self.outcome = outcome
         self.diagnosis = diagnosis
         self.evaluation = evaluation
-        self.last_failure = diagnosis or self.last_failure
         self.latest_survey = None
         self._shown_with = self.setting
         if evaluation and diagnosis:
             self.timeline.failed_with.setdefault(self.setting, EVALUATION)
 
     def add_result(self, replay: Replay, diagnosis: Diagnosis | None) -> None:
-        """Tell the timeline how a step went, and keep the batches of the failures that it can replay."""
+        """Tell the timeline how a step went in training, and keep the batches of the failures that it can replay."""
         self.timeline.add_result(replay.step, self.setting, diagnosis, replay if self.job.room_on_device else None)
         if diagnosis:
+            self.last_failure = diagnosis
+            self.monitor.drift.add_failure(diagnosis)
             self._pin_batches()
+
+    def earlier_failures(self) -> list[Replay]:
+        """Training's failures that a search must cure besides its first step. Run them inside `trials`."""
+        return _earlier_failures(self)
 
     def keep_spike(self, replay: Replay) -> None:
         if self.job.room_on_device:
@@ -153,6 +160,14 @@ class Run:
 def _reader(run: Run, step: int) -> Callable[[int], Any]:
     """Reads the batches from this step's first on."""
     return lambda ahead: run.batches.read(run.position_of(step) + ahead)
+
+
+def _earlier_failures(run: Run) -> list[Replay]:
+    """In the current precision. Those without a state, or known to pass as the job is now, are left out."""
+    start = run.diagnosis.step if run.diagnosis else run.next_step
+    failures = still_open(list(run.timeline.failures.values()), run.setting)
+    replays = [one.replay for one in failures if one.replay and (run.evaluation or one.step != start)]
+    return [replace(replay, under=run.job.recipe) for replay in sorted(replays, key=lambda one: one.step)]
 
 
 def _repeating(batches: Sequence[Any], position: int) -> Any:

@@ -17,7 +17,7 @@ class Page:
 
     def all(self, kind, widget=None):
         widget = widget or self.root
-        if widget.layout.display == "none":
+        if widget.layout.display == "none" or widget.layout.visibility == "hidden":
             return []
         return [widget] * isinstance(widget, kind) + [
             w for c in getattr(widget, "children", ()) for w in self.all(kind, c)
@@ -32,6 +32,20 @@ class Page:
     @property
     def html(self):
         return "".join(widget.value for widget in self.all(widgets.HTML))
+
+
+def highlighted(page):
+    return [button.description for button in page.all(widgets.Button) if button.button_style]
+
+
+def tick(page, module, value=True):
+    page.all(widgets.Text)[1].value = module
+    page.control(module).value = value
+
+
+def run(page, steps):
+    page.all(widgets.BoundedIntText)[0].value = steps
+    page.press("Run")
 
 
 def tags_in(html):

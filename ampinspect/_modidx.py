@@ -4936,7 +4936,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'ampinspect.ui.report._command': ('ui/report.html#_command', 'ampinspect/ui/report.py'),
                                       'ampinspect.ui.report._how_to_apply': ('ui/report.html#_how_to_apply', 'ampinspect/ui/report.py'),
                                       'ampinspect.ui.report._page': ('ui/report.html#_page', 'ampinspect/ui/report.py'),
-                                      'ampinspect.ui.report._table': ('ui/report.html#_table', 'ampinspect/ui/report.py'),
                                       'ampinspect.ui.report.failure_page': ('ui/report.html#failure_page', 'ampinspect/ui/report.py'),
                                       'ampinspect.ui.report.report_page': ('ui/report.html#report_page', 'ampinspect/ui/report.py'),
                                       'ampinspect.ui.report.static_view': ('ui/report.html#static_view', 'ampinspect/ui/report.py')},

@@ -200,8 +200,8 @@ def _safer_recipes(recipe: Recipe, has_rounding: bool) -> list[Recipe]:
     return [RECIPES[name] for name in names if name in RECIPES]
 
 
-def _by_precision(trials: Trials, patch: Patch, left: Audit, tick: Tick) -> str:
-    """What to do about the findings that no patch has cured."""
+def _by_precision(trials: Trials, patch: Patch, left: Audit, tick: Tick) -> tuple[str | None, str]:
+    """The precision that cures the findings that no patch has, if there is one, and what to do about them."""
     recipe = trials.first.recipe
     worst = left.findings[0]
     has_rounding = worst.kind != "lost_update"
@@ -215,10 +215,11 @@ def _by_precision(trials: Trials, patch: Patch, left: Audit, tick: Tick) -> str:
                 after = f"the audit finds nothing, and the gradient's error is at most {percent(error)}"
                 after = after if has_rounding else f"no update is lost, where {percent(worst.surviving)} survived"
                 tried = f"tried for {count(left.steps, 'step')}"
-                return f'No patch cures {what}, but precision = "{other.name}" does: {after} ({tried}).'
+                return other.name, f'No patch cures {what}, but precision = "{other.name}" does: {after} ({tried}).'
     if has_rounding:
-        return f"None of the patches tried cured {what}. If the code casts to a half dtype by name, remove that cast."
-    return f"No patch or precision cures {what}. Hold that tensor in fp32 yourself."
+        by_hand = "If the code casts to a half dtype by name, remove that cast."
+        return None, f"None of the patches tried cured {what}. {by_hand}"
+    return None, f"No patch or precision cures {what}. Hold that tensor in fp32 yourself."
 
 
 # %% ../../nbs/fix/04_rounding.ipynb #cure-function
@@ -251,8 +252,11 @@ def cure(trials: Trials, found: Audit, tick: Tick) -> Fix:
         notes += _saved_updates(found, again, added)
         patch |= added
         found = again
-    notes.append(_by_precision(trials, patch, found, tick) if found.findings else "")
+    precision, advice = _by_precision(trials, patch, found, tick) if found.findings else (None, "")
+    notes.append(advice)
     if patch == given:
-        return Fix((), 0, notes[-1]) if found.findings else Fix((), steps, f"Nothing to fix.\n{found}")
+        return (
+            Fix((), 0, advice, _precision=precision) if found.findings else Fix((), steps, f"Nothing to fix.\n{found}")
+        )
     notes.append("" if found.findings else "With the patch, the audit finds nothing.")
     return fix_of(trials.first, patch, steps, notes)[0]

@@ -55,6 +55,7 @@ class Fix(Readable):
     _notes: str | None = None  # the advice without the calls to make next
     lines: tuple[str, ...] = ()
     _patch: Patch = field(default_factory=Patch, compare=False)
+    _precision: str | None = None  # that was seen to cure what no patch does
 
     def __str__(self) -> str:
         members = self._members()

@@ -57,6 +57,8 @@ def bits_text(bits: float | None) -> str:
         return "-"
     if math.isinf(bits):
         return "all 0" if bits > 0 else "none"
+    if -0.01 < bits < 0:  # it does overflow, so it must not round to zero
+        return "-0.01"
     return f"{min(bits, 0.99):.2f}" if abs(bits) < 1 else f"{bits:.1f}"
 
 

@@ -38,7 +38,7 @@ from .ranges import Meter, Readings
 
 if TYPE_CHECKING:
     import pandas as pd
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 from ..torch_internals import node_number
@@ -267,8 +267,13 @@ MAX_HEADROOM_STEPS = 256
 Entry = TypeVar("Entry")
 
 
-def _thinned(entries: list[Entry], limit: int) -> list[Entry]:
-    return entries if len(entries) <= limit else entries[: limit // 2 : 2] + entries[limit // 2 :]
+def _thinned(entries: list[Entry], limit: int, matters: Callable[[Entry], bool] = lambda _: False) -> list[Entry]:
+    if len(entries) <= limit:
+        return entries
+    older = entries[: limit // 2]
+    wanted = [position for position, entry in enumerate(older) if matters(entry)][: limit // 8]
+    kept = sorted({*range(0, len(older), 2), *wanted})
+    return [older[position] for position in kept] + entries[limit // 2 :]
 
 
 class History:
@@ -294,7 +299,7 @@ class History:
             bits = np.array([stats.bits.get(name, math.nan) for name in self.modules], np.float32)
             self.headroom.append((record.step, bits))
             self.tightest_ops = {module: op for module, (op, _) in stats.tightest_ops.items()}
-        self.records = _thinned(self.records, MAX_RECORDS)
+        self.records = _thinned(self.records, MAX_RECORDS, lambda one: one.failed)
         self.headroom = _thinned(self.headroom, MAX_HEADROOM_STEPS)
 
     def mark_overflow(self, module: str) -> None:

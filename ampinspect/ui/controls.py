@@ -58,7 +58,7 @@ def failure_to_retry(view: View) -> PastFailure | None:
 
 def precision_to_try(view: View) -> str | None:
     """The one that a search has found to cure what no patch cures."""
-    return getattr(view.open_fix, "_precision", None)
+    return view.open_fix._precision if view.open_fix else None
 
 
 def in_a_script(recipe: Recipe) -> str:

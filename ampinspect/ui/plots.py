@@ -19,7 +19,7 @@ from ..errors import UsageError, did_you_mean
 from ..health.drift import Drift
 from ..health.headroom import ScaleWindow, Survey, bits_text
 from ..measure.histograms import EXPONENTS
-from ..measure.hooks import History, Kind, StepRecord
+from ..measure.hooks import Kind, StepRecord
 from ..patch.rules import is_within
 from ..session.view import View
 from ..text import module_label, number
@@ -229,9 +229,8 @@ def _heat_axes(axes: Axes, legend: Axes, drift: Drift, chosen: Sequence[int], bi
     axes.set_title("a falling line: growing values" + ("   (x: overflow or origin)" if crosses else ""), loc="right")
 
 
-def drift_figure(run: Drift | History, order: Sequence[str], picked: Sequence[int] = ()) -> Plot:
+def drift_figure(drift: Drift, order: Sequence[str], picked: Sequence[int] = ()) -> Plot:
     """The headroom of the tightest modules over the steps."""
-    drift = Drift.of(run) if isinstance(run, History) else run
     position = {name: i for i, name in enumerate(order)}
     bits = _table_of(drift)
     chosen = _tightest_distinct(drift, bits)

@@ -22,36 +22,27 @@ from ..diagnose.wording import offering
 from ..disk import sealed
 from ..fix.suggest import Fix, without_next_call
 from ..measure.hooks import History
-from ..numerics.scalers import LOWEST_USABLE_SCALE
 from ..patch.config import CONFIG_NAME
 from ..patch.edits import DIFF_NAME, apply_command
 from ..session.view import View, verdict
-from ..text import module_label, prose_html, shared_path, shared_text
+from ..text import prose_html, shared_path, shared_text
 from . import panels
 from .kernel import after_this_cell, kernel_shell, new_output
-from .module_rows import ModuleLine, header_cells, legend, module_lines, row_cells
+from .module_rows import legend, module_lines, module_table
 
 # %% ../../nbs/ui/06_report.ipynb #module-table
 _ROWS_IN_VIEW = 8
 _ROWS_IN_REPORT = 15
 
 
-def _table(lines: list[ModuleLine]) -> str:
-    rows = [f'<div class="amp-row"><div class="amp-name amp-head">module (☑ in fp32)</div>{header_cells()}</div>']
-    for line in lines:
-        name = f'<div class="amp-name">{"☑" if line.kept else "☐"} {escape(module_label(line.name))}</div>'
-        rows.append(f'<div class="amp-row{" amp-origin" * line.is_origin}">{name} {row_cells(line)}</div>')
-    return "".join(rows)
-
-
 def _body(view: View, portable: bool) -> str:
     lines = module_lines(view)
     shown = lines[: _ROWS_IN_VIEW if portable else _ROWS_IN_REPORT]
     which = f"{panels.headroom_title(view)}: the tightest {len(shown)} of {len(view.history.modules):,}"
-    modules = f"<h3>Headroom <small>{which}</small></h3>{_table(shown)}"
+    modules = f"<h3>Headroom <small>{which}</small></h3>{module_table(shown)}"
     modules += legend(shown if portable else lines, pinned=True) + panels.glance_note(view)
     if not portable:
-        everything = _table(module_lines(view, tightest_first=False))
+        everything = module_table(module_lines(view, tightest_first=False))
         modules += f"<details><summary>All modules, in execution order</summary>{everything}</details>"
         modules += panels.module_panel(view, lines[0].name)
     findings = panels.first_nan_panel(view, portable) + panels.earlier_failure_panel(view, portable)
@@ -109,8 +100,6 @@ def failure_page(
     failures: Sequence[Diagnosis], history: History, fix: Fix | None = None, launch: Launch | None = None
 ) -> str:
     """What a watcher has found, as a whole HTML document. It takes no model."""
-    from ampinspect.ui.pictures import picture
-    from ampinspect.ui.plots import drift_figure, loss_scale_figure
 
     search = (
         "See the verified fix." if fix else "On Inspector.from_capture, suggest_fix() finds the {} to keep in fp32."
@@ -121,16 +110,7 @@ def failure_page(
         ran = f"<p>What was run: <code>{escape(_command(launch.arguments))}</code></p>"
         applying = f"<h3>How to apply it</h3>{_how_to_apply(fix, launch)}" if fix else ""
         body = f"{ran}{body}{applying}<h3>For a bug report</h3><div>{escape(launch.about_repro)}</div>"
-    records = history.records
-    if records:
-        scaled = any(record.scale != 1 for record in records)
-        figure = loss_scale_figure(records, LOWEST_USABLE_SCALE if scaled else None, None)
-        course = picture(figure, "Loss scale, loss and gradient norm by step", False)
-        plots = f"<div><h3>Loss{' scale' * scaled}</h3>{course}</div>"
-        if history.headroom:
-            drift = picture(drift_figure(history, history.modules), "Headroom of the tightest modules by step", False)
-            plots += f'<div class="amp-wide"><h3>Drift <small>of the tightest modules</small></h3>{drift}</div>'
-        body += f'<div class="amp-columns">{plots}</div>'
+    body += panels.watched_history_panel(history, failures)
     return _page(headline(failures[0]), body, "run" if launch else "report")
 
 

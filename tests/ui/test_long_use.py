@@ -18,10 +18,12 @@ from ampinspect import Inspector
 from ampinspect.diagnose.diagnosis import Diagnosis
 from ampinspect.health.headroom import bits_text
 from ampinspect.health.monitor import Monitor
+from ampinspect.measure.hooks import History, StepRecord
 from ampinspect.session.view import health, measured_view, verdict, view_of
 from ampinspect.ui import controls, panels
 from ampinspect.ui.module_rows import module_lines, module_table
 from ampinspect.ui.page import Tab
+from ampinspect.ui.report import failure_page
 
 DOWN = "blocks.2.ffn.down"
 
@@ -241,8 +243,8 @@ def test_an_audit_and_its_fix_are_remembered():
 def test_findings_that_no_patch_cures_end_in_a_change_to_the_script(tmp_path):
     page = Page(inspector := inspect_silent("norm_gains_never_move"))
     inspector.audit(5), inspector.suggest_fix(5), run(page, 2)
-    assert "bf16-master" in page.html and not {"Run", "Audit", "Find fix"} & set(highlighted(page))
-    page.all(widgets.Dropdown)[0].value = "bf16-master"
+    assert highlighted(page) == ["Switch to bf16-master"]
+    page.press("Switch to bf16-master")
     assert highlighted(page) == [] and "In your script, let the optimizer update fp32 copies" in page.html
     page.press("Export")
     assert "no file was written" in page.html and list(tmp_path.iterdir()) == []
@@ -275,7 +277,7 @@ def test_the_plots_of_a_watched_run_reach_a_failure_that_has_no_record(figures):
     inspector = Inspector(**healthy_job())
     inspector.run(3)
     failure = Diagnosis(40, "overflow", "forward", "4", magnitude=131_008.0)
-    panels.watched_history_panel(inspector._session.run.history, [failure])
+    failure_page([failure], inspector._session.run.history)
     course, drift = figures
     assert course.axes[1].get_xlim()[1] > 40 and "step 40 failed" in course.axes[1].get_title("left")
     assert drift_labels(drift)["4"] == "-1.0" and list(drift.axes[0].lines[-1].get_xdata()) == [40]
@@ -317,7 +319,7 @@ def test_a_bf16_run_has_its_own_axis_and_one_bad_row():
 def test_the_table_needs_no_style_sheet():
     inspector = two_overflows()
     inspector.run(2)
-    table = module_table(module_lines(measured_view(inspector._session)))
+    table = re.search("<table.*</table>", inspector._repr_html_())[0]
     rows = [[tag for tag, _ in tags_in(row) if tag in ("td", "th")] for row in table.split("</tr>")[:-1]]
     assert rows[:3] == [["th"] * 7, ["td"] * 7, ["td"] * 7] and "✖ origin" in table
 
@@ -330,3 +332,15 @@ def test_the_graph_tells_an_overflow_from_a_nan_that_is_passed_on():
     inspector.step()
     styles = dict(re.findall(r'label="(\d).*style=(\w+)', inspector.plot("graph").source))
     assert styles == {"0": "filled", "1": "dashed", "2": "filled"}
+
+
+def test_thinning_keeps_the_records_of_failed_steps(monkeypatch):
+    monkeypatch.setattr("ampinspect.measure.hooks.MAX_RECORDS", 40)
+    history = History([])
+    for step in range(1000):
+        history.add(StepRecord(step, 1.0, 1.0, False, 1.0, failed=step in (13, 14, 501)))
+    assert len(history.records) <= 40 and [one.step for one in history.records if one.failed] == [13, 14, 501]
+
+
+def test_a_value_that_only_just_overflows_has_bits_below_zero():
+    assert [bits_text(bits) for bits in (-0.0004, 0.0004)] == ["-0.01", "0.00"]

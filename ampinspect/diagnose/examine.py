@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..errors import is_out_of_memory
+from ..measure.hooks import Detail
 from ..nested import map_tensors
 from ..numerics.formats import FORMATS, FP32, HALF_DTYPES
 from ..numerics.op_facts import Ops
@@ -330,6 +331,8 @@ def explain(replay: Replay, outcome: Outcome) -> Failure | None:
 
 # %% ../../nbs/diagnose/01_examine.ipynb #examine-function
 def _first_seen(outcome: Outcome) -> Place:
+    if outcome.symptom is Symptom.GRADIENTS and outcome.stats.detail < Detail.FULL and not outcome.stats.non_finite:
+        return Place("backward")
     kind, module = next((seen for seen in outcome.stats.non_finite if seen[0] != "weight"), ("activation", None))
     if kind == "gradient":
         return Place("backward", module) if outcome.loss_finite else Place("forward")

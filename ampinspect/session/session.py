@@ -39,6 +39,7 @@ from ..replay.state import copy_sizes, what_a_search_needs
 from ..state.rng import RngState
 from ..text import count, module_label
 from .borrowing import Loan, leaving_the_rest
+from .detail import ending_in_full
 from .exporting import Export, export_patch, to_export
 from .looking import evaluate, replay_step, survey_of
 from .run import Run
@@ -290,9 +291,9 @@ class Session:
 
     @_action
     def run_until_failure(self, steps: int) -> Diagnosis | None:
-        with self.progress("Training", steps) as tick:
-            for _ in range(steps):
-                record = train_step(self.run, hold_failure=True)
+        with self.progress("Training", steps) as tick, ending_in_full(self.run):
+            for done in range(1, steps + 1):
+                record = train_step(self.run, hold_failure=True, is_shown=done == steps)
                 tick(f"loss {record.loss:.4g}")
                 if self.diagnosis:
                     return self.diagnosis

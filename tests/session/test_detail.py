@@ -218,3 +218,18 @@ def test_the_norm_of_many_short_gradients():
     assert record.grad_norm == pytest.approx(
         torch.cat([one.grad.flatten() for one in model.parameters()]).norm().item()
     )
+
+
+def test_run_measures_only_its_first_and_last_step():
+    inspector = Inspector(**healthy_job(precision="fp32"))
+    inspector.run(6)
+    run = inspector._session.run
+    assert [step for step, _ in run.history.headroom] == [0, 5] and run.outcome.stats.detail is Detail.FULL
+
+
+def test_gradients_that_fail_once_in_an_unmeasured_step_are_a_failure_in_backward():
+    calls = itertools.count()
+    job = healthy_job(precision="fp32")
+    job["model"][0].weight.register_hook(lambda gradient: gradient * (math.nan if next(calls) == 2 else 1))
+    found = Inspector(**job).run(5)
+    assert (found.step, found.cause, found.phase) == (2, None, "backward")

@@ -18,7 +18,7 @@ from ampinspect.cli import main
 from ampinspect.session.view import verdict, view_of
 from ampinspect.spikes.rule import Jumps
 from ampinspect.ui.plots import history_figures
-from ampinspect.ui.timeline import can_replay, step_panel
+from ampinspect.ui.timeline import step_panel
 from ampinspect.watching import budget
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
@@ -149,7 +149,7 @@ def test_the_dashboard_marks_a_spike_and_can_replay_it():
         inspector.run(SPIKE + 5)
         view = view_of(inspector._session)
         assert f"spiked at step {SPIKE}" in verdict(view)
-        assert can_replay(view, SPIKE) and "precision" in step_panel(view, SPIKE)
+        assert view.can_replay(SPIKE) and "precision" in step_panel(view, SPIKE)
         loss_axes = history_figures(view)[0].axes[0]
         assert [SPIKE, SPIKE] in [list(line.get_xdata()) for line in loss_axes.lines]
 

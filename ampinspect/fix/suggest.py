@@ -20,7 +20,7 @@ from ..errors import ErrorKind, Raised, some_of
 from ..health.monitor import NumericWarning
 from ..numerics.formats import BF16_TRADE, FORMATS
 from ..patch.edits import edit_html, edit_text
-from ..patch.rules import Patch, members_text
+from ..patch.rules import Patch, is_within, members_text
 from ..replay.casting import patch_of, use_patch
 from ..replay.replays import Reference, Replay
 from ..replay.sources import ANY_ERROR
@@ -303,7 +303,9 @@ def _cover_forecasts(search: Search, own: list[Trial], forecast: Mapping[str, st
     """Add each module that is heading for an overflow, if the trials still pass with it."""
     model = search.trials.first.job.model
     for name, reason in forecast.items():
-        is_new = name in dict(model.named_modules()) and search.patch.covering(name) is None
+        treated = [*search.patch.modules, *(node.place.module or "" for node in search.first_guilty)]
+        is_treated = search.patch.covering(name) is not None or any(is_within(other, name) for other in treated)
+        is_new = name in dict(model.named_modules()) and not is_treated
         if is_new and not is_whole_model(model, [*search.patch.modules, name]):
             before = search.added
             search.added |= Patch.of({name: reason})

@@ -22,7 +22,7 @@ from ..errors import UsageError, is_out_of_memory, log
 from ..fix.compare import Comparison, compare
 from ..fix.editing import with_edits
 from ..fix.rounding import cure
-from ..fix.suggest import Fix, suggest_fix
+from ..fix.suggest import Fix, forecast_of, suggest_fix
 from ..health.audit import Audit, ModuleRounding, audit, rounding_by_module
 from ..health.headroom import ScaleWindow, Survey, survey
 from ..health.monitor import NumericWarning, gravest_first
@@ -315,9 +315,9 @@ class Session:
     def keep(self, patterns: Iterable[object]) -> None:
         """Add modules and statements to the patch, each with the best reason that we have measured."""
         reasons = {name: _reason(name, self.fix, self.audit, self.diagnosis) for name in self._selected(patterns)}
-        patch = Patch.of(reasons) | self.patch
+        patch = Patch.of(reasons | dict(self.patch.rules))  # a line keeps its old reason, and gets its newest edit
         if not all(one.edit for one in patch.lines if one not in self.patch.lines):
-            with self._trials() as trials:
+            with contextlib.suppress(Exception), self._trials() as trials:  # if the step cannot run, it stays a block
                 patch = with_edits(trials.first, patch)
         self._use_patch(patch)
 
@@ -344,7 +344,9 @@ class Session:
         with self.progress("Trying patches", None) as tick, self._trials() as trials:
             start = None if self.run.evaluation else self.run.states.start
             note = self.diagnosis and self.diagnosis._besides
-            fix = suggest_fix(trials, self._at_most(steps), tick, start, note or "")
+            also = [] if self.run.evaluation else self.run.earlier_failures()
+            forecast = forecast_of(self.run.monitor.warnings) if self.job.recipe.dtype == torch.float16 else {}
+            fix = suggest_fix(trials, self._at_most(steps), tick, start, note or "", also, forecast)
         if fix.verified_steps and not fix._patch:
             fix = _with_what_is_left(fix, self.run, self.one_step_only)
         self.fix = fix
@@ -402,10 +404,11 @@ class Session:
 
     def _selected(self, patterns: Iterable[object]) -> list[Selector]:
         flat = [item for one in patterns for item in (one if isinstance(one, list | tuple | set) else [one])]
-        return select(self.job.model, flat, known=[*self.patch.lines, *(self.fix._patch.lines if self.fix else ())])
+        return select(self.job.model, flat, known=[*(self.fix._patch.lines if self.fix else ()), *self.patch.lines])
 
     def _use_patch(self, patch: Patch) -> None:
-        if dict(patch.rules) != dict(self.patch.rules):
+        edits = [{line: line.edit for line in one.lines} for one in (patch, self.patch)]
+        if dict(patch.rules) != dict(self.patch.rules) or edits[0] != edits[1]:
             use_patch(self.job, patch)
             self.run.note_setting()
 

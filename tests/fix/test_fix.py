@@ -183,3 +183,31 @@ def test_grouped_experts_count_as_matmul_work():
     inspector = Inspector(model, [dict(input_ids=tokens, labels=tokens)], precision="fp16-true")
     fix = inspector.suggest_fix(1)
     assert fix.modules == (experts,) and 0.5 < fix.matmul_share < 0.8
+
+
+def test_every_failure_that_was_seen_is_covered():
+    model = Sum(1000, 1000, 1)
+    model.branches[0].weight.data[:, 2:] = 0
+    model.branches[1].weight.data[:, :2] = 0
+    labels = torch.zeros(1).long()
+    rows = [[100.0, 1, 1, 1], [1.0, 2, 3, 4], [1.0, 1, 1, 100]]
+    inspector = Inspector(model, [(torch.tensor([row]), labels) for row in rows], classify, init_scale=1)
+    assert [inspector.step().failed for _ in rows] == [True, False, True]
+    fix = inspector.suggest_fix(1)
+    assert fix.modules == ("branches.0", "branches.1") and "also cures the failure at step 0" in fix.advice
+
+
+def test_an_earlier_failure_that_no_patch_cures_is_named():
+    inspector = inspector_for(Sum(1000, 1), sizes=(torch.nan, 100))
+    assert inspector.step().failed and inspector.step().failed
+    fix = inspector.suggest_fix(1)
+    assert fix.modules == ("branches.0",) and "does not cure the failure at step 0" in fix.advice
+
+
+def test_a_module_that_is_forecast_to_overflow_is_covered():
+    inspector = inspect_case("wav2vec_conv_drift")
+    assert inspector.run(15) is None
+    fix = inspector.suggest_fix(2)
+    assert fix.modules == ("front_end.convs.3",) and fix.reasons["front_end.convs.3"].startswith("forecast")
+    inspector.keep_fp32(*fix.modules)
+    assert inspector.run(40) is None

@@ -88,7 +88,7 @@ def reason_for(member: Selector, guilty: list[Node], step: int) -> str:
     if node.origin.kind != "overflow":
         return f"{subject} failed at step {step:,} on a value that was rounded to half precision"
     size = None if node.scaled else node.origin.magnitude
-    about = f" (about {number(float(f'{size:.3g}'))})" if size else ""
+    about = f" (true value {number(size)})" if size else ""
     return f"{subject} overflowed {name} at step {step:,}{about}"
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from ..diagnose.advice import advice, advice_by_hand
+from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.examine import explain, pass_on_unless_numeric
 from ..diagnose.failure import Remedy
 from ..diagnose.judging import Tick, Trials
@@ -20,7 +21,8 @@ from ..errors import ErrorKind, Raised, some_of
 from ..health.monitor import NumericWarning
 from ..numerics.formats import BF16_TRADE, FORMATS
 from ..patch.edits import edit_html, edit_text
-from ..patch.rules import Patch, is_within, members_text
+from ..patch.rules import Patch, Selector, is_within, members_text
+from ..patch.statements import editable_at
 from ..replay.casting import patch_of, use_patch
 from ..replay.replays import Reference, Replay
 from ..replay.sources import ANY_ERROR
@@ -30,10 +32,11 @@ from ..state.rng import RngState
 from ..text import Readable, count, number, percent, prose_html
 from ..trace.blame import Node
 from ..trace.calls import Call
-from ..trace.ops import Place
+from ..trace.ops import Place, op_label
 from ..trace.tracer import Tracer
 from .candidates import CallStacks, is_whole_model, weight_share
 from .compare import bf16_counterpart
+from .editing import rules_for
 from .search import Search, Stop, Trial
 
 
@@ -230,7 +233,7 @@ _CUT_SHORT = "The recording ends at the exception, so the rest of the step has n
 def _verified_fix(search: Search, steps: int, seeds: int, start: Replay | None, caveat: str) -> Fix:
     first = search.trials.first
     patch = search.patch
-    if not search.first_guilty:  # only a forecast has asked for it
+    if not search.first_guilty:  # only a suspect has asked for it
         return replace(fix_of(first, patch, steps, [caveat])[0], verified_seeds=seeds)
     origin = search.first_guilty[-1]
     end = Replay(TrainingState(first.job), first.batches, first.step + steps)  # the last trial has just ended here
@@ -299,21 +302,43 @@ def _cover_others(search: Search, own: list[Trial], others: Sequence[Replay]) ->
     return " ".join(said)
 
 
-def _cover_forecasts(search: Search, own: list[Trial], forecast: Mapping[str, str]) -> None:
-    """Add each module that is heading for an overflow, if the trials still pass with it."""
-    model = search.trials.first.job.model
-    for name, reason in forecast.items():
-        treated = [*search.patch.modules, *(node.place.module or "" for node in search.first_guilty)]
-        is_treated = search.patch.covering(name) is not None or any(is_within(other, name) for other in treated)
-        is_new = name in dict(model.named_modules()) and not is_treated
-        if is_new and not is_whole_model(model, [*search.patch.modules, name]):
-            before = search.added
-            search.added |= Patch.of({name: reason})
-            if search.settle(own):
-                search.added = before
+def _is_treated(search: Search, member: Selector) -> bool:
+    if not isinstance(member, str):
+        return member in search.patch.lines
+    treated = [*search.patch.modules, *(node.place.module or "" for node in search.first_guilty)]
+    return search.patch.covering(member) is not None or any(is_within(other, member) for other in treated)
 
 
-def forecast_of(warnings: Iterable[NumericWarning]) -> dict[str, str]:
+def _can_be_added(search: Search, member: Selector) -> bool:
+    first = search.trials.first
+    model = first.job.model
+    if isinstance(member, str):
+        return member in dict(model.named_modules()) and not is_whole_model(model, [*search.patch.modules, member])
+    return not CallStacks(first).runs_the_model(search.patch | Patch.of({member: ""}))
+
+
+def _cover_suspects(search: Search, own: list[Trial], suspects: Mapping[Selector, str]) -> None:
+    """Add what is known to overflow in steps that cannot be replayed, if the trials still pass with it."""
+    for member, reason in suspects.items():
+        if _is_treated(search, member) or not _can_be_added(search, member):
+            continue
+        before = search.added
+        search.added |= rules_for(search.trials.first, search.patch, [member], reason) or Patch()
+        if search.settle(own):
+            search.added = before
+
+
+def traced_overflows(failures: Iterable[Diagnosis]) -> dict[Selector, str]:
+    """The modules and statements in which only the live trace has seen an overflow, with the reasons."""
+    found: dict[Selector, str] = {}
+    for one in failures:
+        member = one.module or editable_at(one.file, one.line)
+        if member and one.cause == "overflow" and one.phase == "forward" and one.fp32_fixes is None:
+            found[member] = f"{op_label(one.op)} overflowed in a step that was traced, and not replayed"
+    return found
+
+
+def forecast_of(warnings: Iterable[NumericWarning]) -> dict[Selector, str]:
     """The modules that these warnings expect to overflow, with the reasons."""
     shrinking = [one for one in warnings if one.kind == "shrinking_headroom"]
     return {one.module: f"forecast at step {one.step:,}: {one.message}" for one in shrinking if one.module}
@@ -326,12 +351,12 @@ def suggest_fix(
     start: Replay | None = None,
     note: str = "",
     also: Sequence[Replay] = (),
-    forecast: Mapping[str, str] | None = None,
+    suspects: Mapping[Selector, str] | None = None,
 ) -> Fix:
     """Find a patch that holds for `steps` steps. Call it inside `preserved`.
 
     `start` is where the run began, and `note` goes into the advice if there is a patch. The patch `also` cures these
-    other failed steps, where it can, and covers the modules that are `forecast` to overflow.
+    other failed steps, where it can, and covers the `suspects`, which overflow in steps that we do not have.
     """
     first = trials.first
     asked = steps
@@ -349,10 +374,10 @@ def suggest_fix(
             works, bf16 = _try_bf16(trials, asked)
             return Fix((), 0, f"{why}\n{bf16}".strip(), bf16_works=works)
     own = [*short, Trial(steps)]
-    _cover_forecasts(search, own, forecast or {})
+    _cover_suspects(search, own, suspects or {})
     notes.append(_cover_others(search, own, also))
     if not search.added:
         return Fix((), steps, f"Nothing to fix: {count(steps, 'step')} ran without a failure.")
-    if (also or forecast) and search.settle([Trial(steps)]):  # this also leaves the job where the trial ends
+    if (also or suspects) and search.settle([Trial(steps)]):  # this also leaves the job where the trial ends
         return Fix((), 0, "A trial that had passed failed when it was repeated, so no patch can be verified.")
     return _verified_fix(search, steps, len(seeds), start, "\n".join(filter(None, notes)))

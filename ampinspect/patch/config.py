@@ -110,7 +110,7 @@ def read_config(path: StrPath) -> PrecisionConfig:
             raise UsageError(f"It is larger than {MAX_BYTES // 2**20} MiB, the limit for a precision config.")
         return parse_config(data)
     except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror or error}. Inspector.export writes a config.") from None
+        raise FileError(f"Cannot read {path}: {error.strerror or error}. A run that finds a fix writes one.") from None
     except UsageError as error:
         raise FileError(f"Cannot apply {path}. {error} The model is unchanged.") from None
 

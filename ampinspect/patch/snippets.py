@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.util import resolve_name
 from typing import Any
 
+from ..backends import without_peft
 from .runtime import apply_patch
 from .statements import first_line
 
@@ -43,7 +44,7 @@ def apply(model):
     """Patch a model, or a dict of models, and return it. Call this before training."""
     root = model if isinstance(model, torch.nn.Module) else torch.nn.ModuleDict(model)
     for name in FP32_MODULES:
-        module = root
+        module = getattr(root, "get_base_model", lambda: root)()  # of a PEFT model
         for part in filter(None, name.split(".")):
             is_wrapper = isinstance(module, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel))
             module = getattr(module.module if is_wrapper else module, part)
@@ -59,7 +60,8 @@ def _entries(reasons: Mapping[str, str]) -> str:
 
 def short_snippet(reasons: Mapping[str, str]) -> str:
     """The source of a module whose `apply(model)` runs these modules with autocast off."""
-    return _SHORT.format(entries=_entries(reasons))
+    in_base_model = {without_peft(name)[0]: reason for name, reason in reasons.items()}
+    return _SHORT.format(entries=_entries(in_base_model))
 
 
 # %% ../../nbs/patch/11_snippets.ipynb #source-with-needs

@@ -58,7 +58,7 @@ class AuditReporter:
             log.warning("%s\n  %s", self.fix, add_fix_files(results, self.fix._patch, kept.recipe.name))
             self._publish()
         else:
-            log.warning("No patch could be proved on the one call that was kept.")
+            log.warning("No patch could be proved on that copy. Compute the line above in fp32 by hand.")
 
     def _name_of(self, module: nn.Module) -> str | None:
         backend = self._job()
@@ -81,7 +81,7 @@ class AuditReporter:
         if is_distributed() and torch.distributed.get_world_size() > 1:
             self.rank = own_rank()
 
-    def _before_model(self, module: nn.Module) -> None:
+    def _before_model(self, module: nn.Module, autocast: torch.dtype | None) -> None:
         self._note_rank()
         if not (self._wants_fix and self._unfixed) or is_distributed():
             return
@@ -91,4 +91,5 @@ class AuditReporter:
         if self._unfixed.module in map(backend.name_of, module.modules()):
             self._wants_fix = False
             with ignoring_faults():
-                self._kept = kept_call(backend, backend.name_of(module) or "", *arguments_of_call(sys._getframe()))
+                args, kwargs = arguments_of_call(sys._getframe())
+                self._kept = kept_call(backend, backend.name_of(module) or "", args, kwargs, autocast)

@@ -35,6 +35,7 @@ from .budget import free_memory, ranks_here
 from .intercept import intercept
 from .scouting import is_given_closure
 from .signals import is_from_signal_handler
+from .tape import autocast_dtype
 
 # %% ../../nbs/watching/40_auditing.ipynb #mode-class
 _RESERVE = 2**29
@@ -51,12 +52,13 @@ class _LiveMode(ShadowMode):
 
 
 # %% ../../nbs/watching/40_auditing.ipynb #hooks-class
+OnModel = Callable[[nn.Module, torch.dtype | None], None]  # gets autocast's dtype too, if that is on
+
+
 class _Hooks:
     """Follows the calls of modules, backward passes and updates. `between` is called when no model is running."""
 
-    def __init__(
-        self, mode: _LiveMode, locator: LiveLocator, between: Callable[[], None], on_model: Callable[[nn.Module], None]
-    ) -> None:
+    def __init__(self, mode: _LiveMode, locator: LiveLocator, between: Callable[[], None], on_model: OnModel) -> None:
         self.updates = 0
         self._on_model = on_model
         self._mode = mode
@@ -85,9 +87,10 @@ class _Hooks:
             self._between()
         if self._mode.sees_ops:
             with_gradients = torch.is_grad_enabled()
+            autocast = autocast_dtype()  # our own work runs with both of these off
             with self._mode.aside():
                 if is_outermost and next(module.parameters(), None) is not None:
-                    self._on_model(module)
+                    self._on_model(module, autocast)
                 self._locator.phase = "forward"
                 self._locator.enter(module)
                 for weight in module.parameters(recurse=False):  # a mode does not see those that dispatch themselves
@@ -163,7 +166,7 @@ class LiveAudit:
         is_traced: Callable[[], bool] = lambda: True,
         known_name: Callable[[nn.Module], str | None] = lambda _: None,
         first_step: int = 0,
-        on_model: Callable[[nn.Module], None] = lambda _: None,
+        on_model: OnModel = lambda *_: None,
     ) -> None:
         self._on_news = on_news
         self._is_traced = is_traced

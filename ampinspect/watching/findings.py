@@ -55,6 +55,12 @@ def _improves_on(new: Diagnosis, old: Diagnosis) -> bool:
     return is_same_line and old.fp32_fixes is None and new.fp32_fixes is not None
 
 
+def _is_outdone(old: Diagnosis, new: Diagnosis) -> bool:
+    """Whether the trace has seen in a later step what a replay has now shown of an earlier one."""
+    is_replayed = old.fp32_fixes is None and new.fp32_fixes is not None
+    return is_replayed and new.step < old.step and _key(new) == _key(old)
+
+
 @dataclass
 class Findings:
     """The distinct failures of a run, in order."""
@@ -81,6 +87,7 @@ class Findings:
         """Whether `add` would give it an entry."""
         replaced = self.replaced_by(diagnosis)
         others = [report.diagnosis for report in self.reports if report is not replaced]
+        others = [other for other in others if not _is_outdone(other, diagnosis)]
         if diagnosis.cause == "bad_weights" and any(other.step <= diagnosis.step for other in others):
             return False  # an earlier failure has spoiled them
         if is_unexplained(diagnosis) and any(other.step == diagnosis.step for other in others):
@@ -94,6 +101,7 @@ class Findings:
         replaced = self.replaced_by(diagnosis)
         self.reports = [one for one in self.reports if one is not replaced]
         if is_new:
+            self.reports = [one for one in self.reports if not _is_outdone(one.diagnosis, diagnosis)]
             capture = report.capture or (replaced.capture if replaced else None)
             self.reports.append(report._replace(capture=capture))
             self.reports.sort(key=lambda one: one.diagnosis.step)

@@ -12,7 +12,7 @@ from ..backends import own_rank
 from ..diagnose.diagnosis import Diagnosis
 from ..diagnose.judging import Trials
 from ..errors import Error, UsageError, error_text, log
-from ..fix.suggest import Fix, forecast_of, suggest_fix, without_next_call
+from ..fix.suggest import Fix, forecast_of, suggest_fix, traced_overflows, without_next_call
 from ..patch.config import CONFIG_NAME, PrecisionConfig, config_of
 from ..patch.edits import DIFF_NAME, diff_of, how_to_apply
 from ..patch.rules import Patch
@@ -57,6 +57,7 @@ class FixFinder:
     results: Results
     heals: bool
     journal: Journal
+    findings: Findings
     fix: Fix | None = None  # the latest that was verified
     searches: int = 0
     notes: list[str] = field(default_factory=list)  # to be logged after the diagnosis
@@ -116,8 +117,9 @@ class FixFinder:
             earlier = self._earlier_fix(state.job)
             given = earlier | patch_of(state.job)
             use_patch(state.job, given)
-            forecast = {} if self.heals else forecast_of(self.journal.warnings.values())
-            fix = suggest_fix(Trials(replay, lambda _: recording.calls), 1, tick=lambda _: None, forecast=forecast)
+            suspects = forecast_of(self.journal.warnings.values()) | traced_overflows(self.findings.failures)
+            trials = Trials(replay, lambda _: recording.calls)
+            fix = suggest_fix(trials, 1, tick=lambda _: None, suspects={} if self.heals else suspects)
         if earlier and fix.verified_steps and not fix._patch:
             return self.fix, ""
         if not fix._patch.without(dict(given.rules)):

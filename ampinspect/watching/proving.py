@@ -48,17 +48,13 @@ def _is_plain(value: object) -> bool:
     return is_dense(value) if isinstance(value, torch.Tensor) else isinstance(value, int | float | str | None)
 
 
-def _recipe_of(weight: torch.Tensor) -> Recipe:
-    kind = weight.device.type
-    autocast = torch.is_autocast_enabled(kind)
-    dtype = torch.get_autocast_dtype(kind) if autocast else weight.dtype
-    alike = (
-        one for one in RECIPES.values() if (one.dtype, one.autocast) == (dtype, autocast) and not one.master_weights
-    )
+def _recipe_of(weight: torch.Tensor, autocast: torch.dtype | None) -> Recipe:
+    wanted = autocast or weight.dtype, autocast is not None
+    alike = (one for one in RECIPES.values() if (one.dtype, one.autocast) == wanted and not one.master_weights)
     return next(alike, FP32)
 
 
-def kept_call(backend: Backend, name: str, args: Any, kwargs: Any) -> KeptCall | None:
+def kept_call(backend: Backend, name: str, args: Any, kwargs: Any, autocast: torch.dtype | None) -> KeptCall | None:
     """`None` if it could not be made again. Raises `OutOfRoom` if the model is too large to keep."""
     weights = list(backend.model.parameters())
     if not (_is_plain((args, kwargs)) and all(map(is_dense, weights)) and len({one.device for one in weights}) == 1):
@@ -68,7 +64,7 @@ def kept_call(backend: Backend, name: str, args: Any, kwargs: Any) -> KeptCall |
         copy = IsolatedCopy(backend)
         copy.model.to("cpu")
         arguments = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), (args, kwargs))
-    return KeptCall(copy, name, arguments, _recipe_of(weights[0]), weights[0].device)
+    return KeptCall(copy, name, arguments, _recipe_of(weights[0], autocast), weights[0].device)
 
 
 # %% ../../nbs/watching/41_proving.ipynb #proving-functions

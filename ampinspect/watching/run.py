@@ -81,8 +81,8 @@ class WatchedRun:
         self.results = results
         heals = settings.on_failure == "heal"
         self.journal = Journal(settings.first_step, on_warning=self._publish_findings)
-        self.finder = FixFinder(results, heals, self.journal) if heals or settings.launched else None
         self.reporter = Reporter(CaptureFiles(settings.out, settings.max_captures), self._publish)
+        self.finder = FixFinder(results, heals, self.journal, self.findings) if heals or settings.launched else None
         self.examiner = Examiner(self.journal, self.reporter, self.finder)
         self.spikes = Spikes(self.journal, self.reporter.news, partial(_write_fix, weakref.proxy(self)))
         self.job: weakref.ref[Backend] | None = None  # the latest, once one has been found

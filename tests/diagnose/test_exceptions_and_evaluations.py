@@ -215,5 +215,8 @@ def test_a_half_model_beside_the_job_is_named_and_replayed_in_fp32(precision):
     inspector = Inspector(nn.Linear(8, 8), [torch.full((2, 8), 300.0)], loss_fn, precision=precision, init_scale=1)
     found = inspector.run(1)
     assert found.fp32_fixes and found.module is None and "overflow in Sequential.0" in str(found)
-    assert len(inspector.suggest_fix(2).lines) == 1
+    fix = inspector.suggest_fix(2)  # no plain edit widens half weights
+    assert fix.lines == () and "ampinspect.fp32()" in fix.advice
+    inspector.keep_fp32(f"{found.file}:{found.line}")
+    assert inspector.run(2) is None
     assert reference[0].weight is weight and weight.dtype == torch.float16 and not inspector.warnings

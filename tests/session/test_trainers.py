@@ -51,7 +51,7 @@ def test_from_a_trainer_with_lora_to_the_base_model():
         inspector.export("precision.json"), inspector.export("snippet.py")
     assert not trains_in_fp16(t5()) and trains_in_fp16(ampinspect.apply(t5(), "precision.json"))
     exec(Path("snippet.py").read_text(encoding="utf-8"), snippet := {"__name__": "snippet"})
-    assert trains_in_fp16(snippet["apply"](t5()))
+    assert trains_in_fp16(snippet["apply"](t5())) and trains_in_fp16(snippet["apply"](with_lora(t5(), "wo")))
 
 
 @pytest.mark.parametrize("name", [WO, "encoder.block.*.wo"])

@@ -62,7 +62,7 @@ def test_the_line_is_named_and_the_output_is_the_same(name, launch, capsys, monk
     runpy.run_path(str(script), run_name="__main__")
     bare = capsys.readouterr().out
     (worst, *_), output, last = launch(script)
-    assert (worst["file"], worst["module"]) == (str(script), expected_module(script))
+    assert (worst["file"], worst["module"]) == (script.name, expected_module(script))
     assert [worst["line"]] == marked_lines(script) and output == bare
     assert f"{name}.py:{worst['line']}" in last and "findings.json" in last and len(last.splitlines()) == 1
     assert ("Gradient accumulation" in worst["message"]) == name.startswith("microbatch")
@@ -89,6 +89,11 @@ def test_the_launchers_fix_cures_the_script(launch):
     assert "precision.json" in last
     _, cured, last = launch(script, options=["--patch", str(OUT / "precision.json")])
     assert "has no finding" in last and cured != broken
+
+
+def test_the_launcher_proves_a_fix_under_autocast(launch):
+    launch(TESTS / "train_case.py", str(TESTS / "silent/rope_angles_autocast.py"), options=["--steps", "0:20"])
+    assert list(json.loads((OUT / "precision.json").read_text())["modules"]) == ["rotary"]
 
 
 JOB = """

@@ -151,7 +151,7 @@ def test_the_dashboard_marks_a_spike_and_can_replay_it():
         assert f"spiked at step {SPIKE}" in verdict(view)
         assert view.can_replay(SPIKE) and "precision" in step_panel(view, SPIKE)
         loss_axes = history_figures(view)[0].axes[0]
-        assert [SPIKE, SPIKE] in [list(line.get_xdata()) for line in loss_axes.lines]
+        assert SPIKE in [line[0, 0] for marks in loss_axes.collections for line in marks.get_segments()]
 
         high = inspector.replay(SPIKE).loss
         assert high == inspector.history[SPIKE].loss

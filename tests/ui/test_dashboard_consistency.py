@@ -300,10 +300,11 @@ def test_a_reset_does_not_forget_an_untried_failure():
     assert highlighted(page) == ["Export"]
 
 
-def test_a_search_from_a_later_step_does_not_clear_an_earlier_failure():
+def test_a_search_from_a_later_step_cures_an_earlier_failure():
     inspector = Inspector(**overflowing_job())
     inspector.run(5), inspector.step(), inspector.step()
-    assert inspector.suggest_fix(2).advice.endswith("But step 2 has failed. Replay that step, and search again.")
+    fix = inspector.suggest_fix(2)
+    assert fix.modules == ("0",) and "cures the failure at step 2" in fix.advice
 
 
 def test_a_forecast_ends_with_fp16():

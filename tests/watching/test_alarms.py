@@ -140,3 +140,30 @@ def test_what_lightnings_tensorboard_gets_during_an_overflow():
     logged = scalars(logger.log_dir)
     assert list(logged["amp/failures"].values()) == [0, 0, 1, 1] and heard[-1].module == "net.0"
     assert list(logged["amp/headroom_bits"].values()) == pytest.approx([8.55, 0, 0], abs=0.1)
+
+
+CONTRASTIVE = """
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+scaler = torch.amp.GradScaler("cpu", init_scale=1)
+for size in {sizes}:
+    with torch.autocast("cpu", torch.float16):
+        scores = model(torch.ones(64, 2)) * 0 + size
+        odds = scores.exp()
+        loss = odds.sum().log()
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+"""
+
+
+def test_the_first_failure_keeps_its_capture_when_a_later_one_is_traced_to_the_same_line(launch):
+    launch(CONTRASTIVE.format(sizes=[1, 12, 1, 1, 12, 12, 12, 12]))
+    assert json.loads((OUT / "diagnosis.json").read_text())["step"] == 1
+    assert len(list(OUT.glob("capture-step1-*"))) == 1 and "scores.float().exp()" in (OUT / "fix.diff").read_text()
+
+
+def test_the_fix_covers_an_overflow_that_was_only_traced(launch):
+    launch(CONTRASTIVE.format(sizes=[1, 9, 1, 1, 9, 9, 12, 12]))
+    assert "scores.float().exp()" in (OUT / "fix.diff").read_text()

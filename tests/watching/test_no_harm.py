@@ -392,7 +392,7 @@ def test_the_next_capture_removes_an_old_draft(tmp_path):
     old, busy = (tmp_path / f".{digit * 32}.tmp" for digit in "01")
     old.touch(), busy.touch(), os.utime(old, (0, 0))
     watcher = run(nn.Linear(8, 1), 1, loud_at=[0], out=tmp_path)
-    assert set(tmp_path.iterdir()) == {busy, watcher.capture, tmp_path / "diagnosis.json"}
+    assert set(tmp_path.iterdir()) == {busy, watcher.capture, tmp_path / "diagnosis.json", tmp_path / "repro.py"}
 
 
 class Stop(Exception):

@@ -109,7 +109,7 @@ def test_a_failure_is_written_at_once_and_replayed_at_the_end():
         assert watcher.history[3].failed and watcher.metrics() and model.calls() == 8
         assert ampinspect.Inspector.from_capture(capture, Counted()).diagnosis.module == "1"
     assert (written()["step"], written()["cause"], written()["module"]) == (3, "overflow", "1")
-    assert set(OUT.iterdir()) == {capture, OUT / "diagnosis.json"} and watcher.diagnosis.fp32_fixes
+    assert set(OUT.iterdir()) == {capture, OUT / "diagnosis.json", OUT / "repro.py"} and watcher.diagnosis.fp32_fixes
 
 
 @pytest.mark.parametrize("ask", [lambda one: one.failures[0], lambda one: one.inspect().diagnosis])

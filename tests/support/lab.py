@@ -101,9 +101,11 @@ def browser_page(width=1200, height=2200, **options):
 
 
 @contextlib.contextmanager
-def notebook_page(folder, cells, theme="Light", overlay=None, **options):
-    """A page with a new notebook of these cells, none of them run. `overlay` is a folder of other packages."""
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+def notebook_page(folder, cells, theme="Light", overlay=None, outputs=(), **options):
+    """A page with a new notebook of these cells, each with `outputs`. `overlay` is a folder of other packages."""
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(cell, outputs=list(outputs)) for cell in cells]
+    )
     notebook.metadata.kernelspec = {"name": "tested", "display_name": "Python", "language": "python"}
     nbformat.write(notebook, folder / "test.ipynb")
     with _server(folder, theme, overlay) as url, browser_page(**options) as page:

@@ -4,9 +4,11 @@ import re
 
 import nbformat
 import pytest
-from helpers import need
+from helpers import need, overflowing_job
 from lab import COLAB_STACK, KERNEL_IDLE, command, notebook_page, open_tab, press, run_next_cell
 from playwright.sync_api import expect
+
+from ampinspect import Inspector
 
 START = """%load_ext ampinspect
 import IPython, ipykernel, ipywidgets, plain_loop, torch, ampinspect
@@ -240,6 +242,67 @@ def test_long_use_on_a_laptops_screen(overlay, tmp_path):
             dashboard.locator(".mod-primary", has_text=label).click()
         expect(dashboard.locator(".mod-primary")).to_have_text("Export")
         expect(dashboard.get_by_text("Verified on 20 steps")).to_be_visible()
+
+
+MASKED = """%load_ext ampinspect
+import plain_loop, torch, ampinspect
+from helpers import inspect_case, inspect_silent, overflowing_job
+masked = inspect_case("healthy_causal_mask", device="cpu"); masked.run(10); masked"""
+OFTEN = """often = ampinspect.Inspector(**overflowing_job(), device="cpu")
+for _ in range(60):
+    often.step()
+often.keep_fp32("0"); often.replay(); often"""
+TWICE = "%%amp_watch\nimport usual_loop; _ = usual_loop.train(overflowing_job(), steps=8)"
+PATCHED = """patched = ampinspect.Inspector(**(fresh := overflowing_job())); patched.keep_fp32("0")
+ampinspect.Inspector.from_capture(amp_watcher.capture, fresh["model"])"""
+GAINS = 'gains = inspect_silent("norm_gains_never_move"); gains.audit(5); gains.suggest_fix(5); gains'
+
+
+def test_trials_many_failures_and_captures(overlay, tmp_path):
+    with notebook_page(tmp_path, [MASKED, OFTEN, TWICE, PATCHED, GAINS], overlay=overlay, width=1366) as page:
+
+        def next_output(number):
+            page.locator(".jp-InputArea-editor").nth(number).click()
+            run_next_cell(page)
+            output = page.locator(".jp-OutputArea").nth(number)
+            return output, output.locator(".amp.widget-vbox .amp-banner").first
+
+        output, verdict = next_output(0)
+        output.get_by_role("combobox").first.select_option("fp16-true")
+        expect(verdict).to_contain_text("Step 9: ")
+        output.get_by_role("combobox").first.select_option("fp16-mixed")
+        expect(verdict).to_contain_text("fp16-mixed")
+        output.get_by_role("button", name="Step", exact=True).click()
+        expect(verdict).to_contain_text("Healthy through step 10")
+        expect(verdict).not_to_contain_text("failed")
+
+        output, verdict = next_output(1)
+        expect(verdict).to_contain_text("but step 2 failed")
+        output.locator(".mod-primary", has_text="Replay step 2").click()
+        expect(verdict).to_contain_text("Step 2 is healthy in the replay")
+        asked = re.search(r"but step (\d+) failed", verdict.inner_text())[1]
+        expect(output.locator(".mod-primary")).to_have_text(f"Replay step {asked}")
+
+        output, verdict = next_output(2)
+        expect(verdict).to_contain_text("Step 2: fp16 overflow")
+        expect(output).to_contain_text("failed too: 6")
+
+        expect(next_output(3)[1]).to_contain_text("The fix holds")
+
+        output, _ = next_output(4)
+        output.locator(".mod-primary", has_text="Switch to bf16-master").click()
+        expect(output).to_contain_text("In your script, let the optimizer update fp32 copies")
+
+
+def test_an_untrusted_copy_keeps_its_columns(tmp_path):
+    inspector = Inspector(**overflowing_job())
+    inspector.run(3)
+    output = nbformat.v4.new_output("display_data", {"text/html": inspector._repr_html_()})
+    with notebook_page(tmp_path, ["inspector"], outputs=[output]) as page:
+        cells = page.locator(".jp-OutputArea table tr", has_text="origin").first.locator("td")
+        expect(cells).to_have_count(7)
+        assert page.locator(".jp-OutputArea style").count() == 0
+        assert len({cell.bounding_box()["y"] for cell in cells.all()}) == 1
 
 
 def test_a_saved_notebook_tells_the_story_without_its_kernel(overlay, tmp_path):

@@ -2990,6 +2990,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'ampinspect.results.Results.add': ('results.html#results.add', 'ampinspect/results.py'),
                                     'ampinspect.results.Results.add_repro': ('results.html#results.add_repro', 'ampinspect/results.py'),
                                     'ampinspect.results.Results.adopt': ('results.html#results.adopt', 'ampinspect/results.py'),
+                                    'ampinspect.results.Results.has': ('results.html#results.has', 'ampinspect/results.py'),
                                     'ampinspect.results.Results.has_news': ('results.html#results.has_news', 'ampinspect/results.py'),
                                     'ampinspect.results.Results.path_of': ('results.html#results.path_of', 'ampinspect/results.py'),
                                     'ampinspect.results.Results.publish': ('results.html#results.publish', 'ampinspect/results.py'),

@@ -80,6 +80,10 @@ class Results:
             self._new[name] = data
         return self.folder / name
 
+    def has(self, name: str) -> bool:
+        """Whether this run has added this file."""
+        return name in self._new or name in self._written
+
     def add_repro(self, diagnosis: Diagnosis) -> str:
         """Add its `repro.py`, if one can be made. Returns a sentence on that."""
         path = self.folder / REPRO_NAME

@@ -52,7 +52,7 @@ class _ReportWriter:
         self._said = ""
 
     def __call__(self, run: "WatchedRun") -> None:
-        from ampinspect.results import REPORT_NAME
+        from ampinspect.results import REPORT_NAME, REPRO_NAME
 
         failures = run.findings.failures
         finder = run.finder
@@ -61,7 +61,7 @@ class _ReportWriter:
         if not run.reporter.speaks_for(failures[0]) or self._shown == (failures, finder.fix):
             return
         self._shown = failures, finder.fix
-        if failures[0].op and run.about_repro != self._said:
+        if failures[0].op and not run.results.has(REPRO_NAME) and run.about_repro != self._said:
             self._said = run.about_repro
             log.warning("%s", run.about_repro)
         history = run.journal.history

@@ -26,7 +26,7 @@ def test_from_a_failure_to_a_patched_run_and_a_report(capsys):
     plain, launched = python(*script), python(*LAUNCHER, *script)
     assert (launched.stdout, launched.returncode) == (plain.stdout, 0) and "not finite" in plain.stdout
     (capture,) = OUT.glob("capture-*")
-    files = {"diagnosis.json", "findings.json", "report.html", "precision.json", capture.name}
+    files = {"diagnosis.json", "findings.json", "report.html", "precision.json", "repro.py", capture.name}
     assert {path.name for path in OUT.iterdir()} == files
     assert "shrinking_headroom" in [one["kind"] for one in json.loads((OUT / "findings.json").read_text())]
     found = json.loads((OUT / "diagnosis.json").read_text())

@@ -41,7 +41,9 @@ def last_line(done):
 def source_line():
     """The line of code that a launched run has named."""
     found = json.loads(Path("ampinspect-out/diagnosis.json").read_text())
-    return Path(found["file"]).read_text().splitlines()[found["line"] - 1]
+    folders = [Path.cwd(), *map(Path, sys.path), *Path(__file__).parent.glob("**")]  # the path is a relative one
+    path = next(folder / found["file"] for folder in folders if (folder / found["file"]).is_file())
+    return path.read_text().splitlines()[found["line"] - 1]
 
 
 def diagnosis(done):

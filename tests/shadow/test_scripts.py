@@ -114,7 +114,7 @@ def assert_right(findings, job):
     modules = expected["module"] if isinstance(expected["module"], tuple) else [expected["module"]]
     assert worst["kind"] == expected["kind"] and worst["module"] in modules
     assert not marked_lines(job.__file__) or (worst["file"], [worst["line"]]) == (
-        job.__file__,
+        Path(job.__file__).name,
         marked_lines(job.__file__),
     )
 

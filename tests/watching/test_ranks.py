@@ -42,7 +42,7 @@ def test_every_rank_names_the_one_where_the_value_was_born(ranks, name):
     assert of("found", ranks[name]) == [GATE, GATE]
     assert of("losses", ranks[name]) == of("losses", ranks[f"{name.split()[0]} unwatched"])
     capture = Path(ranks[name][0]["capture"])
-    assert set(capture.parent.iterdir()) == {capture, capture.with_name("diagnosis.json")}
+    assert set(capture.parent.iterdir()) == {capture, *map(capture.with_name, ("diagnosis.json", "repro.py"))}
 
     found = Inspector.from_capture(capture, two_ranks.MOE.Translator()).diagnosis
     assert [found.step, found.rank, found.module, found.op] == GATE and found.samples == (3,)

@@ -10,7 +10,7 @@ import ampinspect
 from ampinspect import Inspector
 
 # The update overwrites the weights that a replay needs, and the cast to half came before the watching.
-NO_FIX = {"freelb_norm_underflow", "timestep_rounds_up", "text_encoder_outside"}
+NO_FIX = {"timestep_rounds_up", "text_encoder_outside"}
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 

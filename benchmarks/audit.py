@@ -6,13 +6,15 @@ import resource
 import statistics
 import sys
 import time
+from pathlib import Path
 
+import plain_loop
 import torch
 from common import DEVICE, MACHINE, bare_step, seconds
-from real import distilgpt2
 
 import ampinspect
 
+distilgpt2 = plain_loop.load(Path(__file__).parents[1] / "tests/real/distilgpt2.py")
 STEPS = 5
 WAYS = ["bare fp32", "bare bf16", "watch(trace=True)", "watch(audit=True)", "Inspector.audit()"]
 

@@ -22,7 +22,6 @@ import ampinspect
 from ampinspect import Inspector
 from ampinspect.errors import OutOfBatches
 from ampinspect.health.monitor import SURVEY_EVERY
-from ampinspect.patch.rules import Patch
 from ampinspect.session.detail import FIRST_STEPS
 
 SIZES = {"deep": (24, 64, (2, 32), 100), "wide": (4, 384, (8, 128), 15)}  # layers, width, batch, steps timed
@@ -61,11 +60,6 @@ def inspector_of(job, precision="fp32"):
 
 def stepped(job, precision="fp32"):
     return inspector_of(job, precision).step
-
-
-def patched(job):
-    Patch.of({"transformer.h.0.mlp.c_proj": ""}).install(job["model"])
-    return bare(job)
 
 
 def debugged(job):
@@ -110,7 +104,6 @@ if DEVICE.type == "cuda":  # a CPU's own fp16 kernels would take all the time
     OURS["watch in fp16"] = functools.partial(watched, dtype=torch.float16)
 OTHERS = {
     "watch(trace=True)": traced,
-    "one module kept in fp32": patched,
     "a failed fp16 step and its diagnosis": failing,
     "peer: DebugUnderflowOverflow": debugged,
     "peer: detect_anomaly": anomalous,

@@ -94,6 +94,8 @@ def test_a_line_of_a_watched_loop_outside_any_function(lines, wanted):
 
 @pytest.mark.parametrize("name", ["freelb_norm_underflow", "timestep_rounds_up"])
 def test_the_edit_that_a_watcher_offers_trains(name):
+    if name == "timestep_rounds_up" and torch.__version__ < "2.6":
+        pytest.skip("the plain loop's mse_loss has no bf16 kernel on this CPU build")
     path = Path("job.py").resolve()
     path.write_text(Path(JOBS[name].__file__).read_text())
     with ampinspect.watch() as watcher:

@@ -133,6 +133,11 @@ class Results:
         backups = sorted(self.folder.glob(f"{name}.bak*"))
         return next((one for one in [path, *backups] if _content_of(one) == self._written[name]), None)
 
+    def of_other_runs(self) -> list[str]:
+        """The names of the folder's reports on a failure or a finding that this run has not written."""
+        names = (DIAGNOSIS_NAME, REPORT_NAME, FINDINGS_NAME)
+        return [name for name in names if _is_result(self.folder / name) and not self._is_own(name)]
+
     def _back_up(self, files: Mapping[str, bytes], leaving: list[str], others: list[str]) -> None:
         """If any file would be lost, back it up with the `others` of its run."""
         replaced = [name for name, content in files.items() if not may_replace(self.folder / name, content)]
@@ -143,7 +148,7 @@ class Results:
         backups = back_up_together(paths, relatives=[self.folder / name for name in _NAMES])
         self._backups = {path.name: backup for path, backup in zip(paths, backups, strict=True)}
         names = ", ".join(backup.name for backup in backups)
-        log.warning("%s held files that this run did not write. They are backed up as %s.", self.folder, names)
+        log.warning("The earlier files in %s are backed up as %s.", self.folder, names)
 
     def _drop_equal_backups(self, own: Mapping[str, bytes]) -> None:
         """A run that is repeated comes to the same files again, by way of a first diagnosis that differs."""

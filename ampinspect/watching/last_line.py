@@ -54,6 +54,17 @@ def _about_findings(run: WatchedRun) -> str:
     return " ".join(filter(None, sentences))
 
 
+def _about_files(run: WatchedRun) -> str:
+    """For a run with no failure: where its findings are, or that the files there do not speak of it."""
+    results = run.results
+    path = results.path_of(FINDINGS_NAME)
+    if path:
+        return f"See {path} for the findings."
+    is_one_of_several = run.reporter.ranks or run.reporter.news.peers.board  # another rank may have written them
+    names = [] if is_one_of_several else results.of_other_runs()
+    return f"Left in {results.folder} by another run: {', '.join(names)}." if names else ""
+
+
 def has_seen_anything(run: WatchedRun) -> bool:
     return bool(run.job or run.trace or run.journal.blind_spot)
 
@@ -66,7 +77,8 @@ def last_line(run: WatchedRun) -> str:
     if not failures:
         verdict, newline, notes = summary(run).partition("\n")
         is_watched = run.journal.history.records and not (run.trace or run.journal.blind_spot)
-        return f"{verdict} {_NOT_CHECKED}{newline}{notes}" if is_watched else summary(run)
+        sentences = [verdict, _NOT_CHECKED if is_watched else "", _about_files(run)]
+        return " ".join(filter(None, sentences)) + newline + notes
     first = failures[0]
     report = run.results.path_of(REPORT_NAME)
     if report is None and not run.reporter.speaks_for(first):

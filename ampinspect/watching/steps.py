@@ -209,7 +209,7 @@ class Updates:
         steps.healer.updating = None
         steps.healer.return_gradients()
         self.compiled.saw_hook(optimizer)
-        steps.misuse.cache.after_update(optimizer)
+        steps.misuse.after_update(optimizer)
         steps.gauges.writes.in_update(False)
         took_failed_gradients = steps.clock.now.failed and not steps.clock.now.gradients_finite  # of its closure
         self._end_step(optimizer)

@@ -185,3 +185,12 @@ def test_a_run_that_uses_the_folders_fix(launch, capsys):
     launch("model[1][1].weight.data *= 1000\n" + OVERFLOWS, patch=config)
     assert list(json.loads(config.read_text())["modules"]) == ["0.1", "1.1"]
     assert (OUT / "precision.json.bak").read_text() == fix
+
+
+def test_a_clean_run_says_that_the_folders_diagnosis_is_not_its_own(launch, capsys):
+    launch("train(model, batch())")
+    assert "another run" not in capsys.readouterr().err
+    launch(OVERFLOWS)
+    capsys.readouterr()
+    launch("train(model, batch())")
+    assert capsys.readouterr().err.endswith("by another run: diagnosis.json, report.html.\n")

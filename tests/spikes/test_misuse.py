@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+from functools import partial
 
 import pytest
 import torch
@@ -182,3 +183,53 @@ def with_a_dead_head(model):
 )
 def test_sound_runs_with_no_scaler(loop):
     assert not findings_of(loop)
+
+
+def in_pure_fp16(update, target, kind=torch.optim.SGD):
+    def loop(model, _, batches):
+        optimizer = kind(model.half().parameters(), 1e-3)
+        for x in batches.half():
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x).float(), torch.full((32, 1), target)).backward()
+            update(list(model.parameters()), optimizer)
+
+    return loop
+
+
+def clips_in_fp16(weights, optimizer):
+    clip_grad_norm_(weights, 1.0)
+    optimizer.step()  # guilty
+
+
+def only_steps(_, optimizer):
+    optimizer.step()  # guilty
+
+
+class Clipping(torch.optim.Optimizer):
+    dtype = torch.float16
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, dict(lr=lr))
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        norm = sum(weight.grad.to(self.dtype).square().sum() for weight in group["params"]).sqrt()
+        for weight in group["params"]:
+            weight.sub_(weight.grad.div_(norm), alpha=10 * group["lr"])
+            weight.grad.zero_()
+
+
+class ClippingInFp32(Clipping):
+    dtype = torch.float32
+
+
+def test_a_norm_that_overflows_fp16_wipes_the_gradients():
+    with_decay = partial(torch.optim.SGD, weight_decay=10.0)  # so the weights move all the same
+    assert_reported(in_pure_fp16(clips_in_fp16, 30_000.0, with_decay), "That norm overflows fp16")
+    assert_reported(in_pure_fp16(only_steps, 300.0, Clipping), "That norm's square overflows fp16")
+
+
+def test_large_fp16_gradients_that_are_clipped_soundly_are_not_reported():
+    assert not findings_of(in_pure_fp16(clips_in_fp16, 300.0))
+    assert not findings_of(in_pure_fp16(only_steps, 300.0, ClippingInFp32))

@@ -116,8 +116,13 @@ def tensors_in(thing: object) -> list[torch.Tensor]:
 
 def op_tensors(arguments: Iterable[Any]) -> list[torch.Tensor]:
     """The tensors among an op's arguments, repeats included. They nest one level at most."""
-    flat = (item for value in arguments for item in (value if isinstance(value, list | tuple) else [value]))
-    return [item for item in flat if isinstance(item, torch.Tensor)]
+    found = []
+    for value in arguments:
+        if isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
+    return found
 
 
 # %% ../nbs/03_nested.ipynb #contents-class

@@ -45,6 +45,24 @@ def episode():
 
 timed(episode, warm_up=3, rounds=30)
 """,
+    "a rollout, and 16 updates with PPO's loss, after 50 such rounds": """
+def policy_of(states):
+    return torch.distributions.Categorical(logits=model(states))
+
+def rollout_and_updates():
+    states = torch.randn(128, 4, 16)
+    with torch.no_grad():
+        actions = torch.stack([policy_of(state).sample() for state in states])
+        before = policy_of(states).log_prob(actions)
+    for rows in torch.randint(128, (16, 32)):
+        policy = policy_of(states[rows])
+        ratio = (policy.log_prob(actions[rows]) - before[rows]).exp()
+        advantage = torch.randn_like(ratio)
+        gain = torch.min(advantage * ratio, advantage * ratio.clamp(0.8, 1.2))
+        update(-gain.mean() - 0.01 * policy.entropy().mean())
+
+timed(rollout_and_updates, warm_up=50, rounds=100)
+""",
     "a batch of 128 samples, each of many small ops": """
 class Clips(torch.utils.data.Dataset):
     def __len__(self):

@@ -5,6 +5,7 @@
 # %% ../../nbs/trace/00_ops.ipynb #imports
 import bisect
 import contextlib
+import functools
 import linecache
 import sys
 import textwrap
@@ -129,9 +130,13 @@ def tensors_at_hand(frame: FrameType | None) -> list[torch.Tensor]:
 
 
 def is_plumbing(frame: FrameType) -> bool:
-    name = frame.f_globals.get("__name__") or ""
-    is_known = name.partition(".")[0] in _PLUMBING or name.startswith("deepspeed.runtime.")  # it replaces `linear`
-    return is_known or frame.f_code.co_filename.startswith("<eval_with_key>")
+    return _is_plumbing(frame.f_globals.get("__name__") or "", frame.f_code.co_filename)
+
+
+@functools.lru_cache(4096)
+def _is_plumbing(module: str, file: str) -> bool:
+    is_known = module.partition(".")[0] in _PLUMBING or module.startswith("deepspeed.runtime.")  # it replaces `linear`
+    return is_known or file.startswith("<eval_with_key>")
 
 
 # %% ../../nbs/trace/00_ops.ipynb #locator-class

@@ -69,6 +69,11 @@ def _is_inference() -> bool:
     return not (torch.is_grad_enabled() or TAPE.in_forward or inside_custom_function())
 
 
+def _cost_of_the_tape() -> float:
+    """So far, for all jobs."""
+    return TAPE.calls_seen * costs.TORCH_CALL + TAPE.calls_taped * costs.TAPED_CALL
+
+
 class Throttle:
     """Counts what one job's record costs, and says whether the next call is to be part of it."""
 
@@ -78,7 +83,7 @@ class Throttle:
         self._inference = Allowance(free_share=0.1)  # less is lost there, with no loss code and no backward
         self._backend = recorder.backend
         self._run = run
-        self._torch_calls = TAPE.calls_seen
+        self._tape_cost = _cost_of_the_tape()
         self._healthy_passes = _CALM_PASSES  # in a row
         self._needs_tape = bool(recorder.backend.guards)
 
@@ -121,8 +126,9 @@ class Throttle:
 
     def _charge(self, allowance: Allowance, seconds: float) -> None:
         """With the torch calls that have led up to this moment."""
-        allowance.charge(seconds + (TAPE.calls_seen - self._torch_calls) * costs.TORCH_CALL)
-        self._torch_calls = TAPE.calls_seen
+        tape_cost = _cost_of_the_tape()
+        allowance.charge(seconds + tape_cost - self._tape_cost)
+        self._tape_cost = tape_cost
 
     def _set_light(self, is_light: bool) -> None:
         self.is_light = is_light

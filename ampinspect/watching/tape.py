@@ -116,7 +116,10 @@ def _past_plumbing(frame: FrameType | None) -> FrameType | None:
 
 
 def user_frame() -> Frame:
-    frame = _past_plumbing(sys._getframe(1))
+    return _frame_at(_past_plumbing(sys._getframe(1)))
+
+
+def _frame_at(frame: FrameType | None) -> Frame:
     return Frame(frame.f_code, frame.f_lineno, id(frame)) if frame else Frame(None, None)
 
 
@@ -257,7 +260,8 @@ def _note_arguments(call: FunctionCall, args: Any, kwargs: Any, provenance: Prov
         return provenance.use(tensor, call, copy=True if tensor is written else None)
 
     try:
-        call.args, call.kwargs = map_arguments(value_of, (args, kwargs))
+        call.args = map_arguments(value_of, args)
+        call.kwargs = map_arguments(value_of, kwargs) if kwargs else {}
     except TypeError:
         return False
     reads = provenance.edge_reads
@@ -324,6 +328,7 @@ class Tape(ObservingMode):
     def __init__(self, listeners: Callable[[], Iterable[TapeListener]], on_fault: Callable[[], object]) -> None:
         self.provenance = Provenance()
         self.calls_seen = 0
+        self.calls_taped = 0
         self.in_forward = False  # whether a graph has been begun since the last backward pass
         self.in_module = False  # whether the calls come from a small module that is not watched
         self.meter: Callable[[], WriteMeter | None] = lambda: None  # a weak reference to one that wants the calls too
@@ -390,10 +395,11 @@ class Tape(ObservingMode):
         inputs = op_tensors([*args, *kwargs.values()])
         if not (inputs and self._is_loss_code(name, args, kwargs, inputs)) or kwargs.get("out") is not None:
             return None
-        call = FunctionCall(function=name, caller=caller and caller.f_code)
+        frame = _past_plumbing(caller)
+        call = FunctionCall(function=name, caller=caller and caller.f_code, frame=_frame_at(frame))
+        self.calls_taped += 1
         if not _note_arguments(call, args, kwargs, self.provenance):
             return None
-        frame = _past_plumbing(caller)
         if frame:
             call.operands = operands_at_call(frame, inputs)
         if bare(name) in RANDOM:

@@ -134,6 +134,22 @@ def test_one_costly_set_up_does_not_count_against_the_training(monkeypatch):
         assert all(train(model, optimizer))
 
 
+def test_long_loss_code_costs_more_than_as_many_calls_outside_it():
+    def with_calls(on_the_tape):
+        def loss_of(_, output):
+            value = output if on_the_tape else torch.ones(1)
+            for _ in range(1200):
+                value = value.view(-1)
+            return output.mean()
+
+        model, optimizer = job()
+        with ampinspect.watch(model, optimizer):
+            return train(model, optimizer, 5, loss_of=loss_of)
+
+    assert all(with_calls(on_the_tape=False))
+    assert not all(with_calls(on_the_tape=True))
+
+
 @pytest.mark.parametrize("options", [dict(on_failure="raise"), dict(on_failure="heal"), dict(trace=True)], ids=str)
 def test_whoever_asks_for_answers_gets_the_whole_record(dear, options):
     model, optimizer = job()

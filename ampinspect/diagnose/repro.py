@@ -22,11 +22,13 @@ def _literal(number: float) -> str:
     return f"{number:.6g}" if math.isfinite(number) else f'float("{number}")'
 
 
-def _fills(tensor: TensorOutline, shape: tuple[int, ...], dtype: torch.dtype, with_masks: bool) -> list[str]:
-    """Expressions for a tensor of this shape, in the range of the real one."""
+def _fills(
+    tensor: TensorOutline, shape: tuple[int, ...], dtype: torch.dtype, with_masks: bool, ignored: int = 0
+) -> list[str]:
+    """Expressions for a tensor of this shape, in the range of the real one. The op skips the index `ignored`."""
     if not dtype.is_floating_point:  # 0 is an index into anything
-        makers = ["zeros", "ones"] if dtype == torch.bool else ["zeros"]
-        return [f"torch.{maker}({shape}, dtype={dtype})" for maker in makers]
+        indices = dict.fromkeys([0, 1 if dtype == torch.bool else ignored])
+        return [f"torch.full({shape}, {index}, dtype={dtype})" for index in indices]
     low, high = tensor.extent
     values = [high, low, *([0.0] if low < 0 < high else [])]
     usable = [value for value in values if math.isfinite(value) or (with_masks and math.isinf(value))]
@@ -131,10 +133,11 @@ def _scripts(outline: OpOutline, sizes: Mapping[int, int], kind: str) -> Iterato
     matrices = [shape for shape in shapes if len(shape) > 1]
     is_product = len(set(matrices)) > 1 or (len(matrices) > 1 and "mm" in outline.op)
     work = elements * (max(min(shape[-2:]) for shape in matrices) if is_product else 4)
+    ignored = dict(outline.arguments).get("ignore_index", 0)
     choices = []
     for tensor, shape in zip(outline.tensors, shapes, strict=True):
         wide = torch.float64 if tensor.dtype.is_floating_point else tensor.dtype
-        both = (_fills(tensor, shape, dtype, with_masks=kind == "unmasked") for dtype in (tensor.dtype, wide))
+        both = (_fills(tensor, shape, dtype, kind == "unmasked", ignored) for dtype in (tensor.dtype, wide))
         choices.append(list(zip(*both, strict=True)))
     tries = min(_MOST_TRIES, _MOST_WORK // max(work, 1)) if elements <= _MOST_ELEMENTS else 0
     call = _call_text(outline, sizes, wide=False)

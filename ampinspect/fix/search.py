@@ -5,6 +5,7 @@
 # %% ../../nbs/fix/01_search.ipynb #imports
 import contextlib
 import itertools
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from ..diagnose.examine import pass_on_unless_numeric, trace_failure
 from ..diagnose.judging import Tick, Trials
 from ..errors import Error, ErrorKind, is_out_of_memory
 from ..health.monitor import near_misses, tight_modules
-from ..numerics.formats import FORMATS
+from ..numerics.formats import FORMATS, Peak
 from ..patch.rules import Patch, Selector, is_within
 from ..patch.statements import Statement
 from ..replay.replays import Replay
@@ -88,7 +89,8 @@ def reason_for(member: Selector, guilty: list[Node], step: int) -> str:
     if node.origin.kind != "overflow":
         return f"{subject} failed at step {step:,} on a value that was rounded to half precision"
     size = None if node.scaled else node.origin.magnitude
-    about = f" (true value {number(size)})" if size else ""
+    excess = -Peak(size, node.dtype).bits if size else 0  # the true value is the diagnosis's, which runs in fp32
+    about = f", by {excess:.1f} bits" if 0.05 < excess < math.inf else ""
     return f"{subject} overflowed {name} at step {step:,}{about}"
 
 

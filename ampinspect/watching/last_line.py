@@ -34,7 +34,10 @@ def _fix_status(run: WatchedRun) -> str:
     return f"That was with {patch}, which does not cure it." if patch in run.configs_in_use else ""
 
 
-_NOT_CHECKED = "Checked for NaN: losses, gradients, outputs and weights. Not checked: rounding, which needs --audit."
+_NOT_CHECKED = (
+    "Checked for NaN: losses, gradients, outputs and weights. "
+    "Not checked: rounding and swallowed infinities, which need --audit."
+)
 
 
 def _about_findings(run: WatchedRun) -> str:

@@ -248,6 +248,10 @@ class _Lookout:
 
 
 # %% ../../nbs/watching/22_tracing.ipynb #live-trace
+_HARMLESS = "made NaN or inf. It was not seen to do harm, but print, tolist() and NumPy are not followed."
+_SWALLOWED = "overflowed. No NaN was seen to come of that, but what was computed from it may be wrong."
+
+
 def _harm_behind(step: int, outcome: Outcome, weights: Iterable[torch.Tensor], harms: Harms) -> Harm | None:
     """The harm that made this step fail."""
     if outcome.symptom is Symptom.GRADIENTS:
@@ -310,10 +314,8 @@ class LiveTrace:
             sentences.append("Compiled code ran eagerly.")
         if graph.first_nan:
             place = graph.first_nan.node.place
-            sentences.append(
-                f"At step {graph.births[graph.first_nan]:,}, {place.op} at {place.location} made "
-                "NaN or inf. It was not seen to do harm, but print, tolist() and NumPy are not followed."
-            )
+            fate = _SWALLOWED if graph.first_nan.kind == "overflow" else _HARMLESS
+            sentences.append(f"At step {graph.births[graph.first_nan]:,}, {place.op} at {place.location} {fate}")
         if self._unexplained:
             sentences.append(
                 f"No NaN or inf was seen to lead to {self._unexplained}. If rounding may be the cause, run without the "

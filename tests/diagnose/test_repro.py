@@ -68,6 +68,15 @@ def test_a_large_op_gets_small_tensors(layer, x):
     assert status_of(inspector.run(1).repro()) == 1
 
 
+@pytest.mark.parametrize("shape", [(5, 3), (5, 3, 2)])
+def test_a_batch_whose_targets_are_all_ignored(shape):
+    def loss_fn(model, x):
+        return nn.functional.cross_entropy(model(x), torch.full((5, *shape[2:]), -100))
+
+    inspector = ampinspect.Inspector(nn.Linear(shape[-1], shape[-1]), [torch.ones(shape)], loss_fn)
+    assert status_of(inspector.run(1).repro()) == 1
+
+
 def test_an_op_on_lists_of_weights():
     model = nn.Linear(2, 2).half()
     optimizer = torch.optim.Adam(model.parameters(), foreach=True)

@@ -40,6 +40,7 @@ def test_several_members_and_a_margin(precision):
     fix = inspector.suggest_fix(3)
     assert fix.modules == ("branches.0", "branches.2", "branches.3")
     assert fix.reasons["branches.2"].startswith("margin")
+    assert fix.reasons["branches.3"] == "mm overflowed fp16 at step 0, by 1.6 bits"
     assert (fix.weight_share, fix.matmul_share, fix.verified_seeds) == (48 / 103, 48 / 92, 0)
 
 

@@ -527,3 +527,9 @@ def test_a_weight_may_be_freed_right_after_its_op():
         gathered.untyped_storage().resize_(0)
         model(scaled).backward()
     assert watcher.diagnosis.op == "div" and "resize_" not in vars(torch.UntypedStorage)
+
+
+def test_an_overflow_that_vanishes_is_not_called_harmless():
+    with ampinspect.watch(trace=True) as watcher:
+        train(change=lambda _, loss: loss / torch.full((2,), 60_000.0).half().sum())
+    assert not watcher.failures and str(watcher).endswith("what was computed from it may be wrong.")

@@ -22,6 +22,12 @@ _PRODUCTS = frozenset(Functions.PRODUCTS)
 _SINGLE_OPS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)  # whose result the hooks measure
 
 
+def growing_op(func: Any, result: object) -> str | None:
+    """The op's name, if this call may have made a value too large for fp16."""
+    is_fp16 = type(result) is torch.Tensor and result.dtype == torch.float16
+    return _OP_NAMES.get(getattr(func, "__name__", "")) if is_fp16 else None
+
+
 class _ResultMeter(ObservingMode):
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
@@ -29,8 +35,8 @@ class _ResultMeter(ObservingMode):
 
     def observe(self, func: Any, args: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
         result = run(*args, **kwargs)
-        op = _OP_NAMES.get(getattr(func, "__name__", ""))
-        if op and type(result) is torch.Tensor and result.dtype == torch.float16:
+        op = growing_op(func, result)
+        if op:
             self._measure(op, result)
         return result
 

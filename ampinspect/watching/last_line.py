@@ -36,7 +36,7 @@ def _fix_status(run: WatchedRun) -> str:
 
 _NOT_CHECKED = (
     "Checked for NaN: losses, gradients, outputs and weights. "
-    "Not checked: rounding and swallowed infinities, which need --audit."
+    "Not checked: rounding and most swallowed infinities, which need --audit."
 )
 
 

@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from ..backends import hides_calls
+from ..health.monitor import NumericWarning
 from ..measure.hooks import Observer, StepStats
 from ..measure.inner_ops import measuring_ops
 from ..measure.ranges import Meter
 from ..nested import tensors_in
 from ..numerics.formats import FP16, Peak
 from ..torch_internals import has_compiled_anything
+from .swallowed import OverflowFinder, has_fp16_infinity
 
 # %% ../../nbs/watching/10_sampler.ipynb #sampler-class
 EVERY = 50
@@ -24,19 +26,23 @@ EVERY_WHEN_TIGHT = 5
 TIGHT_BITS = 4.0
 _LOOKS_BEFORE_OVERFLOW = 4
 _NOISE_BITS = 0.5
+_MOST_SEARCHES = 8  # the infinity may be meant
 
 
 class Sampler:
-    """Decides when to look at the modules, and looks."""
+    """Decides when to look at the modules, and looks. Unless it `searches`, an infinity is left unexplained."""
 
-    def __init__(self, modules: dict[str, nn.Module], first_step: int) -> None:
+    def __init__(self, modules: dict[str, nn.Module], first_step: int, searches: bool = True) -> None:
         self._modules = modules
         self._meter = Meter()
         self._first_step = first_step
         self._next_look = first_step + 1  # by then anything that is going to be compiled has been
         self._observer: Observer | None = None
         self._previous: tuple[int, dict[str, float]] = first_step, {}  # the last look's step, and its bits
+        self._searches_left = _MOST_SEARCHES if searches else 0
+        self._finder: OverflowFinder | None = None  # for the next look
         self.tightest: tuple[str, Peak] | None = None
+        self.swallowed: NumericWarning | None = None
 
     def is_due(self, step: int) -> bool:
         return step >= self._next_look
@@ -49,10 +55,14 @@ class Sampler:
             for tensor in tensors_in(output):
                 observer.measure("activation", name, tensor)
             return output
-        with observer.attached(), contextlib.nullcontext() if has_compiled_anything() else measuring_ops(observer):
+        with observer.attached(), contextlib.ExitStack() as modes:
+            if not has_compiled_anything():
+                modes.enter_context(measuring_ops(observer))
+                if self._finder:
+                    modes.enter_context(self._finder.looking())
             return call()
 
-    def end_step(self, step: int) -> StepStats | None:
+    def end_step(self, step: int, failed: bool = False) -> StepStats | None:
         """What was seen in this step, if we looked."""
         observer = self._observer
         self._observer = None
@@ -67,7 +77,20 @@ class Sampler:
             safe = self._steps_left(step, stats.bits) / _LOOKS_BEFORE_OVERFLOW
             self._next_look = step + max(1, int(min(usual, 1 + (step - self._first_step) // 2, safe)))
         self._previous = step, stats.bits
+        self._follow_infinity(step, stats, failed)
         return stats
+
+    def _follow_infinity(self, step: int, stats: StepStats, failed: bool) -> None:
+        """One in a step that has not failed brings the next look forward, with a search for its op."""
+        finder = self._finder
+        self._finder = None
+        if failed or self.swallowed:
+            return
+        self.swallowed = finder.warning(step) if finder else None
+        if not self.swallowed and self._searches_left and has_fp16_infinity(stats):
+            self._searches_left -= 1
+            self._finder = OverflowFinder(self._modules)
+            self._next_look = step + 1
 
     def _steps_left(self, step: int, bits: dict[str, float]) -> float:
         """Until the first module overflows, if each goes on as it has since the last look."""

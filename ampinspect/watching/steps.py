@@ -37,16 +37,16 @@ from .updates import CompiledUpdates, UpdateCheck, WriteSampler, updates_half_we
 class Gauges:
     """The measurements of a healthy run, and the warnings that follow from them."""
 
-    def __init__(self, backend: Backend, journal: Journal) -> None:
+    def __init__(self, backend: Backend, journal: Journal, is_traced: bool) -> None:
         self._journal = journal
         self.monitor = Monitor(backend.modules)
         self.monitor.history.records = list(journal.history.records)  # those of the run's earlier jobs
         journal.history = self.monitor.history
-        self.sampler = Sampler(backend.modules, journal.step)
+        self.sampler = Sampler(backend.modules, journal.step, searches=not is_traced)
         self.writes = WriteSampler(backend, self.monitor)
 
     def end_step(self, record: StepRecord) -> None:
-        stats = self.sampler.end_step(record.step)
+        stats = self.sampler.end_step(record.step, record.failed)
         self.monitor.add(record, stats)
         self.writes.end_step(record.step)
         tightest = self.sampler.tightest
@@ -57,7 +57,7 @@ class Gauges:
             return
         if stats and tightest:
             self.monitor.add_peak(record.step, *tightest)
-        for warning in self.monitor.warnings:
+        for warning in filter(None, [self.sampler.swallowed, *self.monitor.warnings]):
             self._journal.warn(warning)
 
 
@@ -69,7 +69,7 @@ class Steps:
         backend = recorder.backend
         self.recorder = recorder
         self.ranks = run.reporter.news.peers.ranks("steps")
-        self.gauges = Gauges(backend, run.journal)
+        self.gauges = Gauges(backend, run.journal, run.settings.trace)
         self.clock = StepClock(backend, run.journal.step, self._end_step)
         self.weights = UpdateCheck(backend)
         self.healer = Healer(recorder, run.findings)

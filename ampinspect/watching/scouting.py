@@ -140,6 +140,7 @@ class Scout:
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._stepped = weakref.WeakKeyDictionary[Optimizer, int]()  # numbered in the order of their first steps
         self._numbers = itertools.count()
+        self._retired = weakref.WeakSet[Optimizer]()  # left behind with an earlier job, and perhaps only garbage
 
     @property
     def _ids(self) -> set[int]:
@@ -149,7 +150,10 @@ class Scout:
 
     def saw_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """A hook for every optimizer."""
-        if not (torch.compiler.is_compiling() or stepping()) and optimizer not in self._stepped:
+        if torch.compiler.is_compiling() or stepping():
+            return
+        self._retired.discard(optimizer)
+        if optimizer not in self._stepped:
             self._stepped[optimizer] = next(self._numbers)
             self._is_stale = True
             if not self._ids and is_loop_code():  # the loop may call `forward` itself, so that we see no call
@@ -191,10 +195,11 @@ class Scout:
         things = [*within_sight(sys._getframe()), (type(module).__name__, module)]
         in_sight = {id(thing) for _, thing in things}
         unseen = [one for one in self._stepped if id(one) not in self._ids | in_sight]
-        things += [("", one) for one in unseen]
+        things += [("", one) for one in unseen if one not in self._retired]
         idle = {id(thing) for _, thing in things if self._is_superseded(thing)}
         parts = parts_among([(name, thing) for name, thing in things if id(thing) not in idle], list(self._called))
         if parts.models and (idle & self._ids or not self._ids.issuperset(map(id, parts.members()))):
+            self._retired.update(one for one in self._stepped if id(one) in self._ids - in_sight)
             self._members = [weakref.ref(member) for member in parts.members()]
             self._has_optimizer = bool(parts.optimizers)
             self._known.clear()

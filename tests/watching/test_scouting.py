@@ -149,3 +149,20 @@ def test_a_loop_whose_passes_run_in_a_closure(by_name):
             optimizer.step(closure=closure) if by_name else optimizer.step(closure)
     assert [record.step for record in watcher.history] == [0, 1, 2]
     assert [(one.step, one.cause) for one in watcher.failures] == [(2, "overflow")]
+
+
+def test_an_earlier_folds_optimizer_is_not_waited_for():
+    gc.disable()  # which keeps it alive
+    try:
+        with ampinspect.watch(max_captures=0) as watcher:
+            latest = []
+            for _ in range(3):
+                model = nn.Linear(4, 1)
+                optimizer = torch.optim.Adam(model.parameters())
+                for x in torch.randn(4, 2, 4):
+                    model(x).mean().backward()
+                    optimizer.step()
+                    latest.append(watcher.history[-1].step)
+    finally:
+        gc.enable()
+    assert latest == list(range(12))

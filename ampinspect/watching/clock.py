@@ -25,6 +25,7 @@ class Step:
     stepped: dict[int, int] = field(default_factory=dict)  # by optimizer, how many passes came before its update
     suspect: Pass | None = None
     failed: bool = False
+    updates_in_backward: bool = False  # whether optimizers have stepped in a gradient's hook, to save memory
     awaits_update: bool = False  # whether the trainer has said that its latest pass was its last
     is_answered: bool = False  # whether the ranks have acted on its suspect
     applied: bool = False  # whether an optimizer takes gradients that are not finite

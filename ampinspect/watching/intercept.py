@@ -237,9 +237,9 @@ def _is_taped(module: nn.Module, followers: list[Follower]) -> bool:
     return is_small and not any(isinstance(part, (*FAST_PATH, nn.RNNBase)) for part in parts)
 
 
-def _results(output: object) -> list[torch.Tensor]:
-    """The first few outputs that no backward pass can use. A key-value cache comes after them."""
-    return [one for one in tensors_in(output) if is_dense(one) and not one.requires_grad][:2]
+def _results(output: object, with_graph: bool = False) -> list[torch.Tensor]:
+    """The first few outputs, by default of those that no backward pass can use. A key-value cache comes after them."""
+    return [one for one in tensors_in(output) if is_dense(one) and (with_graph or not one.requires_grad)][:2]
 
 
 def _other_model(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: Any) -> Any:
@@ -290,7 +290,7 @@ def _inference(module: nn.Module, work: Callable[[], Any], args: Any, kwargs: An
     output = work()
     is_bad = False
     with ignoring_faults(), untraced():
-        is_bad = any(map(is_broken, ranges_of(_results(output))))
+        is_bad = any(map(is_broken, ranges_of(_results(output, with_graph=True))))
     for scout in list(SCOUTS):
         if call and is_bad and scout.saw_bad_call:
             scout.saw_bad_call(call, (args, kwargs), output)

@@ -18,6 +18,7 @@ from ..measure.hooks import StepRecord
 from ..replay.job import parameters_of
 from ..replay.step import HUGE_NORM
 from ..replay.update import all_finite, gradient_norm, gradients_of
+from ..torch_internals import backward_pass_id
 from .clock import Step, StepClock
 from .findings import Journal
 from .healing import Healer
@@ -123,7 +124,7 @@ class Steps:
         self.misuse.saw_pass(done, now.number)
         self.spikes.saw_pass(now, done, self._run.journal.history)
         self.weights.look_first()
-        if not (self.recorder.backend.optimizers or self.recorder.backend.scaler):
+        if now.updates_in_backward or not (self.recorder.backend.optimizers or self.recorder.backend.scaler):
             self.clock.end_step()
 
     def _saw_skipped_by_the_loop(self) -> None:
@@ -188,6 +189,10 @@ class Updates:
         steps = self._steps
         now = self._steps.clock.now
         steps.weights.look_first()
+        if backward_pass_id() is not None:  # there may be one for each weight, and the pass's end is the step's
+            now.updates_in_backward = True
+            steps.gauges.writes.in_update(not guarded, optimizer)
+            return
         steps.healer.updating = None if guarded else optimizer
         steps.healer.withhold_gradients(now.number)
         if guarded:
@@ -206,11 +211,13 @@ class Updates:
         """End the step of an optimizer that takes a closure, and check whether the update wrote NaN or inf."""
         steps = self._steps
         trace = self._run.trace
+        steps.gauges.writes.in_update(False)
+        if backward_pass_id() is not None:
+            return
         steps.healer.updating = None
         steps.healer.return_gradients()
         self.compiled.saw_hook(optimizer)
         steps.misuse.after_update(optimizer)
-        steps.gauges.writes.in_update(False)
         took_failed_gradients = steps.clock.now.failed and not steps.clock.now.gradients_finite  # of its closure
         self._end_step(optimizer)
         now = steps.clock.now

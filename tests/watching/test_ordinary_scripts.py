@@ -11,6 +11,7 @@ from loops import batch, half, loud_model, square_loss
 from torch import nn
 
 import ampinspect
+from ampinspect.watching.updates import UpdateCheck
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
@@ -319,3 +320,39 @@ def test_a_wrapper_may_cast_a_buffer_that_only_tells_the_dtype():
         for _ in range(3):
             model(torch.ones(2)).backward()
     assert not watcher.failures
+
+
+def updating_in_backward(model, bad_step=None):
+    optimizers = {weight: torch.optim.Adam([weight]) for weight in model.parameters()}
+
+    def update(weight):
+        optimizers[weight].step()
+        optimizers[weight].zero_grad()
+
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(update)
+    for step in range(8):
+        output = model(torch.randn(4, 8, dtype=weight.dtype))
+        (output * (step != bad_step)).square().sum().sqrt().backward()
+
+
+def test_optimizers_that_step_in_backward_end_the_step_with_it():
+    with ampinspect.watch(trace=True, steps=range(4, 6)) as watcher:
+        updating_in_backward(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)), bad_step=4)
+    assert (watcher.diagnosis.step, watcher.diagnosis.op, len(watcher.history)) == (4, "sqrt", 8)
+
+
+def test_the_weights_are_not_all_read_for_each_optimizer_in_backward(monkeypatch):
+    looks = []
+    facts = UpdateCheck.facts
+    monkeypatch.setattr(UpdateCheck, "facts", lambda self: looks.append(1) or facts(self))
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(10))).bfloat16()
+    assert not watched(lambda: updating_in_backward(model)).failures and len(looks) <= 8
+
+
+def test_a_frozen_model_whose_input_is_trained():
+    def script():
+        model = Logarithm(8, 4).requires_grad_(False)
+        model(batch().requires_grad_()).mean().backward()
+
+    assert watched(script).diagnosis.op == "log"

@@ -2975,8 +2975,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'ampinspect/replay/update.py'),
                                           'ampinspect.replay.update.all_finite': ( 'replay/update.html#all_finite',
                                                                                    'ampinspect/replay/update.py'),
-                                          'ampinspect.replay.update.are_plain_fp32': ( 'replay/update.html#are_plain_fp32',
-                                                                                       'ampinspect/replay/update.py'),
+                                          'ampinspect.replay.update.are_alike': ( 'replay/update.html#are_alike',
+                                                                                  'ampinspect/replay/update.py'),
                                           'ampinspect.replay.update.gradient_norm': ( 'replay/update.html#gradient_norm',
                                                                                       'ampinspect/replay/update.py'),
                                           'ampinspect.replay.update.gradients_of': ( 'replay/update.html#gradients_of',
@@ -6677,9 +6677,9 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'ampinspect/watching/updates.py'),
                                              'ampinspect.watching.updates.WriteSampler.observed': ( 'watching/updates.html#writesampler.observed',
                                                                                                     'ampinspect/watching/updates.py'),
+                                             'ampinspect.watching.updates.is_fragile': ( 'watching/updates.html#is_fragile',
+                                                                                         'ampinspect/watching/updates.py'),
                                              'ampinspect.watching.updates.nan_weights': ( 'watching/updates.html#nan_weights',
                                                                                           'ampinspect/watching/updates.py'),
                                              'ampinspect.watching.updates.spoiled_state': ( 'watching/updates.html#spoiled_state',
-                                                                                            'ampinspect/watching/updates.py'),
-                                             'ampinspect.watching.updates.updates_half_weights': ( 'watching/updates.html#updates_half_weights',
-                                                                                                   'ampinspect/watching/updates.py')}}}
+                                                                                            'ampinspect/watching/updates.py')}}}

@@ -61,14 +61,17 @@ def inside_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def half_dtype_behind(tensor: torch.Tensor, most_nodes: int = 32) -> torch.dtype | None:
-    """The half dtype of the nearest op in this tensor's autograd history, searching at most `most_nodes` nodes."""
+def half_dtype_behind(
+    tensor: torch.Tensor, inputs: Iterable[torch.Tensor] = (), most_nodes: int = 32
+) -> torch.dtype | None:
+    """The half dtype of the nearest op in this tensor's autograd history, which is searched back to the `inputs`."""
+    ends = {None, *(one.grad_fn for one in inputs)}
     nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
     for node in itertools.islice(nodes, most_nodes):  # breadth first: the loop appends to `nodes`
         half = {one.dtype for one in node._input_metadata} & {torch.float16, torch.bfloat16}
         if half:
             return half.pop()  # type: ignore[no-any-return]
-        nodes += [source for source, _ in node.next_functions if source]
+        nodes += [source for source, _ in node.next_functions if source not in ends]
     return None
 
 
@@ -227,9 +230,9 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources, non_blocking=True)
 
 
-def norm_each(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The Euclidean norm of each tensor, in one call."""
-    return list(torch._foreach_norm(tensors)) if tensors else []
+def norm_each(tensors: list[torch.Tensor], dtype: torch.dtype | None = None) -> list[torch.Tensor]:
+    """The Euclidean norm of each tensor, in one call. `dtype` may be wider than theirs."""
+    return list(torch._foreach_norm(tensors, 2, dtype)) if tensors else []
 
 
 def scale_each(tensors: list[torch.Tensor], factor: float) -> None:

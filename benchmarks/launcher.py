@@ -34,6 +34,14 @@ def timed(work, warm_up, rounds):
     print((time.process_time() - start) / rounds)
 """
 ONE_STEP = "update(model(torch.randn(8, 16)).mean())"
+DEEP = """
+model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256)) for _ in range(40))).bfloat16()
+optimizer = torch.optim.Adam(model.parameters())
+x = torch.randn(128, 256).bfloat16()
+
+def step():
+    update(model(x).square().mean())
+"""
 SCRIPTS = {
     "an episode of 150 small calls": """
 def episode():
@@ -77,6 +85,19 @@ class Clips(torch.utils.data.Dataset):
 
 batches = iter(torch.utils.data.DataLoader(Clips(), batch_size=128))
 timed(lambda: update(model(next(batches)).square().mean()), warm_up=3, rounds=30)
+""",
+    "40 layers in bf16": DEEP + "timed(step, warm_up=20, rounds=100)",
+    "the same, with all but the last frozen": DEEP + "model[:-1].requires_grad_(False)\ntimed(step, 20, 100)",
+    "the same, with an optimizer for each weight, which steps in backward": DEEP
+    + """
+for weight in model.parameters():
+    def update_one(_, own=torch.optim.Adam([weight])):
+        own.step()
+        own.zero_grad()
+
+    weight.register_post_accumulate_grad_hook(update_one)
+del optimizer
+timed(lambda: model(x).square().mean().backward(), warm_up=20, rounds=100)
 """,
     "a tiny step, among the first 1,000": f"timed(lambda: {ONE_STEP}, warm_up=5, rounds=1000)",
     "a tiny step, after 4,000": f"timed(lambda: {ONE_STEP}, warm_up=4000, rounds=2000)",

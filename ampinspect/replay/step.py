@@ -56,7 +56,7 @@ from .job import Held, Inventory, Job, each_loss
 from .optimizer_state import cast_state
 from .sources import ANY_ERROR
 from .state import TrainingState
-from .update import Probe, Update, Updates, are_plain_fp32, gradient_norm, optimizer_tensors
+from .update import Probe, Update, Updates, are_alike, gradient_norm, optimizer_tensors
 
 
 # %% ../../nbs/replay/09_step.ipynb #outcome-class
@@ -296,7 +296,7 @@ class _Measurements:
             recipe = self._job.recipe
             weights = listed.weights.values()
             return [self.observer.measure("weight", one.owner, one.tensor, _used_in(one, recipe)) for one in weights]
-        if are_plain_fp32(listed.parameters):
+        if are_alike(listed.parameters):
             return [meter.add(gradient_norm(listed.parameters))] * len(listed.parameters)
         return list(map(meter.add, listed.parameters))
 

@@ -36,13 +36,17 @@ def all_finite(gradients: list[torch.Tensor], norm: float = math.nan) -> bool:
 _KIND = operator.attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta", "device")
 _SHORT = 4096  # entries
 _WORTH_JOINING = 16  # tensors
-_PLAIN_FP32 = [(kind, torch.float32, torch.strided, False, False) for kind in (torch.Tensor, nn.Parameter)]
+_PLAIN = [
+    (kind, dtype, torch.strided, False, False)
+    for kind in (torch.Tensor, nn.Parameter)
+    for dtype in (torch.float32, *HALF_DTYPES)
+]
 
 
-def are_plain_fp32(tensors: list[torch.Tensor]) -> bool:
-    """Whether they are ordinary fp32 tensors on one device, which a few calls can measure together."""
+def are_alike(tensors: list[torch.Tensor]) -> bool:
+    """Whether they are ordinary tensors of one dtype on one device, which a few calls can measure together."""
     kinds = set(map(_KIND, tensors))
-    return len(kinds) == 1 and kinds.pop()[:-1] in _PLAIN_FP32
+    return len(kinds) == 1 and kinds.pop()[:-1] in _PLAIN
 
 
 def _with_short_ones_joined(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -57,14 +61,14 @@ def _with_short_ones_joined(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def gradient_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The norm of all the gradients together, or of any other tensors. It stays on their device."""
-    if are_plain_fp32(tensors):  # the usual case
+    if are_alike(tensors):  # the usual case
         with torch.no_grad():
-            plain_norms = norm_each(_with_short_ones_joined(tensors))
+            plain_norms = norm_each(_with_short_ones_joined(tensors), torch.float32)
             return torch.linalg.vector_norm(torch.stack(plain_norms))  # type: ignore[no-any-return]
     found = (float_values(tensor.coalesce() if tensor.is_sparse else tensor) for tensor in tensors)
     dense = [values for values in found if values is not None]
     norms = norm_each([values for values in dense if values.dtype not in HALF_DTYPES])
-    norms += [torch.linalg.vector_norm(values, dtype=torch.float32) for values in dense if values.dtype in HALF_DTYPES]
+    norms += norm_each([values for values in dense if values.dtype in HALF_DTYPES], torch.float32)
     if len({norm.device for norm in norms}) > 1:
         norms = [norm.to(norms[0].device) for norm in norms]
     return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())

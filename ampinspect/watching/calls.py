@@ -154,6 +154,6 @@ def finish_call(call: ModuleCall, given: Any, output: object, provenance: Proven
 
     dtypes = {tensor.dtype for tensor in dense.values()}
     if not (call.autocast or call.autocast_inside or call.layout.is_half):  # no inner call has shown it
-        behind = (half_dtype_behind(tensor) for tensor in list(with_graph.values())[:1])
+        behind = (half_dtype_behind(tensor, in_arguments.values()) for tensor in list(with_graph.values())[:1])
         call.autocast_inside = next(filter(dtypes.__contains__, HALF_DTYPES), None) or next(behind, None)
     call.widens_outputs = own_forward(call.module) is not None and dtypes.isdisjoint(HALF_DTYPES)

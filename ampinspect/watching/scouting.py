@@ -17,11 +17,12 @@ from torch.optim import Optimizer
 
 from ..backends import Models, is_copy_of, torch_optimizer, unwrapped
 from ..interrupts import WeakTable
+from ..measure.ranges import dtypes_of
 from ..nested import SCALARS, variables_of
 from ..replay.job import parameters_of
 from ..replay.step import stepping
 from ..state.kinds import MODULE_SETTINGS
-from ..torch_internals import own_children
+from ..torch_internals import no_function_modes, own_children
 from .intercept import is_loop_code
 
 # %% ../../nbs/watching/08_scouting.ipynb #variables
@@ -82,7 +83,8 @@ class Parts(NamedTuple):
 
 
 def _trainable(module: nn.Module) -> set[torch.Tensor]:
-    return {weight for weight in nn.Module.parameters(module) if weight.requires_grad}
+    with no_function_modes():  # each `requires_grad` would go through the tape
+        return {weight for weight in nn.Module.parameters(module) if weight.requires_grad}
 
 
 def parts_among(things: list[tuple[str, Any]], called: list[nn.Module]) -> Parts:
@@ -95,14 +97,18 @@ def parts_among(things: list[tuple[str, Any]], called: list[nn.Module]) -> Parts
     wrappers = [one for _, one in of_class(Optimizer)]
     optimizers = [one for one in dict.fromkeys(map(torch_optimizer, wrappers)) if "param_groups" in vars(one)]
     in_models = set().union(*(weights for *_, weights in modules))
+    in_called = set().union(*map(_trainable, called))
     stepped = set(parameters_of(*optimizers))
     if not optimizers or any(in_models.isdisjoint(parameters_of(one)) for one in optimizers):
-        stepped |= set().union(*map(_trainable, called))
+        stepped |= in_called
+    idle = [(module, weights) for _, module, weights in modules if weights and weights.isdisjoint(in_called)]
     for module in called:  # the optimizer may hold the master weights of a copy that is never called
-        for _, master, weights in modules:
-            is_idle = weights and weights <= stepped and all(weights.isdisjoint(_trainable(one)) for one in called)
-            is_narrower = {one.dtype for one in _trainable(module)} != {one.dtype for one in weights}
-            if is_idle and is_narrower and is_copy_of(module, master):
+        for master, weights in idle:
+            if (
+                weights <= stepped
+                and dtypes_of(_trainable(module)) != dtypes_of(weights)
+                and is_copy_of(module, master)
+            ):
                 stepped = (stepped - weights) | _trainable(module)
     models: dict[str, nn.Module] = {}
     for name, module, weights in sorted(modules, key=lambda one: (-len(one[2]), -len([*one[1].modules()]))):

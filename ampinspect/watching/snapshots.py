@@ -45,7 +45,12 @@ def _can_change(value: object, packages: Collection[str]) -> bool:
         return False
     if isinstance(value, tuple):
         return any(_can_change(part, packages) for part in value[:_MOST_PARTS])
-    found = walk([("", value)], lambda thing: parts_of(thing) if is_plain_data(thing, packages) else {})
+
+    def first_parts(thing: object) -> dict[Any, Any]:
+        parts = parts_of(thing) if is_plain_data(thing, packages) else {}
+        return dict(itertools.islice(parts.items(), _MOST_PARTS))
+
+    found = walk([("", value)], first_parts)
     return sum(1 + len(at.parts) for at in itertools.islice(found, _MOST_PARTS + 1)) <= _MOST_PARTS
 
 

@@ -31,7 +31,7 @@ from .run import WatchedRun
 from .sampler import EVERY, Sampler
 from .spiking import SpikeLookout
 from .triage import Responder, Triage
-from .updates import CompiledUpdates, UpdateCheck, WriteSampler, updates_half_weights
+from .updates import CompiledUpdates, UpdateCheck, WriteSampler, is_fragile
 
 
 # %% ../../nbs/watching/31_steps.ipynb #gauges-class
@@ -223,7 +223,7 @@ class Updates:
         now = steps.clock.now
         records = self._run.journal.history.records
         norm = now.norm if now.outcomes or not records else records[-1].grad_norm
-        is_at_risk = steps.was_sampled or norm > HUGE_NORM or updates_half_weights(optimizer)
+        is_at_risk = steps.was_sampled or norm > HUGE_NORM or is_fragile(optimizer)
         if not is_at_risk or steps.weights.is_over or (trace and trace.is_on):  # the trace checks each update itself
             return
         failure = steps.weights.after(optimizer, now.number if now.outcomes else now.number - 1)

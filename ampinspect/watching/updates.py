@@ -27,17 +27,18 @@ from ..diagnose.failure import Failure, Unexplained
 from ..health.monitor import Monitor
 from ..health.writes import WriteMeter
 from ..measure.ranges import Range, is_spoiled, ranges_of
-from ..numerics.formats import HALF_DTYPES
 from ..replay.job import parameters_of
 from ..replay.step import Outcome
-from ..replay.update import optimizer_tensors
+from ..replay.update import all_finite, optimizer_tensors
 from ..trace.ops import Place
 from .intercept import TAPE, is_taping_thread
 
 
 # %% ../../nbs/watching/11_updates.ipynb #update-class
-def updates_half_weights(optimizer: Optimizer) -> bool:
-    return any(group["params"][0].dtype in HALF_DTYPES for group in optimizer.param_groups if group["params"])
+def is_fragile(optimizer: Optimizer) -> bool:
+    """Whether an ordinary gradient may spoil its update."""
+    dtypes = {group["params"][0].dtype for group in optimizer.param_groups if group["params"]}
+    return torch.float16 in dtypes or (torch.bfloat16 in dtypes and not is_stock_optimizer(optimizer))
 
 
 def spoiled_state(backend: Backend, unread: Collection[str]) -> list[str]:
@@ -110,10 +111,13 @@ class UpdateCheck:
 
     def after(self, optimizer: Optimizer, step: int) -> Failure | None:
         """The failure of an update that has just left a weight or the optimizer's state non-finite."""
+        state = optimizer_tensors(optimizer)
+        trained = [weight for weight in parameters_of(optimizer) if weight.requires_grad]
+        if all_finite([one for one in [*trained, *(values for *_, values in state)] if not is_freed(one)]):
+            return None  # most of a model may be frozen, or another optimizer's
         before = self._first_ranges or {}
         bad = {name: name for name in self.facts().spoiled}
         names = {id(weight): name for name, weight in self._backend.named_weights().items()}
-        state = optimizer_tensors(optimizer)
         for (weight, key, _), extent in zip(state, ranges_of(values for *_, values in state), strict=True):
             name = names.get(id(weight))
             if name and not extent.finite and before.get(name, Range()).finite:

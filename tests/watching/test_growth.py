@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import ampinspect
+from ampinspect.measure.ranges import Meter
 from ampinspect.watching import costs
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
@@ -72,3 +73,19 @@ def test_each_further_part_adds_the_same_work(job, trace, monkeypatch):
     python_calls(*job(1), trace)  # for the imports and the caches
     small, middle, large = (python_calls(*job(size), trace) for size in (5, 10, 50))
     assert (large - middle) / 40 < 1.05 * (middle - small) / 5
+
+
+@pytest.mark.parametrize(("dtype", "reads_each_step"), [(torch.float16, True), (torch.bfloat16, False)])
+def test_an_update_reads_only_the_weights_that_it_may_have_spoiled(dtype, reads_each_step, monkeypatch):
+    model = nn.Sequential(nn.Linear(7, 7).requires_grad_(False), nn.Linear(7, 3)).to(dtype)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    shapes = []
+    add = Meter.add
+    monkeypatch.setattr(Meter, "add", lambda self, tensor: shapes.append(tensor.shape) or add(self, tensor))
+    with ampinspect.watch(model, optimizer):
+        for step in range(14):
+            if step == 10:
+                shapes.clear()
+            model(torch.rand(2, 7, dtype=dtype)).mean().backward()
+            optimizer.step()
+        assert (shapes.count((7, 7)), shapes.count((3, 7))) == (0, 4 * reads_each_step)

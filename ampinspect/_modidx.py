@@ -890,6 +890,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'ampinspect/fix/search.py'),
                                        'ampinspect.fix.search.Search': ('fix/search.html#search', 'ampinspect/fix/search.py'),
                                        'ampinspect.fix.search.Search._cure': ('fix/search.html#search._cure', 'ampinspect/fix/search.py'),
+                                       'ampinspect.fix.search.Search._edit_without': ( 'fix/search.html#search._edit_without',
+                                                                                       'ampinspect/fix/search.py'),
                                        'ampinspect.fix.search.Search._run': ('fix/search.html#search._run', 'ampinspect/fix/search.py'),
                                        'ampinspect.fix.search.Search._try': ('fix/search.html#search._try', 'ampinspect/fix/search.py'),
                                        'ampinspect.fix.search.Search.patch': ('fix/search.html#search.patch', 'ampinspect/fix/search.py'),

@@ -223,7 +223,22 @@ class Search:
             with contextlib.suppress(*CANNOT_RUN):  # the model does not run without it
                 if covered or not self._run(rest, self._added_for[one], margins=True):
                     self.added = self.added.without([one])
+                elif isinstance(one, str) and self.added.lines:
+                    self._edit_without(one)
         return len(self.added) < before
+
+    def _edit_without(self, module: str) -> None:
+        """An edit has no upcast for what this module gives in fp32. Made anew, it may do the module's work too."""
+        lines = self.added.lines
+        added = self.added.without([module, *lines])
+        for statement, reason in lines.items():
+            edits = rules_for(self.trials.first, self.given | added, [statement], reason)
+            if edits is None:
+                return
+            added |= edits
+        if len(added) < len(self.added) and not self._run(self.given | added, self._added_for[module], margins=True):
+            self._added_for = dict.fromkeys(added.lines, self._added_for[module]) | self._added_for
+            self.added = added
 
     def _run(self, patch: Patch, trial: Trial, margins: bool) -> Stop | None:
         steps = (trial.start or self.trials).run(patch, trial.steps, seed=trial.seed, update=trial.update)

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -17,7 +18,8 @@ from ..measure.ranges import dtypes_of
 from ..nested import cast_floats
 from ..numerics.formats import FP8_DTYPES, HALF_DTYPES, Recipe
 from ..patch.rules import Patch, runs_in_fp32
-from ..torch_internals import own_buffers, own_parameters
+from ..state.storing import bytes_of
+from ..torch_internals import has_values_on_cpu, own_buffers, own_parameters
 from .job import Job, is_spread
 from .optimizer_state import cast_state, move_state, note_state
 
@@ -98,9 +100,15 @@ def _merged(original: torch.Tensor, dtype: torch.dtype, now: torch.Tensor) -> to
     if now.shape != original.shape or now.layout != torch.strided:
         return now.to(original.dtype)
     original = original.to(now.device)
+    cast = original.to(dtype)
+    is_cheap = has_values_on_cpu(now) and now.dtype == dtype  # on a GPU, asking would be a wait
+    if is_cheap and np.array_equal(bytes_of(now), bytes_of(cast)):  # as for a frozen weight; NumPy is far quicker here
+        return original
+    is_unchanged = now == cast
+    del cast  # a large weight's temporaries add to the peak memory
     if 0 in original.stride():  # an expanded tensor cannot be written to
-        return torch.where(now == original.to(dtype), original, now.to(original.dtype))
-    return torch.where(now == original.to(dtype), original, now.to(original.dtype), out=original)
+        return torch.where(is_unchanged, original, now.to(original.dtype))
+    return torch.where(is_unchanged, original, now.to(original.dtype), out=original)
 
 
 # %% ../../nbs/replay/03_casting.ipynb #use-recipe

@@ -212,3 +212,24 @@ def test_a_module_that_is_forecast_to_overflow_is_covered():
     assert fix.modules == ("front_end.convs.3",) and fix.reasons["front_end.convs.3"].startswith("forecast")
     inspector.keep_fp32(*fix.modules)
     assert inspector.run(40) is None
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 24)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        query, key, value = self.project(x).chunk(3, -1)
+        weights = (query @ key.mT).softmax(-1)
+        return self.head(weights @ value)
+
+
+def test_a_module_is_dropped_if_an_upcast_in_the_edit_does_its_work():
+    torch.manual_seed(0)
+    batches = [400 * torch.randn(2, 6, 8)]
+    inspector = Inspector(Attention(), batches, lambda model, x: model(x).float().mean(), init_scale=1)
+    inspector.run(1)
+    fix = inspector.suggest_fix(1)
+    assert not fix.modules and len(fix.lines) == 1 and "query.float() @ key.float().mT" in str(fix)

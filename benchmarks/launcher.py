@@ -53,7 +53,7 @@ def episode():
 
 timed(episode, warm_up=3, rounds=30)
 """,
-    "a rollout, and 16 updates with PPO's loss, after 50 such rounds": """
+    "a rollout, and 16 updates with PPO's loss, after 80 such rounds": """
 def policy_of(states):
     return torch.distributions.Categorical(logits=model(states))
 
@@ -69,7 +69,7 @@ def rollout_and_updates():
         gain = torch.min(advantage * ratio, advantage * ratio.clamp(0.8, 1.2))
         update(-gain.mean() - 0.01 * policy.entropy().mean())
 
-timed(rollout_and_updates, warm_up=50, rounds=100)
+timed(rollout_and_updates, warm_up=80, rounds=100)
 """,
     "a batch of 128 samples, each of many small ops": """
 class Clips(torch.utils.data.Dataset):

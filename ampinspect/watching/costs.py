@@ -10,7 +10,7 @@ from typing import NamedTuple
 MODEL_CALL = 6e-4  # seconds that we spend on each, roughly
 BACKWARD_PASS = 8e-4
 TORCH_CALL = 2.5e-5
-TAPED_CALL = 7.5e-5  # on top of that, for one in the loss code
+TAPED_CALL = 2.5e-5  # on top of that, for one in the loss code
 
 
 # %% ../../nbs/watching/45_costs.ipynb #moment

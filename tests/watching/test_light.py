@@ -138,7 +138,7 @@ def test_long_loss_code_costs_more_than_as_many_calls_outside_it():
     def with_calls(on_the_tape):
         def loss_of(_, output):
             value = output if on_the_tape else torch.ones(1)
-            for _ in range(1200):
+            for _ in range(2400):
                 value = value.view(-1)
             return output.mean()
 

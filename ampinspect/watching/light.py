@@ -85,7 +85,7 @@ class Throttle:
         self._run = run
         self._tape_cost = _cost_of_the_tape()
         self._healthy_passes = _CALM_PASSES  # in a row
-        self._needs_tape = bool(recorder.backend.guards)
+        self.needs_tape = bool(recorder.backend.guards)
 
     def records(self) -> bool:
         """The model is about to be called."""
@@ -104,9 +104,9 @@ class Throttle:
         if done.outcome.symptom:
             self.saw_trouble()
         if done.kind is PassKind.TRAINING:
-            self._needs_tape = self._needs_tape or self._hides_its_scale(done)
+            self.needs_tape = self.needs_tape or self._hides_its_scale(done)
             self._charge(self.training, costs.BACKWARD_PASS)
-            self.training.settle(self._may_rest() and not self._needs_tape)
+            self.training.settle(self._may_rest() and not self.needs_tape)
             self._set_light(self.training.is_resting)
             self._healthy_passes += 1
 

@@ -588,6 +588,13 @@ class Recorder:
         over = pending.bad_passes(lambda call: call.name in names or not call.has_graph)
         return [*filter(None, [caught]), *over, *swallowed, done]
 
+    def pass_by_hand(self) -> list[Pass]:
+        """As `end_pass`, if the loop has taken gradients with `autograd.grad`, and put them on the weights itself."""
+        has_arrivals = any(call.arrived for call in self._candidates())
+        if not (has_arrivals and gradients_of(self.parameters)) or self.backend.scaler or self.backend.guards:
+            return []  # with no loss to read a scale from, back-off would look like a failure
+        return self.end_pass(None, None)
+
     def value_of(self, tensor: torch.Tensor) -> Value:
         return self._provenance.use(tensor, Entry(), copy=False)
 

@@ -193,6 +193,8 @@ class Updates:
             now.updates_in_backward = True
             steps.gauges.writes.in_update(not guarded, optimizer)
             return
+        if not (now.outcomes or has_closure):
+            self._take_pass_by_hand()
         steps.healer.updating = None if guarded else optimizer
         steps.healer.withhold_gradients(now.number)
         if guarded:
@@ -236,6 +238,13 @@ class Updates:
         for optimizer in self.compiled.made():
             self._steps.weights.look_first()
             self._steps.clock.saw_update(optimizer)
+
+    def _take_pass_by_hand(self) -> None:
+        passes = self._steps.recorder.pass_by_hand()
+        if passes:
+            self._steps.throttle.needs_tape = True  # only a recorded call shows such a pass
+            self._steps.saw_passes(passes)
+            TAPE.in_forward = False
 
     def _read_gradients(self, now: Step, optimizer: Any, guarded: bool) -> None:
         recorder = self._steps.recorder

@@ -194,3 +194,8 @@ def test_a_clean_run_says_that_the_folders_diagnosis_is_not_its_own(launch, caps
     capsys.readouterr()
     launch("train(model, batch())")
     assert capsys.readouterr().err.endswith("by another run: diagnosis.json, report.html.\n")
+
+
+def test_a_loss_that_was_not_seen_is_not_said_to_be_checked(launch, capsys):
+    launch("output = model(batch())\noutput.backward(torch.ones_like(output))")
+    assert "Not checked: the loss" in capsys.readouterr().err

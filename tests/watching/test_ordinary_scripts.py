@@ -356,3 +356,21 @@ def test_a_frozen_model_whose_input_is_trained():
         model(batch().requires_grad_()).mean().backward()
 
     assert watched(script).diagnosis.op == "log"
+
+
+def with_gradients_by_hand(bad_step=None):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    weights = list(model.parameters())
+    for step in range(8):
+        loss = (model(batch()) * (step != bad_step)).square().sum().sqrt()
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+
+
+def test_gradients_from_autograd_grad_make_steps():
+    watcher = watched(with_gradients_by_hand)
+    assert len(watcher.history) == 8 and not watcher.failures
+    found = watched(lambda: with_gradients_by_hand(bad_step=5)).diagnosis
+    assert found.step == 5 and found.op in ("sqrt", None)

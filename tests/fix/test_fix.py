@@ -172,7 +172,7 @@ def test_exporting_before_keeping_the_fix_writes_the_fix(tmp_path):
 
 
 def test_grouped_experts_count_as_matmul_work():
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", minversion="5")  # earlier ones loop over their experts
     sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=32, num_attention_heads=2, num_key_value_heads=2)
     model = transformers.MixtralForCausalLM(
         transformers.MixtralConfig(num_hidden_layers=1, num_local_experts=4, **sizes)

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, need
 
 # What a machine with only torch, transformers, pytest and hypothesis lacks.
-ABSENT = ["chardet", "graphviz", "IPython", "ipywidgets", "matplotlib", "psutil", "torchviz", "xopen"]
+ABSENT = ["chardet", "graphviz", "IPython", "ipywidgets", "matplotlib", "torchviz", "xopen"]
 
 
 def gpu_check(tmp_path, *arguments):
